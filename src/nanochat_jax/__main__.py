@@ -1,0 +1,3 @@
+from nanochat_jax.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `nanochat` command: one thin file per subcommand."""

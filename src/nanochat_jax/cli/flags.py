@@ -1,0 +1,90 @@
+"""Dataclasses into flags, and results into standard output."""
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import tyro
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
+
+from nanochat_jax import settings
+from nanochat_jax.config import Device, Dtype
+from nanochat_jax.errors import UserError
+
+T = TypeVar("T")
+
+# A nested dataclass whose flags take no prefix.
+Inline = Annotated[T, tyro.conf.arg(name="")]
+Switch = tyro.conf.FlagCreatePairsOff[bool]
+
+_registry = ConstructorRegistry()
+
+
+@_registry.primitive_rule
+def _integers_such_as_1e9(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[int] | None:
+    if info.type is not int:
+        return None
+    return PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="INT",
+        instance_from_str=lambda words: settings.whole_number(words[0]),
+        is_instance=lambda value: isinstance(value, int),
+        str_from_instance=lambda value: [str(value)],
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunFlags:
+    run: tyro.conf.Positional[Path]
+    """The folder of a run."""
+    device: Device = "auto"
+    """auto: an accelerator if JAX finds one."""
+    dtype: Dtype = "auto"
+    """Type of the computation. auto: bfloat16 on accelerators with it."""
+
+
+def parse(flags: type[T], command: str, arguments: list[str]) -> T:
+    return tyro.cli(flags, args=arguments, prog=f"nanochat {command}", registry=_registry)
+
+
+def parse_layered(flags: type[T], command: str, arguments: list[str], config: Any) -> tuple[T, Any]:
+    """Parses `flags` with a config beside them: `config`, then --config's file, then the flags."""
+    if path := peek("--config", arguments):
+        config = settings.override_from_file(config, Path(path))
+    # Flags are parsed over a config without a horizon, so that any one they give replaces it.
+    blank = {name: None for name in settings.HORIZONS if hasattr(config.train, name)}
+    shown = dataclasses.replace(config, train=dataclasses.replace(config.train, **blank))
+    both = dataclasses.make_dataclass(
+        "Both",
+        [
+            ("flags", Inline[flags]),  # type: ignore[valid-type]
+            ("settings", Inline[type(config)], dataclasses.field(default=shown)),  # type: ignore[misc]
+        ],
+        namespace={"__doc__": flags.__doc__},
+    )
+    parsed: Any = parse(both, command, arguments)
+    return parsed.flags, settings.override(config, _changes(shown, parsed.settings))
+
+
+def peek(flag: str, arguments: list[str]) -> str | None:
+    """The value of a flag that decides the defaults of the others."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument(flag, dest="value")
+    try:
+        return parser.parse_known_args(arguments)[0].value
+    except argparse.ArgumentError:
+        raise UserError(f"{flag} needs a value.") from None
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value))
+
+
+def _changes(before: Any, after: Any) -> dict[str, Any]:
+    return {
+        name: _changes(getattr(before, name), value) if dataclasses.is_dataclass(value) else value
+        for name, value in vars(after).items()
+        if value != getattr(before, name)
+    }

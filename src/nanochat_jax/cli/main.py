@@ -1,0 +1,63 @@
+"""Finds the subcommand, and turns failures into one message and an exit status."""
+
+import importlib
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from nanochat_jax import __version__
+from nanochat_jax.console import say
+from nanochat_jax.errors import Diverged, Interrupted, UserError, suggestion
+
+# Each is a module here with a `main(arguments)`. None imports JAX before its flags are parsed.
+COMMANDS = {
+    "demo": "Do the whole job in minutes: prepare, pretrain, fine-tune, chat.",
+    "prepare": "Turn text into a tokenizer and token files.",
+    "pretrain": "Train a base model on prepared data.",
+    "sft": "Fine-tune a run on conversations.",
+    "generate": "Continue a text.",
+    "score": "Measure how well a run predicts each document in a file.",
+    "chat": "Talk to a run in the terminal.",
+    "serve": "Serve a run over HTTP, with a chat page.",
+}
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    try:
+        _dispatch(sys.argv[1:] if arguments is None else arguments)
+        sys.stdout.flush()
+    except UserError as error:
+        _fail(f"Error: {error}", 2)
+    except Diverged as error:
+        _fail(f"Error: {error}", 1)
+    except Interrupted as stop:
+        _fail(str(stop), 128 + stop.signal_number)
+    except KeyboardInterrupt:
+        _fail("Stopped.", 128 + signal.SIGINT)
+    except BrokenPipeError:  # the reader, such as `head`, has what it wanted
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if error.errno is None:
+            raise
+        _fail(f"Error: {error.strerror}{f': {error.filename}' if error.filename else ''}.", 2)
+    sys.exit(0)
+
+
+def _dispatch(arguments: list[str]) -> None:
+    name = arguments[0] if arguments else "--help"
+    if name in ("-h", "--help"):
+        print("usage: nanochat COMMAND [options]\n")
+        print("\n".join(f"  {command:<10}{summary}" for command, summary in COMMANDS.items()))
+        print("\nnanochat COMMAND --help lists a command's options.")
+    elif name == "--version":
+        print(f"nanochat-jax {__version__}")
+    elif name in COMMANDS:
+        importlib.import_module(f"nanochat_jax.cli.{name}").main(arguments[1:])
+    else:
+        raise UserError(f"There is no command {name!r}. {suggestion(name, COMMANDS)}")
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    say(message)
+    sys.exit(status)

@@ -1,0 +1,49 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from nanochat_jax.cli.flags import Switch, parse, print_json
+from nanochat_jax.console import printable
+from nanochat_jax.data.prepare import prepare, summary
+from nanochat_jax.data.readers import END_OF_TEXT
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Turn text into a tokenizer and token files. The same command again resumes."""
+
+    sources: tyro.conf.Positional[list[str]]
+    """Text, JSON Lines, JSON, CSV or parquet files, folders of them, or the data sets
+    tinystories, tinystories:valid, tinystories:100MB, climbmix:SHARDS and synthetic."""
+    out: Path
+    """The folder to write."""
+    val: str | None = None
+    """The text for validation. None: a data set's own, or else 2% of the sources."""
+    tokenizer: str = "bpe"
+    """bpe trains one, bytes needs none, and a run or prepared folder lends its own."""
+    vocab_size: int | None = None
+    """Tokens in a trained tokenizer. None: 32,768."""
+    column: str = "text"
+    """The field of a record that holds its text."""
+    separator: str = END_OF_TEXT
+    r"""What parts the documents of a plain text file. Write a line break as \n."""
+    json: Switch = False
+    """Print the figures as JSON."""
+
+
+def main(arguments: list[str]) -> None:
+    flags = parse(Flags, "prepare", arguments)
+    manifest = prepare(
+        flags.sources,
+        flags.out,
+        val=flags.val,
+        tokenizer=flags.tokenizer,
+        vocab_size=flags.vocab_size,
+        column=flags.column,
+        separator=flags.separator.replace(r"\n", "\n"),
+    )
+    if flags.json:
+        print_json(manifest)
+    else:
+        print(printable(summary(manifest)))

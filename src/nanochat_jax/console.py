@@ -1,0 +1,51 @@
+"""Messages and progress. They go to standard error, which leaves standard output for results."""
+
+import re
+import shutil
+import sys
+import time
+from typing import Self
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CLEAR_LINE = "\r\x1b[K"
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a model or a file can't drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def say(message: str = "") -> None:
+    print(_CLEAR_LINE * sys.stderr.isatty() + printable(message), file=sys.stderr, flush=True)
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+class Progress:
+    """One line that rewrites itself on a terminal, and a line every ten seconds in a log."""
+
+    def __init__(self) -> None:
+        self._on_terminal = sys.stderr.isatty()
+        self._shown_at = time.monotonic()
+
+    def show(self, status: str) -> None:
+        if time.monotonic() - self._shown_at < (0.1 if self._on_terminal else 10):
+            return
+        self._shown_at = time.monotonic()
+        if self._on_terminal:
+            line = printable(status)[: shutil.get_terminal_size().columns - 1]
+            print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
+        else:
+            say(status)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        print(_CLEAR_LINE * self._on_terminal, end="", file=sys.stderr, flush=True)

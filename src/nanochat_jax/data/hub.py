@@ -1,0 +1,109 @@
+"""Downloads from the Hugging Face hub that resume, and that can stop after a file's first bytes.
+
+huggingface_hub gives the address, the token, the client and the cache folder, so the usual HF_*
+variables apply. Its own download starts over in each process and only takes whole files.
+"""
+
+import queue
+import threading
+import time
+from pathlib import Path
+
+import filelock
+
+from nanochat_jax.console import Progress
+from nanochat_jax.errors import UserError
+
+ANSWER_SECONDS = 5.0
+STALL_SECONDS = 30.0
+ATTEMPTS = 3
+
+
+class HubUnavailable(UserError):
+    """The hub can't be reached, or refuses."""
+
+
+def download(repo: str, name: str, first_bytes: int | None = None) -> Path:
+    """A data set's file, or its first bytes, from the cache or else from the hub."""
+    import huggingface_hub
+
+    folder = huggingface_hub.cached_assets_path("nanochat-jax", *repo.split("/"))
+    path = folder / (f"first-{first_bytes}-{name}" if first_bytes else name)
+    url = huggingface_hub.hf_hub_url(repo, name, repo_type="dataset")
+    with filelock.FileLock(f"{path}.lock"):
+        if path.exists():
+            return path
+        size, version = _ask_size_and_version(url)
+        size = min(size, first_bytes or size)
+        # Named by version, so that a file that changed on the hub is never continued.
+        partial = path.with_name(f"{path.name}.{version}.partial")
+        for attempt in range(ATTEMPTS):
+            time.sleep(attempt)
+            try:
+                _continue(url, partial, size)
+                return partial.replace(path)
+            except HubUnavailable as error:
+                failure = error
+        raise failure
+
+
+def _ask_size_and_version(url: str) -> tuple[int, str]:
+    import huggingface_hub
+
+    answers: queue.SimpleQueue[tuple[int, str] | str] = queue.SimpleQueue()
+
+    def ask() -> None:
+        try:
+            found = huggingface_hub.get_hf_file_metadata(url, timeout=ANSWER_SECONDS)
+            version = "".join(filter(str.isalnum, found.etag or ""))[:16]
+            answers.put((found.size, version) if found.size else "it gave no size")
+        except Exception as error:  # the client's errors differ between its releases
+            answers.put(_reason(error))
+
+    # A thread, because no timeout of the client covers a name lookup that hangs.
+    threading.Thread(target=ask, daemon=True).start()
+    try:
+        answer = answers.get(timeout=ANSWER_SECONDS)
+    except queue.Empty:
+        answer = f"no answer in {ANSWER_SECONDS:g} s"
+    if isinstance(answer, str):
+        raise HubUnavailable(f"Can't get {url} ({answer}).")
+    return answer
+
+
+def _continue(url: str, partial: Path, size: int) -> None:
+    from huggingface_hub.utils import build_hf_headers, get_session
+
+    with partial.open("ab") as file, Progress() as progress:
+        if file.tell() == size:
+            return
+        headers = {"Range": f"bytes={file.tell()}-{size - 1}", "Accept-Encoding": "identity"}
+        try:
+            with get_session().stream(
+                "GET",
+                url,
+                headers=build_hf_headers() | headers,
+                follow_redirects=True,
+                timeout=STALL_SECONDS,
+            ) as response:
+                response.raise_for_status()
+                if response.status_code != 206:  # the range was ignored
+                    file.seek(0)
+                    file.truncate()
+                for chunk in response.iter_bytes():
+                    file.write(chunk[: size - file.tell()])
+                    megabytes = f"{file.tell() / 1e6:,.0f} of {size / 1e6:,.0f} MB"
+                    progress.show(f"Downloading {url.rpartition('/')[2]}: {megabytes}")
+                    if file.tell() == size:
+                        return
+            reason = "the connection closed early"
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno:  # the disk, not the network
+                raise
+            reason = _reason(error)
+    raise HubUnavailable(f"Can't get all of {url} ({reason}).")
+
+
+def _reason(error: Exception) -> str:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return f"HTTP {status}" if status else type(error).__name__

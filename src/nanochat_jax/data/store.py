@@ -1,0 +1,114 @@
+"""Prepared data on disk: for each split, a flat file of token ids and one of document offsets."""
+
+import hashlib
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Integer
+
+from nanochat_jax.data.packing import Documents
+from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.errors import UserError
+from nanochat_jax.files import read_versioned
+
+FORMAT_VERSION = 1
+MANIFEST = "data.json"
+SPLITS = ("train", "val")
+OFFSET_TYPE = np.dtype("<i8")
+
+
+def token_type(tokenizer: Tokenizer) -> np.dtype:
+    return np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")
+
+
+@dataclass
+class SplitSize:
+    documents: int = 0
+    bytes: int = 0
+    tokens: int = 0  # with one bos for each document
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    manifest: dict[str, Any]
+    tokenizer: Tokenizer
+    train: Documents
+    val: Documents
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        if not (folder / MANIFEST).is_file():
+            raise UserError(
+                f"{folder} holds no finished prepared data. "
+                f"Make it with: nanochat prepare SOURCE --out {folder}"
+            )
+        manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)
+        tokenizer = Tokenizer.load(folder)
+        train, val = (
+            Documents(
+                _map(folder / f"{split}.tokens", token_type(tokenizer), manifest[split]["tokens"]),
+                _map(folder / f"{split}.offsets", OFFSET_TYPE, manifest[split]["documents"]),
+            )
+            for split in SPLITS
+        )
+        return cls(manifest, tokenizer, train, val)
+
+
+def _map(path: Path, dtype: np.dtype, count: int) -> Integer[np.ndarray, "count+1"]:
+    if not path.is_file() or path.stat().st_size != (count + 1) * dtype.itemsize:
+        raise UserError(f"{path} is missing or cut short. Prepare the data again in a new folder.")
+    return np.asarray(np.memmap(path, dtype, mode="r"))
+
+
+class SplitWriter:
+    """Appends documents to a split, after cutting it back to a size that was once committed."""
+
+    def __init__(self, folder: Path, split: str, tokenizer: Tokenizer, size: SplitSize) -> None:
+        self.size = size
+        self._type = token_type(tokenizer)
+        self._bos = np.array(tokenizer.control.bos, self._type).tobytes()
+        self._tokens = (folder / f"{split}.tokens").open("ab")
+        self._offsets = (folder / f"{split}.offsets").open("ab")
+        for file, kept in (
+            (self._tokens, size.tokens * self._type.itemsize),
+            (self._offsets, size.documents * OFFSET_TYPE.itemsize),
+        ):
+            if file.tell() < kept:
+                raise UserError(f"{file.name} is cut short. Prepare the data in a new folder.")
+            file.truncate(kept)
+
+    def add(self, ids: Integer[np.ndarray, "tokens"], text_bytes: int) -> None:
+        self._start_document()
+        self._tokens.write(ids.astype(self._type).tobytes())
+        self.size.documents += 1
+        self.size.bytes += text_bytes
+        self.size.tokens += 1 + len(ids)
+
+    def commit(self) -> dict[str, int]:
+        for file in (self._tokens, self._offsets):
+            file.flush()
+            os.fsync(file.fileno())
+        return asdict(self.size)
+
+    def finish(self) -> dict[str, int]:
+        self._start_document()  # the bos and the offset that close the last one
+        return self.commit()
+
+    def close(self) -> None:
+        self._tokens.close()
+        self._offsets.close()
+
+    def _start_document(self) -> None:
+        self._offsets.write(self.size.tokens.to_bytes(OFFSET_TYPE.itemsize, "little"))
+        self._tokens.write(self._bos)
+
+
+def fingerprint(folder: Path, tokenizer: Tokenizer) -> str:
+    digest = hashlib.sha256(tokenizer.fingerprint.encode())
+    for split in SPLITS:
+        with (folder / f"{split}.tokens").open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]

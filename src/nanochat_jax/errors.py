@@ -1,0 +1,31 @@
+"""Failures that end a command with one message and no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Something the user can fix. The message names the place and the cure."""
+
+
+class PromptTooLong(UserError):
+    """The prompt alone doesn't fit the model's context."""
+
+
+class Diverged(Exception):
+    """Training produced a loss or gradient that isn't finite."""
+
+
+class Interrupted(Exception):
+    """A signal stopped training, after a checkpoint was written."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence with the nearest choice, or with all of them when none is near."""
+    choices = list(choices)
+    near = difflib.get_close_matches(word, choices, n=1)
+    return f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(choices)}."

@@ -1,0 +1,1 @@
+"""The one generation engine, and text in and out of it."""

@@ -1,0 +1,73 @@
+"""Choosing the next token, on the device."""
+
+import math
+import secrets
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, UInt32
+
+from nanochat_jax.config import require
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to choose tokens, and how many."""
+
+    temperature: float = 0.8
+    """0 always takes the likeliest token."""
+    top_k: int = 50
+    """Choose among this many of the likeliest tokens. 0: among all."""
+    max_tokens: int = 512
+    """The most tokens to generate. Generation goes on past the context."""
+    seed: int | None = None
+    """The same seed gives the same text. None: a new one each time."""
+
+    def __post_init__(self) -> None:
+        require(0 <= self.temperature < math.inf, "temperature must be 0 or more.")
+        require(0 <= self.top_k < 2**31, "top_k must be 0 or more.")
+        require(1 <= self.max_tokens < 2**30, f"max_tokens must be from 1 to {2**30 - 1:,}.")
+
+    def draw_seed(self) -> int:
+        return secrets.randbits(32) if self.seed is None else self.seed % 2**32
+
+
+class RowSampling(NamedTuple):
+    temperature: Float[ArrayLike, "rows"]
+    top_k: Int[ArrayLike, "rows"]
+    seed: UInt32[ArrayLike, "rows"]
+
+    @classmethod
+    def of(cls, rows: list[tuple[float, int, int]]) -> "RowSampling":
+        temperature, top_k, seed = zip(*rows, strict=True)
+        return cls(np.float32(temperature), np.int32(top_k), np.uint32(seed))  # type: ignore[arg-type]
+
+
+def sample(
+    logits: Float[Array, "rows vocab"], settings: RowSampling, positions: Int[Array, "rows"]
+) -> Int[Array, "rows"]:
+    """A row's random numbers depend on its seed and position alone, never on its neighbours."""
+
+    def one(logits: Float[Array, "vocab"], row: RowSampling, position: Int[Array, ""]) -> Array:
+        key = jax.random.fold_in(jax.random.key(row.seed), position)
+        allowed = (row.top_k == 0) | (logits >= _kth_largest(logits, row.top_k))
+        # The Gumbel-max trick, multiplied through by the temperature so that 0 is greedy.
+        noisy = logits + row.temperature * jax.random.gumbel(key, logits.shape)
+        return jnp.argmax(jnp.where(allowed, noisy, -jnp.inf))
+
+    return jax.vmap(one)(logits, settings, positions)
+
+
+def _kth_largest(values: Float[Array, "vocab"], k: Int[ArrayLike, ""]) -> Float[Array, ""]:
+    """By bisection: k isn't known when compiling, and sorting a vocabulary is slow."""
+
+    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = (low + high) / 2
+        enough = jnp.sum(values >= middle) >= k
+        return jnp.where(enough, middle, low), jnp.where(enough, high, middle)
+
+    return jax.lax.fori_loop(0, 32, halve, (values.min(), values.max() + 1))[0]

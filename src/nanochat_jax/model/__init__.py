@@ -1,0 +1,1 @@
+"""The architecture and what derives from its parameter tree."""

@@ -1,0 +1,217 @@
+"""The whole architecture.
+
+Axes: `batch` rows of `seq` tokens; a stream of `width` channels; `heads` query heads and
+`kv_heads` key and value heads, each of `head_dim` channels; `vocab` tokens.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from nanochat_jax.config import ModelConfig
+from nanochat_jax.model.attention import LayerCache, attend, soft_cap
+
+Stream = Float[Array, "batch seq width"]
+Heads = Float[Array, "batch seq heads head_dim"]
+Ids = Int[Array, "batch seq"]
+Initializer = jax.nn.initializers.Initializer
+
+NO_TOKEN = -1
+ACTIVATIONS = {"relu2": lambda x: jnp.square(nnx.relu(x)), "relu": nnx.relu, "gelu": nnx.gelu}
+
+
+def rms_norm(x: Float[Array, "*lead channels"], eps: float) -> Float[Array, "*lead channels"]:
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps)).astype(x.dtype)
+
+
+def norm(x: Stream, config: ModelConfig) -> Stream:
+    if config.norm == "layer":
+        x = x - x.mean(-1, keepdims=True)
+    return rms_norm(x, config.norm_eps)
+
+
+def rope(x: Heads, positions: Ids, base: float) -> Heads:
+    """Turns each pair of channels, one from each half of a head, by minus its angle."""
+    half = x.shape[-1] // 2
+    frequencies = base ** -(jnp.arange(half, dtype=jnp.float32) / half)
+    angles = positions[..., None, None].astype(jnp.float32) * frequencies[None, None, None]
+    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
+    a, b = x[..., :half], x[..., half:]
+    return jnp.concatenate([a * cos + b * sin, b * cos - a * sin], axis=-1)
+
+
+def uniform(low: float, high: float) -> Initializer:
+    return lambda key, shape, *_: jax.random.uniform(key, shape, jnp.float32, low, high)
+
+
+def fan_in(width: int, gain: float = 1.0) -> Initializer:
+    """Uniform with a standard deviation of gain / √width, so without outliers."""
+    bound = gain * math.sqrt(3 / width)
+    return uniform(-bound, bound)
+
+
+class Linear(nnx.Module):
+    """A product with float32 weights, done in the type of its input."""
+
+    def __init__(self, inputs: int, outputs: int, init: Initializer, rngs: nnx.Rngs) -> None:
+        self.kernel = nnx.Param(init(rngs.params(), (inputs, outputs), jnp.float32))
+
+    def __call__(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
+        return x @ self.kernel[...].astype(x.dtype)
+
+
+class Table(nnx.Module):
+    """A vector for each token."""
+
+    def __init__(self, rows: int, channels: int, init: Initializer, rngs: nnx.Rngs) -> None:
+        self.table = nnx.Param(init(rngs.params(), (rows, channels), jnp.float32))
+
+    def __call__(self, ids: Ids, dtype: DTypeLike) -> Float[Array, "batch seq channels"]:
+        return self.table[...][ids].astype(dtype)
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: ModelConfig, layer: int, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.window = config.window(layer)
+        width, kv_width = config.width, config.kv_heads * config.head_dim
+        self.query = Linear(width, width, fan_in(width), rngs)
+        self.key = Linear(width, kv_width, fan_in(width), rngs)
+        self.value = Linear(width, kv_width, fan_in(width), rngs)
+        self.out = Linear(width, width, nnx.initializers.zeros, rngs)
+        if config.has_value_embedding(layer):
+            channels = config.value_gate_channels
+            self.value_gate = Linear(channels, config.kv_heads, uniform(0, 0.02), rngs)
+
+    def __call__(
+        self,
+        x: Stream,
+        token_values: Float[Array, "batch seq kv_width"] | None,
+        positions: Ids,
+        cache: LayerCache | None,
+    ) -> tuple[Stream, LayerCache | None]:
+        config = self.config
+        by_head = (*x.shape[:2], -1, config.head_dim)
+        q, k, v = (project(x).reshape(by_head) for project in (self.query, self.key, self.value))
+        if token_values is not None:
+            gate = nnx.sigmoid(self.value_gate(x[..., : config.value_gate_channels]))
+            v = v + config.value_gate_scale * gate[..., None] * token_values.reshape(by_head)
+        if config.rope:
+            q, k = rope(q, positions, config.rope_base), rope(k, positions, config.rope_base)
+        if config.qk_norm != "off":
+            # An RMS of 1 is a length of √head_dim. Unit length puts qk_scale on the score once.
+            is_unit = config.qk_norm == "unit"
+            gain = math.sqrt(config.qk_scale / config.head_dim) if is_unit else config.qk_scale
+            q, k = gain * rms_norm(q, config.norm_eps), gain * rms_norm(k, config.norm_eps)
+        mixed, cache = attend(q, k, v, positions, self.window, config.attention_cap, cache)
+        return self.out(mixed.reshape(x.shape)), cache
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        self.activation = config.activation
+        width, hidden = config.width, config.mlp_ratio * config.width
+        self.up = Linear(width, hidden, fan_in(width, gain=0.4), rngs)
+        self.down = Linear(hidden, width, nnx.initializers.zeros, rngs)
+
+    def __call__(self, x: Stream) -> Stream:
+        return self.down(ACTIVATIONS[self.activation](self.up(x)))
+
+
+class Block(nnx.Module):
+    def __init__(self, config: ModelConfig, layer: int, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.attention = Attention(config, layer, rngs)
+        self.mlp = MLP(config, rngs)
+
+    def __call__(
+        self,
+        x: Stream,
+        token_values: Float[Array, "batch seq kv_width"] | None,
+        positions: Ids,
+        cache: LayerCache | None,
+    ) -> tuple[Stream, LayerCache | None]:
+        attended, cache = self.attention(norm(x, self.config), token_values, positions, cache)
+        x = x + attended
+        return x + self.mlp(norm(x, self.config)), cache
+
+
+class GPT(nnx.Module):
+    def __init__(self, config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.config, self.dtype = config, dtype
+        depth, width, vocab = config.depth, config.width, config.padded_vocab_size
+        self.embedding = Table(vocab, width, nnx.initializers.normal(0.8), rngs)
+        self.blocks = nnx.List([Block(config, layer, rngs) for layer in range(depth)])
+        self.head = Linear(width, vocab, nnx.initializers.normal(0.001), rngs)
+        kv_width = config.kv_heads * config.head_dim
+        names = sorted({name for layer in range(depth) if (name := self._value_table(layer))})
+        self.value_tables = nnx.Dict(
+            {name: Table(vocab, kv_width, fan_in(width), rngs) for name in names}
+        )
+        if config.layer_scalars:
+            self.resid_scales = nnx.Param(jnp.linspace(1.15, 1.05, depth))
+            self.x0_scales = nnx.Param(jnp.linspace(0.20, 0.05, depth))
+        if config.smear:
+            self.smear_gate = Linear(config.smear_channels, 1, uniform(0, 0.02), rngs)
+            self.smear_scale = nnx.Param(jnp.zeros((), jnp.float32))
+        if config.backout:
+            self.backout_scale = nnx.Param(jnp.full((), 0.2, jnp.float32))
+
+    def __call__(
+        self,
+        ids: Ids,
+        previous_ids: Ids | None = None,
+        positions: Ids | None = None,
+        cache: list[LayerCache] | None = None,
+    ) -> tuple[Stream, list[LayerCache]]:
+        """The final hidden states, and the cache with these tokens in it.
+
+        By default each row is a sequence from its start. To continue one, give the id before
+        each token (NO_TOKEN where there is none), the positions and the cache.
+        """
+        config, dtype = self.config, self.dtype
+        if previous_ids is None:
+            previous_ids = jnp.pad(ids[:, :-1], ((0, 0), (1, 0)), constant_values=NO_TOKEN)
+        if positions is None:
+            positions = jnp.arange(ids.shape[1])[None]
+
+        x = x0 = self._embed(ids, previous_ids)
+        new_cache = []
+        for layer, block in enumerate(self.blocks):
+            if config.layer_scalars:
+                keep, add = self.resid_scales[layer], self.x0_scales[layer]
+                x = keep.astype(dtype) * x + add.astype(dtype) * x0
+            table = self._value_table(layer)
+            token_values = self.value_tables[table](ids, dtype) if table else None
+            x, layer_cache = block(x, token_values, positions, cache[layer] if cache else None)
+            if layer_cache is not None:
+                new_cache.append(layer_cache)
+            if layer == config.depth // 2:
+                middle = x
+        if config.backout:
+            x = x - self.backout_scale[...].astype(dtype) * middle
+        return norm(x, config), new_cache
+
+    def logits(self, hidden: Float[Array, "*lead width"]) -> Float[Array, "*lead vocab"]:
+        """Apart from the forward pass, so that callers project only the positions they need."""
+        logits = self.head(hidden)[..., : self.config.vocab_size].astype(jnp.float32)
+        return soft_cap(logits, self.config.logit_cap)
+
+    def _embed(self, ids: Ids, previous_ids: Ids) -> Stream:
+        x = norm(self.embedding(ids, self.dtype), self.config)
+        if not self.config.smear:
+            return x
+        previous = norm(self.embedding(previous_ids, self.dtype), self.config)
+        gate = nnx.sigmoid(self.smear_gate(x[..., : self.config.smear_channels]))
+        gate = jnp.where((previous_ids == NO_TOKEN)[..., None], 0, gate)
+        return x + self.smear_scale[...].astype(self.dtype) * gate * previous
+
+    def _value_table(self, layer: int) -> str | None:
+        if not self.config.has_value_embedding(layer):
+            return None
+        return "shared" if self.config.value_embeddings == "shared" else f"layer{layer}"

@@ -1,0 +1,51 @@
+"""Weights as a flat dictionary by dotted name, which is how they are trained and stored."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from nanochat_jax.config import ModelConfig
+from nanochat_jax.model.gpt import GPT
+
+Params = dict[str, Array]
+
+
+def init_params(config: ModelConfig, seed: int) -> Params:
+    return _init(config, jax.random.key(seed))
+
+
+def param_shapes(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
+    """The shape of every weight, without making any."""
+    _, names, shapes = _skeleton(config, jnp.dtype("float32"))
+    return dict(zip(names, shapes, strict=True))
+
+
+def bind(config: ModelConfig, params: Params, dtype: DTypeLike = "float32") -> GPT:
+    """The model with these weights. Call it inside a compiled function, where it costs nothing."""
+    structure, names, _ = _skeleton(config, jnp.dtype(dtype))
+    return jax.tree.unflatten(structure, [params[name] for name in names])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _init(config: ModelConfig, key: Array) -> Params:
+    return _by_name(GPT(config, jnp.dtype("float32"), nnx.Rngs(params=key)))
+
+
+@functools.cache
+def _skeleton(config: ModelConfig, dtype: DTypeLike) -> tuple[Any, list[str], list[Any]]:
+    model = jax.eval_shape(lambda: GPT(config, dtype, nnx.Rngs(params=0)))
+    shapes = _by_name(model)
+    return jax.tree.structure(model), list(shapes), list(shapes.values())
+
+
+def _by_name(model: GPT) -> dict[str, Any]:
+    # The last part of each path is the `.value` inside an nnx.Param.
+    return {
+        jax.tree_util.keystr(path[:-1], simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(model)
+    }

@@ -1,0 +1,104 @@
+"""The run directory, which is the only interface between commands. docs/formats.md describes it."""
+
+import importlib.metadata
+import json
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from nanochat_jax import __version__
+from nanochat_jax.config import ModelConfig
+from nanochat_jax.errors import UserError
+from nanochat_jax.files import (
+    claim_folder,
+    differences,
+    read_versioned,
+    write_atomically,
+    write_versioned,
+)
+
+FORMAT_VERSION = 1
+DESCRIPTION = "run.json"
+METRICS = "metrics.jsonl"
+RESULT = "result.json"
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    description: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        if not (folder / DESCRIPTION).is_file():
+            inside = sorted(str(path.parent) for path in folder.glob(f"*/{DESCRIPTION}"))
+            cure = f"Try {' or '.join(inside[:3])}." if inside else "Name the --out of a training command."
+            raise UserError(f"{folder} is not a run: it has no {DESCRIPTION}. {cure}")
+        return cls(folder, read_versioned(folder / DESCRIPTION, FORMAT_VERSION))
+
+    @property
+    def model(self) -> ModelConfig:
+        # Every constant is stored, so a changed default can't change an old run. A field that is
+        # added later needs its earlier value filled in here.
+        return ModelConfig(**self.description["model"])
+
+    @property
+    def is_synthetic(self) -> bool:
+        return self.description["synthetic"]
+
+    def result(self) -> dict[str, Any] | None:
+        """None until the run has finished."""
+        path = self.folder / RESULT
+        return read_versioned(path, FORMAT_VERSION) if path.exists() else None
+
+    def finish(self, result: dict[str, Any]) -> dict[str, Any]:
+        write_versioned(self.folder / RESULT, FORMAT_VERSION, result)
+        return read_versioned(self.folder / RESULT, FORMAT_VERSION)
+
+    def log(self, kind: str, step: int, **values: Any) -> None:
+        with (self.folder / METRICS).open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"kind": kind, "step": step, **values}) + "\n")
+
+    def metrics(self) -> list[dict[str, Any]]:
+        path = self.folder / METRICS
+        # What follows the last line break was cut off by a crash.
+        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+        records = []
+        for number, line in enumerate(lines, 1):
+            try:
+                records.append(json.loads(line))
+            except ValueError:
+                raise UserError(f"{path}, line {number} is damaged. Delete that line.") from None
+        return records
+
+    def keep_metrics(self, keep: Callable[[dict[str, Any]], bool]) -> None:
+        lines = [json.dumps(record) + "\n" for record in self.metrics() if keep(record)]
+        write_atomically(self.folder / METRICS, "".join(lines))
+
+
+@contextmanager
+def start_run(folder: Path, fixed: dict[str, Any], recorded: dict[str, Any]) -> Iterator[Run]:
+    """Creates a run or reopens it, and locks it. Reopening refuses any change to `fixed`."""
+    with claim_folder(folder, DESCRIPTION):
+        if (folder / DESCRIPTION).exists():
+            stored = Run.open(folder).description
+            is_other_stage = stored["stage"] != fixed["stage"]
+            changed = differences(stored, {"stage": fixed["stage"]} if is_other_stage else fixed)
+            if changed:
+                raise UserError(
+                    f"{folder} holds a run with other settings: {'; '.join(changed)}. "
+                    "Repeat its settings to resume it, or choose a new --out."
+                )
+        else:
+            description = fixed | recorded | {"versions": _versions()}
+            write_versioned(folder / DESCRIPTION, FORMAT_VERSION, description)
+        yield Run.open(folder)
+
+
+def _versions() -> dict[str, str]:
+    libraries = ("jax", "flax", "optax", "orbax-checkpoint")
+    versions = {name: importlib.metadata.version(name) for name in libraries}
+    return {"nanochat-jax": __version__, "python": platform.python_version(), **versions}

@@ -1,0 +1,112 @@
+"""Lays a preset, then a TOML file, then flags over the default config."""
+
+import dataclasses
+import tomllib
+import types
+import typing
+from collections.abc import Mapping
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from nanochat_jax.config import PretrainConfig
+from nanochat_jax.errors import UserError, suggestion
+from nanochat_jax.files import open_text
+
+Config = TypeVar("Config")
+
+HORIZONS = ("steps", "tokens", "flops")
+
+
+def _shape(width: int, depth: int, heads: int, kv_heads: int, context: int) -> dict[str, Any]:
+    return {"width": width, "depth": depth, "heads": heads, "kv_heads": kv_heads, "context": context}
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "nano": {
+        "model": _shape(128, 4, 4, 4, 64) | {"attention_cap": 30.0, "value_embeddings": "shared"},
+        "train": {"tokens_per_parameter": 2.0},
+    },
+    "small": {"model": _shape(512, 6, 8, 8, 2048)},
+    "medium": {"model": _shape(1024, 12, 16, 8, 2048)},
+    "large": {"model": _shape(2048, 24, 32, 8, 4096)},
+    "xlarge": {"model": _shape(4096, 32, 32, 8, 4096)},
+    "speedrun": {"model": {"depth": 24}, "train": {"tokens_per_parameter": 8.0}},
+}
+
+
+def preset(name: str) -> PretrainConfig:
+    if name not in PRESETS:
+        raise UserError(f"There is no preset {name!r}. {suggestion(name, PRESETS)}")
+    return override(PretrainConfig(), PRESETS[name])
+
+
+def override_from_file(config: Config, path: Path) -> Config:
+    with open_text(path) as file:
+        text = file.read()
+    try:
+        return override(config, tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}.") from None
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def override(config: Config, changes: Mapping[str, Any], prefix: str = "") -> Config:
+    """A copy of `config` with the nested `changes`. Unknown keys and wrong types are errors."""
+    kinds = typing.get_type_hints(type(config))
+    values: dict[str, Any] = {}
+    for key, value in changes.items():
+        name = key.replace("-", "_")
+        if name not in kinds:
+            hint = suggestion(prefix + name, _setting_names(config, prefix))
+            raise UserError(f"There is no setting {prefix}{key}. {hint}")
+        if not dataclasses.is_dataclass(kinds[name]):
+            values[name] = _convert(value, kinds[name], prefix + name)
+        elif isinstance(value, Mapping):
+            values[name] = override(getattr(config, name), value, f"{prefix}{name}.")
+        else:
+            raise UserError(f"{prefix}{name} is a section: write its settings under [{name}].")
+    # A horizon replaces that of an earlier layer, whichever unit each is in.
+    if any(values.get(name) is not None for name in HORIZONS):
+        values = {name: None for name in HORIZONS if name in kinds} | values
+    return dataclasses.replace(config, **values)  # type: ignore[type-var]
+
+
+def whole_number(text: str) -> int:
+    """Reads 1000, 1_000 or 1e3."""
+    try:
+        number = Decimal(text)
+        if number.is_finite() and abs(number) < 10**30 and number == int(number):
+            return int(number)
+    except InvalidOperation:
+        pass
+    raise ValueError(f"{text!r} is not a whole number")
+
+
+def _setting_names(config: Any, prefix: str) -> list[str]:
+    names = []
+    for name, value in vars(config).items():
+        names.append(prefix + name)
+        if dataclasses.is_dataclass(value):
+            names += _setting_names(value, f"{prefix}{name}.")
+    return names
+
+
+def _convert(value: Any, kind: Any, name: str) -> Any:
+    if typing.get_origin(kind) is types.UnionType:
+        return None if value is None else _convert(value, typing.get_args(kind)[0], name)
+    if typing.get_origin(kind) is Literal:
+        if value not in typing.get_args(kind):
+            hint = suggestion(str(value), typing.get_args(kind))
+            raise UserError(f"{name} can't be {value!r}. {hint}")
+        return value
+    if type(value) is kind:
+        return value
+    try:
+        if kind in (int, float) and type(value) in (int, float, str):
+            return whole_number(str(value)) if kind is int else float(value)
+    except ValueError:
+        pass
+    wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[kind]
+    raise UserError(f"{name} must be {wanted}, not {value!r}.")

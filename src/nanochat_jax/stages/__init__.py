@@ -1,0 +1,1 @@
+"""Whole jobs: each turns its inputs into a run directory."""

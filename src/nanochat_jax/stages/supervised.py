@@ -1,0 +1,179 @@
+"""What pretraining and SFT share: next-token training with progress, validation and samples."""
+
+import statistics
+from collections import deque
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import optax
+
+from nanochat_jax import checkpoints
+from nanochat_jax.config import JobConfig, ModelConfig
+from nanochat_jax.console import Progress, duration, say
+from nanochat_jax.data.packing import Documents, Rows
+from nanochat_jax.data.tokenizer import FILE_NAME, Tokenizer
+from nanochat_jax.devices import compute_dtype, select_device
+from nanochat_jax.evaluation.likelihood import Likelihood, validate
+from nanochat_jax.inference.engine import Engine
+from nanochat_jax.inference.sampling import Sampling
+from nanochat_jax.inference.text import complete
+from nanochat_jax.inference.trained import TrainedModel
+from nanochat_jax.model.counts import flops_per_token, parameter_counts
+from nanochat_jax.model.params import param_shapes
+from nanochat_jax.runs import Run, start_run
+from nanochat_jax.training.loop import Stage, train
+from nanochat_jax.training.optimizer import build_optimizer
+from nanochat_jax.training.recipe import Recipe
+from nanochat_jax.training.step import TrainState, micro_batch_rows, next_token_loss
+
+SAMPLE_TOKENS = 100
+RECENT_STEPS = 20  # the progress line averages over these
+
+
+@dataclass(frozen=True)
+class Job:
+    model: ModelConfig
+    recipe: Recipe
+    tokenizer: Tokenizer
+    rows: Rows
+    val: Documents
+    first_state: Callable[[optax.GradientTransformationExtraArgs, jax.Device], TrainState]
+    sample_prompt: list[int]
+    identity: dict[str, Any]  # the stage, its settings and its inputs: a resume must match them
+    data: dict[str, Any]  # what the data was, for the record
+    synthetic: bool
+    warnings: list[str]
+
+
+def run_job(job: Job, out: Path, config: JobConfig) -> dict[str, Any]:
+    """Trains in `out`, from where it stopped, and returns the run's result."""
+    device = select_device(config.device)
+    dtype = compute_dtype(device, config.system.dtype)
+    rows, asked = job.recipe.batch_tokens // job.model.context, config.system.micro_batch_rows
+    micro_batch_rows(job.model, rows, asked, device)  # refuse before the folder exists
+    fixed = job.identity | {"model": asdict(job.model), "seed": config.seed}
+    recorded = {"recipe": asdict(job.recipe), "data": job.data, "synthetic": job.synthetic}
+    with start_run(out, fixed, recorded) as run:
+        if result := run.result():
+            say(f"{out} has already finished.")
+            return result
+        if not (out / FILE_NAME).exists():
+            job.tokenizer.save(out)
+        # The stored recipe, so that a rule that has changed since can't bend a resumed run.
+        job = replace(job, recipe=Recipe(**run.description["recipe"]))
+        rows = job.recipe.batch_tokens // job.model.context
+        optimizer = build_optimizer(job.recipe.optimizer, dtype)
+        stage = Stage(
+            recipe=job.recipe,
+            optimizer=optimizer,
+            loss=next_token_loss(job.model, dtype),
+            batch=lambda step: job.rows.batch(step, rows),
+            first_state=lambda: job.first_state(optimizer, device),
+            micro_batch_rows=micro_batch_rows(job.model, rows, asked, device),
+        )
+        system = {"device": device.device_kind, "dtype": str(dtype)}
+        _introduce(job, f"{stage.micro_batch_rows} rows at a time, in {dtype} on {device.device_kind}")
+        model = TrainedModel(job.model, {}, job.tokenizer, dtype)
+        _train(run, job, stage, model, config, device)
+
+        steps, shapes = job.recipe.steps, param_shapes(job.model)
+        model = replace(model, params=checkpoints.restore(out, steps, "params", shapes, device))
+        val = _evaluate(run, job, model, steps, None, config.monitor.samples)
+        return run.finish(_result(run, job, val) | system)
+
+
+def _introduce(job: Job, how: str) -> None:
+    model, recipe = job.model, job.recipe
+    say(
+        f"Model: {parameter_counts(model).total():,} parameters; depth {model.depth}, width "
+        f"{model.width}, context {model.context:,}, vocabulary {model.vocab_size:,}.\n"
+        f"Plan: {recipe.steps:,} steps of {recipe.batch_tokens:,} tokens"
+        f"{' of synthetic text' * job.synthetic}, {how}.\n"
+        f"Optimizer: {recipe.optimizer} by the {recipe.rule} rule; rates × {recipe.lr_scale:.3g}, "
+        f"decay {recipe.weight_decay:.3g}."
+    )
+    for warning in job.warnings:
+        say(f"Note: {warning}")
+
+
+def _train(
+    run: Run, job: Job, stage: Stage, model: TrainedModel, config: JobConfig, device: jax.Device
+) -> None:
+    monitor, steps, batch = config.monitor, job.recipe.steps, job.recipe.batch_tokens
+    every = min(250, max(20, -(-steps // 5))) if monitor.val_every is None else monitor.val_every
+    recent: deque[dict[str, float]] = deque(maxlen=RECENT_STEPS)
+    with Progress() as progress:
+        for step, params, metrics in train(run, stage, monitor, device):
+            recent.append(metrics)
+            loss, seconds = (statistics.fmean(m[k] for m in recent) for k in ("loss", "seconds"))
+            progress.show(
+                f"step {step:,}/{steps:,} | loss {loss:.3f} | {batch / seconds:,.0f} tokens/s | "
+                f"epoch {_epochs(job, step):.2f} | {duration(seconds * (steps - step))} left"
+            )
+            if every and step % every == 0 and step < steps:
+                tokens = monitor.val_tokens or 16 * batch
+                _evaluate(run, job, replace(model, params=params), step, tokens, monitor.samples)
+
+
+def _evaluate(
+    run: Run, job: Job, model: TrainedModel, step: int, most_tokens: int | None, sample: bool
+) -> Likelihood:
+    val = validate(model, job.val, most_tokens)
+    record: dict[str, Any] = _val_figures(val)
+    bits = "" if val.bits_per_byte is None else f", {val.bits_per_byte:.4f} bits per byte"
+    say(
+        f"Step {step:,}, validation on {val.tokens:,} tokens: loss {val.loss:.4f}, "
+        f"perplexity {val.perplexity:.2f}{bits}"
+    )
+    if sample:
+        sampling = Sampling(max_tokens=SAMPLE_TOKENS, seed=step)
+        text = complete(Engine(model), [job.sample_prompt], sampling)[0].text
+        record["sample"] = job.tokenizer.decode(job.sample_prompt[1:]) + text
+        say(f"  {'Synthetic-text sample' if job.synthetic else 'Sample'}: {record['sample']!r}")
+    run.log("val" if most_tokens else "final", step, **record)
+    return val
+
+
+def _val_figures(val: Likelihood) -> dict[str, Any]:
+    return {
+        "val_loss": val.loss,
+        "val_perplexity": val.perplexity,
+        "val_bpb": val.bits_per_byte,
+        "val_tokens": val.tokens,
+    }
+
+
+def _epochs(job: Job, step: int) -> float:
+    return job.rows.epochs(step * job.recipe.batch_tokens // job.model.context)
+
+
+def _result(run: Run, job: Job, val: Likelihood) -> dict[str, Any]:
+    records, recipe = run.metrics(), job.recipe
+    steps = [record for record in records if record["kind"] == "train"]
+    tokens = recipe.steps * recipe.batch_tokens
+    return {
+        "parameters": parameter_counts(job.model).total(),
+        "steps": recipe.steps,
+        "batch_tokens": recipe.batch_tokens,
+        "tokens": tokens,
+        "targets": sum(record["targets"] for record in steps),
+        "epochs": _epochs(job, recipe.steps),
+        "flops": tokens * flops_per_token(job.model),
+        **_val_figures(val),
+        "compile_seconds": next((r["seconds"] for r in records if r["kind"] == "compile"), None),
+        "step_seconds": statistics.median(record["seconds"] for record in steps) if steps else None,
+        "train_seconds": sum(record["seconds"] for record in steps),
+        "synthetic": job.synthetic,
+        "warnings": job.warnings,
+    }
+
+
+def summary(result: dict[str, Any], out: Path) -> str:
+    return (
+        f"{out}: {result['tokens']:,} tokens ({result['epochs']:.2f} epochs, "
+        f"{result['targets'] / result['tokens']:.0%} of them targets) in "
+        f"{duration(result['train_seconds'])}; validation loss {result['val_loss']:.4f}."
+    )

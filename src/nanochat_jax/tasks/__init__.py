@@ -1,0 +1,1 @@
+"""Conversations to train on, with a way to check a reply."""

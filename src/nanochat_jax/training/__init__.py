@@ -1,0 +1,1 @@
+"""The optimizer, the recipe, the compiled step and the one training loop."""

@@ -1,0 +1,183 @@
+"""The depth dial: from a model and a horizon to the batch, the rates and their schedules."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from nanochat_jax.config import FinetuneConfig, ModelConfig, OptimizerName, TrainConfig, require
+from nanochat_jax.model.counts import flops_per_token, scaling_parameters
+from nanochat_jax.training.optimizer import learning_rates
+
+# nanochat tuned these at depth 12, and scales from there.
+REFERENCE_DEPTH = 12
+REFERENCE_BATCH = 2**19
+REFERENCE_DECAY = 0.28
+BATCH_EXPONENT = 0.383
+
+# The small rule. docs/training.md has the runs that it rests on.
+SMALL_BELOW_TOKENS = 100_000_000
+SMALL_LEAST_STEPS = 500
+SMALL_LEAST_BATCH = 1024
+SMALL_LR_SCALE = 0.7
+SMALL_DECAY = 0.05
+
+PLAIN_ADAM_DECAY = 0.1
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that steers the optimizer, with nothing left to derive. A run stores it."""
+
+    rule: str
+    optimizer: OptimizerName
+    steps: int
+    batch_tokens: int
+    lr_scale: float
+    rates: dict[str, float]
+    weight_decay: float
+    warmup_steps: int
+    decay_steps: int
+    final_lr: float
+    momentum_warmup_steps: int
+    peak_momentum: float
+    final_momentum: float
+    first_momentum: float = 0.85
+
+    def at(self, step: int) -> dict[str, Any]:
+        """The optimizer's arguments for a step, counted from 0."""
+        multiplier = self.lr_multiplier(step)
+        return {
+            "rates": {group: rate * multiplier for group, rate in self.rates.items()},
+            "momentum": self.momentum(step),
+            "weight_decay": self.weight_decay * (1 + math.cos(math.pi * step / self.steps)) / 2,
+        }
+
+    def lr_multiplier(self, step: int) -> float:
+        if step < self.warmup_steps:
+            return (step + 1) / self.warmup_steps
+        return _between(1.0, self.final_lr, self._decayed(step))
+
+    def momentum(self, step: int) -> float:
+        if step < self.momentum_warmup_steps:
+            share = step / self.momentum_warmup_steps
+            return _between(self.first_momentum, self.peak_momentum, share)
+        return _between(self.peak_momentum, self.final_momentum, self._decayed(step))
+
+    def _decayed(self, step: int) -> float:
+        return max(0, step - (self.steps - self.decay_steps)) / max(1, self.decay_steps)
+
+
+def pretraining_recipe(model: ModelConfig, train: TrainConfig) -> Recipe:
+    # A horizon in steps has no size in tokens before there is a batch, so the dial's stands in.
+    horizon = train.tokens or int(train.tokens_per_parameter * scaling_parameters(model))
+    if train.flops:
+        horizon = int(train.flops / flops_per_token(model))
+    batch = train.batch_tokens or _derive_batch(model, train, max(1, horizon))
+    _require_whole_rows(batch, model)
+    if train.steps:
+        horizon = train.steps * batch
+    steps = horizon // batch
+    require(
+        steps > 0,
+        f"The horizon of {horizon:,} tokens is less than one batch of {batch:,}. "
+        "Lengthen it, or lower train.batch_tokens.",
+    )
+
+    rule = _rule_for(train, horizon)
+    lr_scale = math.sqrt(batch / REFERENCE_BATCH)
+    if rule == "small":
+        lr_scale, decay = max(lr_scale, SMALL_LR_SCALE), SMALL_DECAY
+    else:
+        decay = REFERENCE_DECAY * lr_scale * _reference_horizon(model, train) / horizon
+    if train.optimizer == "adamw":
+        lr_scale, decay = 1.0, PLAIN_ADAM_DECAY
+    lr_scale = _given(train.lr_scale, lr_scale)
+
+    # Both warm-ups end before the decay starts. Upstream's don't, so its short runs never decay.
+    decay_steps = round(train.decay_fraction * steps)
+    warmup_steps = _given(train.warmup_steps, min(40, steps // 10))
+    require(
+        warmup_steps <= steps,
+        f"train.warmup_steps ({warmup_steps}) is more than the run's {steps} steps. Lower it.",
+    )
+    decay_steps = min(decay_steps, steps - warmup_steps)
+    return Recipe(
+        rule=rule,
+        optimizer=train.optimizer,
+        steps=steps,
+        batch_tokens=batch,
+        lr_scale=lr_scale,
+        rates=learning_rates(train.optimizer, model.width, lr_scale),
+        weight_decay=_given(train.weight_decay, decay),
+        warmup_steps=warmup_steps,
+        decay_steps=decay_steps,
+        final_lr=train.final_lr,
+        momentum_warmup_steps=min(400, steps - decay_steps),
+        peak_momentum=0.97,
+        final_momentum=0.90,
+    )
+
+
+def finetuning_recipe(
+    model: ModelConfig, train: FinetuneConfig, earlier: Recipe, epoch_rows: int
+) -> Recipe:
+    batch = train.batch_tokens or earlier.batch_tokens
+    _require_whole_rows(batch, model)
+    steps = train.steps or math.ceil(epoch_rows * model.context / batch)
+    # Upstream takes 0.8 of the table. A small run never trained that fast, so it takes 0.8 of
+    # its own rates.
+    follows_table = earlier.rule == "upstream" and earlier.optimizer == "muon"
+    lr_scale = _given(train.lr_scale, 0.8 * (1.0 if follows_table else earlier.lr_scale))
+    table = learning_rates(earlier.optimizer, model.width, 1.0)
+    return Recipe(
+        rule=earlier.rule,
+        optimizer=earlier.optimizer,
+        steps=steps,
+        batch_tokens=batch,
+        lr_scale=lr_scale,
+        rates={group: rate * lr_scale for group, rate in table.items()},
+        weight_decay=0.0,
+        warmup_steps=0,
+        decay_steps=steps // 2,
+        final_lr=0.0,
+        momentum_warmup_steps=min(300, steps - steps // 2),
+        peak_momentum=0.95,
+        final_momentum=0.95,
+    )
+
+
+def _rule_for(train: TrainConfig, horizon: int) -> str:
+    if train.rule != "auto":
+        return train.rule
+    return "small" if horizon < SMALL_BELOW_TOKENS else "upstream"
+
+
+def _derive_batch(model: ModelConfig, train: TrainConfig, horizon: int) -> int:
+    ideal = REFERENCE_BATCH * (horizon / _reference_horizon(model, train)) ** BATCH_EXPONENT
+    batch = 2 ** round(math.log2(ideal))
+    if _rule_for(train, horizon) == "small":
+        enough_steps = 2 ** math.floor(math.log2(horizon / SMALL_LEAST_STEPS))
+        batch = min(batch, max(enough_steps, SMALL_LEAST_BATCH))
+    return max(1, round(batch / model.context)) * model.context
+
+
+def _reference_horizon(model: ModelConfig, train: TrainConfig) -> float:
+    reference = ModelConfig(depth=REFERENCE_DEPTH).resolve(model.vocab_size)
+    return train.tokens_per_parameter * scaling_parameters(reference)
+
+
+def _require_whole_rows(batch: int, model: ModelConfig) -> None:
+    nearest = max(1, round(batch / model.context)) * model.context
+    require(
+        batch == nearest,
+        f"train.batch_tokens ({batch}) must be a multiple of the context ({model.context}), "
+        f"such as {nearest}.",
+    )
+
+
+def _given(value: Any, derived: Any) -> Any:
+    return derived if value is None else value
+
+
+def _between(start: float, end: float, share: float) -> float:
+    return start + (end - start) * share

@@ -1,0 +1,113 @@
+"""We compute what upstream nanochat computes."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from reference import CASE, CONFIG, DIAL, FORWARD, TRAINING, ours, weights
+
+from nanochat_jax.config import ModelConfig, TrainConfig
+from nanochat_jax.data.packing import Batch
+from nanochat_jax.model.counts import flops_per_token, parameter_counts, scaling_parameters
+from nanochat_jax.model.params import bind, param_shapes
+from nanochat_jax.training.optimizer import build_optimizer, learning_rates
+from nanochat_jax.training.recipe import pretraining_recipe
+from nanochat_jax.training.step import TrainState, make_step, mean_loss_and_grads, next_token_loss
+
+
+def upstream_counts(config):
+    counts = parameter_counts(config)
+    return {
+        "wte": counts["embedding"],
+        "value_embeds": counts["value_tables"],
+        "lm_head": counts["head"],
+        "transformer_matrices": counts["matrices"],
+        "scalars": counts["resid_scales"] + counts["x0_scales"] + counts["smear_backout"],
+        "total": counts.total(),
+    }
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(np.asarray(actual) - np.asarray(expected)) / np.linalg.norm(expected)
+
+
+def test_shapes_counts_and_flops():
+    shapes = {name: shape.shape for name, shape in param_shapes(CONFIG).items()}
+    assert shapes == {name: weight.shape for name, weight in weights().items()}
+    assert upstream_counts(CONFIG) == CASE["parameters"]
+    assert flops_per_token(CONFIG) == CASE["flops_per_token"]
+    assert [CONFIG.window(layer) for layer in range(4)] == CASE["window_per_layer"]
+
+
+def test_logits():
+    @jax.jit
+    def forward(params, ids):
+        model = bind(CONFIG, params)
+        return model.logits(model(ids)[0])
+
+    logits = forward(weights(), FORWARD["inputs"])
+    np.testing.assert_allclose(logits, FORWARD["logits"], atol=1e-4, rtol=0)
+
+
+def test_loss_and_every_gradient():
+    measure = jax.jit(mean_loss_and_grads, static_argnums=0)
+    batch = Batch(FORWARD["inputs"][None], FORWARD["targets"][None])
+    loss, grads, targets = measure(next_token_loss(CONFIG, "float32"), weights(), batch)
+    assert targets == (FORWARD["targets"] >= 0).sum() < FORWARD["targets"].size
+    assert float(loss) == pytest.approx(FORWARD["loss"][0], abs=1e-4)
+    expected = ours(FORWARD, "grad/")
+    assert grads.keys() == expected.keys()
+    for name in expected:
+        assert relative_error(grads[name], expected[name]) < 1e-4, name
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_twenty_steps_of_training(micro_batches):
+    optimizer = build_optimizer("muon", "float32")
+    step = make_step(next_token_loss(CONFIG, "float32"), optimizer)
+    state = TrainState(weights(), optimizer.init(weights()))
+    rates = learning_rates("muon", CONFIG.width, 1.0)
+    for index, expected in enumerate(CASE["steps"]):
+        rows = TRAINING["batches"][index].reshape(micro_batches, -1, CONFIG.context + 1)
+        schedule = {
+            "rates": {group: rate * expected["lr_multiplier"] for group, rate in rates.items()},
+            "momentum": expected["muon_momentum"],
+            "weight_decay": expected["muon_weight_decay"],
+        }
+        state, metrics = step(state, Batch(rows[..., :-1], rows[..., 1:]), schedule)
+        assert float(metrics["loss"]) == pytest.approx(expected["loss"], abs=1e-4), index
+        if index == 2:
+            after = ours(TRAINING, "after_3_steps/")
+            for name, before in weights().items():
+                assert relative_error(state.params[name] - before, after[name] - before) < 1e-3, name
+
+
+def test_schedules():
+    recipe = pretraining_recipe(CONFIG, TrainConfig(steps=20, warmup_steps=4, weight_decay=0.1))
+    recipe = replace(recipe, momentum_warmup_steps=400)  # upstream doesn't shorten it
+    for step, expected in enumerate(CASE["steps"]):
+        assert recipe.lr_multiplier(step) == pytest.approx(expected["lr_multiplier"])
+        assert recipe.at(step)["momentum"] == pytest.approx(expected["muon_momentum"])
+        assert recipe.at(step)["weight_decay"] == pytest.approx(expected["muon_weight_decay"])
+
+
+@pytest.mark.parametrize("rule", ["upstream", "auto"])
+@pytest.mark.parametrize("expected", DIAL["depths"], ids=lambda row: row["depth"])
+def test_depth_dial(expected, rule):
+    model = ModelConfig(depth=expected["depth"]).resolve(DIAL["vocab_size"])
+    train = TrainConfig(rule=rule)
+    recipe = pretraining_recipe(model, train)
+    assert (model.context, model.window_pattern) == (DIAL["sequence_len"], DIAL["window_pattern"])
+    assert expected == {
+        "depth": model.depth,
+        "width": model.width,
+        "heads": model.heads,
+        "parameters": upstream_counts(model),
+        "flops_per_token": flops_per_token(model),
+        "tokens": train.tokens_per_parameter * scaling_parameters(model),
+        "batch_tokens": recipe.batch_tokens,
+        "steps": recipe.steps,
+        "lr_scale": recipe.lr_scale,
+        "muon_weight_decay": recipe.weight_decay,
+    }
