@@ -80,7 +80,9 @@ def test_twenty_steps_of_training(micro_batches):
         if index == 2:
             after = ours(TRAINING, "after_3_steps/")
             for name, before in weights().items():
-                assert relative_error(state.params[name] - before, after[name] - before) < 1e-3, name
+                assert relative_error(state.params[name] - before, after[name] - before) < 1e-3, (
+                    name
+                )
 
 
 def test_schedules():

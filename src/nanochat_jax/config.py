@@ -5,6 +5,7 @@
 """
 
 import math
+import secrets
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -269,3 +270,25 @@ class PretrainConfig(JobConfig):
 @dataclass(frozen=True)
 class SftConfig(JobConfig):
     train: FinetuneConfig = FinetuneConfig()
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to choose tokens, and how many."""
+
+    temperature: float = 0.6
+    """0 always takes the likeliest token."""
+    top_k: int = 50
+    """Choose among this many of the likeliest tokens. 0: among all."""
+    max_tokens: int = 512
+    """The most tokens to generate. Generation goes on past the context."""
+    seed: int | None = None
+    """The same seed gives the same text. None: a new one each time."""
+
+    def __post_init__(self) -> None:
+        require(0 <= self.temperature < math.inf, "temperature must be 0 or more.")
+        require(0 <= self.top_k < 2**31, "top_k must be 0 or more.")
+        require(1 <= self.max_tokens < 2**30, f"max_tokens must be from 1 to {2**30 - 1:,}.")
+
+    def draw_seed(self) -> int:
+        return secrets.randbits(32) if self.seed is None else self.seed % 2**32

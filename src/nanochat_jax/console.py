@@ -7,6 +7,8 @@ import time
 from typing import Self
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+TERMINAL_SECONDS = 0.1
+LOG_SECONDS = 10.0
 _CLEAR_LINE = "\r\x1b[K"
 
 
@@ -35,7 +37,9 @@ class Progress:
         self._shown_at = time.monotonic()
 
     def show(self, status: str) -> None:
-        if time.monotonic() - self._shown_at < (0.1 if self._on_terminal else 10):
+        if time.monotonic() - self._shown_at < (
+            TERMINAL_SECONDS if self._on_terminal else LOG_SECONDS
+        ):
             return
         self._shown_at = time.monotonic()
         if self._on_terminal:

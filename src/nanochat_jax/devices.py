@@ -42,7 +42,7 @@ def _has_bfloat16(device: jax.Device) -> bool:
 
 
 def _enable_compilation_cache() -> None:
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = cache_folder() / "compiled"
     try:

@@ -35,7 +35,11 @@ class Run:
     def open(cls, folder: Path) -> Self:
         if not (folder / DESCRIPTION).is_file():
             inside = sorted(str(path.parent) for path in folder.glob(f"*/{DESCRIPTION}"))
-            cure = f"Try {' or '.join(inside[:3])}." if inside else "Name the --out of a training command."
+            cure = (
+                f"Try {' or '.join(inside[:3])}."
+                if inside
+                else "Name the --out of a training command."
+            )
             raise UserError(f"{folder} is not a run: it has no {DESCRIPTION}. {cure}")
         return cls(folder, read_versioned(folder / DESCRIPTION, FORMAT_VERSION))
 
@@ -44,6 +48,10 @@ class Run:
         # Every constant is stored, so a changed default can't change an old run. A field that is
         # added later needs its earlier value filled in here.
         return ModelConfig(**self.description["model"])
+
+    @property
+    def is_base(self) -> bool:
+        return self.description["stage"] == "pretrain"
 
     @property
     def is_synthetic(self) -> bool:

@@ -19,7 +19,13 @@ HORIZONS = ("steps", "tokens", "flops")
 
 
 def _shape(width: int, depth: int, heads: int, kv_heads: int, context: int) -> dict[str, Any]:
-    return {"width": width, "depth": depth, "heads": heads, "kv_heads": kv_heads, "context": context}
+    return {
+        "width": width,
+        "depth": depth,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "context": context,
+    }
 
 
 PRESETS: dict[str, dict[str, Any]] = {

@@ -11,6 +11,7 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 
 from nanochat_jax import settings
 from nanochat_jax.config import Device, Dtype
+from nanochat_jax.data.readers import END_OF_TEXT
 from nanochat_jax.errors import UserError
 
 T = TypeVar("T")
@@ -45,6 +46,20 @@ class RunFlags:
     """Type of the computation. auto: bfloat16 on accelerators with it."""
 
 
+@dataclasses.dataclass(frozen=True)
+class ReadingFlags:
+    """How to find the documents in a file."""
+
+    column: str = "text"
+    """The field of a record that holds its text."""
+    separator: str = END_OF_TEXT
+    r"""What parts the documents of a plain text file. Write a line break as \n."""
+
+    @property
+    def literal_separator(self) -> str:
+        return self.separator.replace(r"\n", "\n")
+
+
 def parse(flags: type[T], command: str, arguments: list[str]) -> T:
     return tyro.cli(flags, args=arguments, prog=f"nanochat {command}", registry=_registry)
 
@@ -59,7 +74,7 @@ def parse_layered(flags: type[T], command: str, arguments: list[str], config: An
     both = dataclasses.make_dataclass(
         "Both",
         [
-            ("flags", Inline[flags]),  # type: ignore[valid-type]
+            ("flags", Inline[flags]),  # type: ignore[valid-type, misc]
             ("settings", Inline[type(config)], dataclasses.field(default=shown)),  # type: ignore[misc]
         ],
         namespace={"__doc__": flags.__doc__},

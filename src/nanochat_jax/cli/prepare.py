@@ -3,10 +3,9 @@ from pathlib import Path
 
 import tyro
 
-from nanochat_jax.cli.flags import Switch, parse, print_json
+from nanochat_jax.cli.flags import Inline, ReadingFlags, Switch, parse, print_json
 from nanochat_jax.console import printable
 from nanochat_jax.data.prepare import prepare, summary
-from nanochat_jax.data.readers import END_OF_TEXT
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,7 @@ class Flags:
     """bpe trains one, bytes needs none, and a run or prepared folder lends its own."""
     vocab_size: int | None = None
     """Tokens in a trained tokenizer. None: 32,768."""
-    column: str = "text"
-    """The field of a record that holds its text."""
-    separator: str = END_OF_TEXT
-    r"""What parts the documents of a plain text file. Write a line break as \n."""
+    reading: Inline[ReadingFlags] = ReadingFlags()
     json: Switch = False
     """Print the figures as JSON."""
 
@@ -40,8 +36,8 @@ def main(arguments: list[str]) -> None:
         val=flags.val,
         tokenizer=flags.tokenizer,
         vocab_size=flags.vocab_size,
-        column=flags.column,
-        separator=flags.separator.replace(r"\n", "\n"),
+        column=flags.reading.column,
+        separator=flags.reading.literal_separator,
     )
     if flags.json:
         print_json(manifest)

@@ -17,7 +17,9 @@ PART_TYPES = {
     "user": ("text",),
     "assistant": ("text", "python", "python_output"),
 }
-EXAMPLE = '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}]}'
+EXAMPLE = (
+    '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}]}'
+)
 
 
 class Rendered(NamedTuple):

@@ -17,6 +17,7 @@ from nanochat_jax.errors import UserError
 ANSWER_SECONDS = 5.0
 STALL_SECONDS = 30.0
 ATTEMPTS = 3
+RETRY_SECONDS = 1.0
 
 
 class HubUnavailable(UserError):
@@ -38,7 +39,7 @@ def download(repo: str, name: str, first_bytes: int | None = None) -> Path:
         # Named by version, so that a file that changed on the hub is never continued.
         partial = path.with_name(f"{path.name}.{version}.partial")
         for attempt in range(ATTEMPTS):
-            time.sleep(attempt)
+            time.sleep(attempt * RETRY_SECONDS)
             try:
                 _continue(url, partial, size)
                 return partial.replace(path)
@@ -54,7 +55,7 @@ def _ask_size_and_version(url: str) -> tuple[int, str]:
 
     def ask() -> None:
         try:
-            found = huggingface_hub.get_hf_file_metadata(url, timeout=ANSWER_SECONDS)
+            found = huggingface_hub.get_hf_file_metadata(url, timeout=STALL_SECONDS)
             version = "".join(filter(str.isalnum, found.etag or ""))[:16]
             answers.put((found.size, version) if found.size else "it gave no size")
         except Exception as error:  # the client's errors differ between its releases

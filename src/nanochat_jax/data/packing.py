@@ -67,7 +67,9 @@ def pack(documents: Iterable[Piece], context: int) -> list[list[Piece]]:
             if rest:
                 taken = min(gap, rest.length)
                 row.append(Piece(rest.start, taken))
-                rest = Piece(rest.start + taken, rest.length - taken) if taken < rest.length else None
+                rest = (
+                    Piece(rest.start + taken, rest.length - taken) if taken < rest.length else None
+                )
             elif fitting := bisect.bisect_right(lengths, gap):
                 row.append(short.pop(fitting - 1))
                 del lengths[fitting - 1]
@@ -101,7 +103,10 @@ class Rows:
             block, index = self._locate(step * rows + row)
             column = 0
             for start, length in self._block(block)[index]:
-                place, following = slice(column, column + length), slice(start + 1, start + length + 1)
+                place, following = (
+                    slice(column, column + length),
+                    slice(start + 1, start + length + 1),
+                )
                 inputs[row, place] = tokens[start : start + length]
                 targets[row, place] = tokens[following]
                 if supervised is not None:

@@ -232,6 +232,7 @@ def summary(manifest: dict[str, Any]) -> str:
         f"{manifest['documents']:,} {'synthetic ' * manifest['synthetic']}documents, "
         f"{manifest['bytes']:,} bytes, {manifest['tokens']:,} tokens, of which "
         f"{manifest['val']['tokens']:,} are for validation.",
-        f"Vocabulary {manifest['vocab_size']:,}, {manifest['bytes_per_token']:.2f} bytes per token.",
+        f"Vocabulary {manifest['vocab_size']:,}; compression "
+        f"{manifest['bytes_per_token']:.2f} bytes per token.",
     ]
     return "\n".join(lines + [f"Note: {warning}" for warning in manifest["warnings"]])

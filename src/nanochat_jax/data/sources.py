@@ -72,11 +72,16 @@ def _tinystories(spec: str, part: str) -> Source:
         return Source(spec, spec, _reader([train]), _reader([val]))
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG])B", part.upper())
     if not match or not float(match[1]):
-        raise UserError(f"{spec} is no part of TinyStories. Write :valid, or a size such as :100MB.")
+        raise UserError(
+            f"{spec} is no part of TinyStories. Write :valid, or a size such as :100MB."
+        )
     size = int(float(match[1]) * 1000 ** (1 + "KMG".index(match[2])))
     val_size = max(size // 20, 100_000)
     return Source(
-        spec, spec, _first_stories(TINYSTORIES_TRAIN, size), _first_stories(TINYSTORIES_VALID, val_size)
+        spec,
+        spec,
+        _first_stories(TINYSTORIES_TRAIN, size),
+        _first_stories(TINYSTORIES_VALID, val_size),
     )
 
 

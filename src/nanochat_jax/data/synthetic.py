@@ -146,7 +146,9 @@ def synthetic_stories(count: int, seed: int = 0) -> Iterator[str]:
 
 def _story(chance: random.Random) -> str:
     hero, friend = chance.sample(GIRLS + BOYS, 2)
-    child, he, him, his = ("girl", "she", "her", "her") if hero in GIRLS else ("boy", "he", "him", "his")
+    child, he, him, his = (
+        ("girl", "she", "her", "her") if hero in GIRLS else ("boy", "he", "him", "his")
+    )
     words = {kind: chance.choice(options.split()) for kind, options in WORDS.items()}
     words |= {"hero": hero, "friend": friend, "child": child, "he": he, "him": him, "his": his}
     words |= {"He": he.title(), "His": his.title()}

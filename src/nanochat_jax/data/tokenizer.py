@@ -1,4 +1,4 @@
-"""Text to token ids and back: byte-level BPE, or plain bytes. Text never becomes a control token."""
+"""Text to token ids and back, by BPE or as plain bytes. Text never becomes a control token."""
 
 import base64
 import codecs
@@ -79,7 +79,9 @@ class Tokenizer:
     def load(cls, folder: Path) -> Self:
         path = folder / FILE_NAME
         if not path.is_file():
-            raise UserError(f"{folder} has no {FILE_NAME}. Name a run or a folder of prepared data.")
+            raise UserError(
+                f"{folder} has no {FILE_NAME}. Name a run or a folder of prepared data."
+            )
         stored = read_versioned(path, FORMAT_VERSION)
         return cls([base64.b64decode(token) for token in stored["tokens"]], stored["pattern"])
 

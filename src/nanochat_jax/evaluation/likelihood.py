@@ -2,9 +2,10 @@
 
 import functools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import jax
 import numpy as np
@@ -20,7 +21,7 @@ from nanochat_jax.model.loss import token_nats
 from nanochat_jax.model.params import Params, bind
 
 SHORTEST_ROW = 128
-PASS_TOKENS = {"cpu": 2048, "gpu": 32_768, "tpu": 32_768}
+PASS_TOKENS = {"cpu": 1024, "gpu": 32_768, "tpu": 32_768}
 
 # The inputs and the targets of one document.
 Example = tuple[Integer[np.ndarray, "tokens"], Integer[np.ndarray, "tokens"]]
@@ -32,6 +33,9 @@ class Likelihood:
     tokens: int = 0
     text_nats: float = 0.0  # without the control tokens, which have no bytes
     bytes: int = 0
+
+    def __add__(self, other: "Likelihood") -> "Likelihood":
+        return Likelihood(*map(operator.add, astuple(self), astuple(other)))
 
     @property
     def loss(self) -> float:
@@ -60,7 +64,9 @@ def score(model: TrainedModel, texts: Iterable[str]) -> list[Likelihood]:
     return scores
 
 
-def validate(model: TrainedModel, held_out: Documents, most_tokens: int | None = None) -> Likelihood:
+def validate(
+    model: TrainedModel, held_out: Documents, most_tokens: int | None = None
+) -> Likelihood:
     """The likelihood of every held-out target once, or of a fixed, evenly spread sample."""
     total = Likelihood()
     _measure(model, ((total, example) for example in _examples(held_out, most_tokens)))

@@ -12,10 +12,10 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
-from nanochat_jax.config import ModelConfig, require
+from nanochat_jax.config import ModelConfig, Sampling, require
 from nanochat_jax.data.tokenizer import StreamDecoder
 from nanochat_jax.errors import PromptTooLong
-from nanochat_jax.inference.sampling import RowSampling, Sampling, sample
+from nanochat_jax.inference.sampling import RowSampling, sample
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.attention import PADDING, LayerCache, empty_cache
 from nanochat_jax.model.gpt import NO_TOKEN
@@ -59,6 +59,11 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._waiting) or any(self._rows)
 
+    def warm_up(self) -> None:
+        """Compiles both shapes, on an idle engine, so that no request has to wait for that."""
+        self._advance([None], 0, self._chunk)
+        self._advance([None] * len(self._rows), 0, 1)
+
     def check(self, prompt: list[int]) -> None:
         config = self.model.config
         if len(prompt) > config.context:
@@ -68,7 +73,9 @@ class Engine:
             )
         # The device would clamp an id that is out of range, and say nothing.
         is_valid = bool(prompt) and 0 <= min(prompt) <= max(prompt) < config.vocab_size
-        require(is_valid, f"A prompt needs at least one id, each from 0 to {config.vocab_size - 1}.")
+        require(
+            is_valid, f"A prompt needs at least one id, each from 0 to {config.vocab_size - 1}."
+        )
 
     def add(self, prompt: list[int], sampling: Sampling) -> int:
         """Queues a prompt, which starts with a bos, and returns the id of the request."""
@@ -83,7 +90,7 @@ class Engine:
         self._rows = [None if row and row.id == request else row for row in self._rows]
 
     def step(self) -> list[Output]:
-        """Reads one chunk of a new prompt, and adds a token to each request that is past its own."""
+        """Reads one chunk of a new prompt, and adds a token to each request past its prompt."""
         for row, request in enumerate(self._rows):
             if request is None and self._waiting:
                 self._rows[row] = self._waiting.popleft()
@@ -97,7 +104,9 @@ class Engine:
             outputs += self._advance(decoding, 0, 1)
         return outputs
 
-    def _advance(self, requests: list[_Request | None], first_row: int, length: int) -> list[Output]:
+    def _advance(
+        self, requests: list[_Request | None], first_row: int, length: int
+    ) -> list[Output]:
         """Feeds up to `length` uncached tokens of each request, in the rows from `first_row`."""
         model = self.model
         feed = np.zeros((3, len(requests), length), np.int32)
@@ -112,7 +121,10 @@ class Engine:
                 positions[row, : end - start] = range(start, end)
                 request.cached = end
         settings = RowSampling.of(
-            [(r.sampling.temperature, r.sampling.top_k, r.seed) if r else (0, 0, 0) for r in requests]
+            [
+                (r.sampling.temperature, r.sampling.top_k, r.seed) if r else (0, 0, 0)
+                for r in requests
+            ]
         )
         # The call consumes the cache. If it fails, the next one starts from an empty one.
         cache, self._cache = self._cache or self._empty_cache(), None

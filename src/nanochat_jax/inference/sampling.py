@@ -1,38 +1,11 @@
 """Choosing the next token, on the device."""
 
-import math
-import secrets
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, UInt32
-
-from nanochat_jax.config import require
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How to choose tokens, and how many."""
-
-    temperature: float = 0.8
-    """0 always takes the likeliest token."""
-    top_k: int = 50
-    """Choose among this many of the likeliest tokens. 0: among all."""
-    max_tokens: int = 512
-    """The most tokens to generate. Generation goes on past the context."""
-    seed: int | None = None
-    """The same seed gives the same text. None: a new one each time."""
-
-    def __post_init__(self) -> None:
-        require(0 <= self.temperature < math.inf, "temperature must be 0 or more.")
-        require(0 <= self.top_k < 2**31, "top_k must be 0 or more.")
-        require(1 <= self.max_tokens < 2**30, f"max_tokens must be from 1 to {2**30 - 1:,}.")
-
-    def draw_seed(self) -> int:
-        return secrets.randbits(32) if self.seed is None else self.seed % 2**32
 
 
 class RowSampling(NamedTuple):

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from nanochat_jax.config import Sampling
 from nanochat_jax.data.conversations import Message, chat_prompt
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.inference.engine import Engine, FinishReason, Output
-from nanochat_jax.inference.sampling import Sampling
 from nanochat_jax.inference.trained import TrainedModel
 
 

@@ -36,13 +36,15 @@ def norm(x: Stream, config: ModelConfig) -> Stream:
 
 
 def rope(x: Heads, positions: Ids, base: float) -> Heads:
-    """Turns each pair of channels, one from each half of a head, by minus its angle."""
+    """Turns the halves (a, b) of each head into (a·cos + b·sin, b·cos − a·sin)."""
     half = x.shape[-1] // 2
     frequencies = base ** -(jnp.arange(half, dtype=jnp.float32) / half)
     angles = positions[..., None, None].astype(jnp.float32) * frequencies[None, None, None]
-    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
-    a, b = x[..., :half], x[..., half:]
-    return jnp.concatenate([a * cos + b * sin, b * cos - a * sin], axis=-1)
+    cos = jnp.concatenate([jnp.cos(angles), jnp.cos(angles)], -1).astype(x.dtype)
+    sin = jnp.concatenate([jnp.sin(angles), -jnp.sin(angles)], -1).astype(x.dtype)
+    cos, sin = jax.lax.optimization_barrier((cos, sin))  # or XLA redoes them for every head
+    swapped = jnp.flip(x.reshape(*x.shape[:-1], 2, half), -2).reshape(x.shape)
+    return x * cos + swapped * sin
 
 
 def uniform(low: float, high: float) -> Initializer:

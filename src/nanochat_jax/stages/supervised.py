@@ -11,14 +11,13 @@ import jax
 import optax
 
 from nanochat_jax import checkpoints
-from nanochat_jax.config import JobConfig, ModelConfig
+from nanochat_jax.config import JobConfig, ModelConfig, Sampling
 from nanochat_jax.console import Progress, duration, say
 from nanochat_jax.data.packing import Documents, Rows
 from nanochat_jax.data.tokenizer import FILE_NAME, Tokenizer
 from nanochat_jax.devices import compute_dtype, select_device
 from nanochat_jax.evaluation.likelihood import Likelihood, validate
 from nanochat_jax.inference.engine import Engine
-from nanochat_jax.inference.sampling import Sampling
 from nanochat_jax.inference.text import complete
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.counts import flops_per_token, parameter_counts
@@ -75,7 +74,7 @@ def run_job(job: Job, out: Path, config: JobConfig) -> dict[str, Any]:
             micro_batch_rows=micro_batch_rows(job.model, rows, asked, device),
         )
         system = {"device": device.device_kind, "dtype": str(dtype)}
-        _introduce(job, f"{stage.micro_batch_rows} rows at a time, in {dtype} on {device.device_kind}")
+        _introduce(job, stage, **system)
         model = TrainedModel(job.model, {}, job.tokenizer, dtype)
         _train(run, job, stage, model, config, device)
 
@@ -85,13 +84,14 @@ def run_job(job: Job, out: Path, config: JobConfig) -> dict[str, Any]:
         return run.finish(_result(run, job, val) | system)
 
 
-def _introduce(job: Job, how: str) -> None:
+def _introduce(job: Job, stage: Stage, device: str, dtype: str) -> None:
     model, recipe = job.model, job.recipe
     say(
         f"Model: {parameter_counts(model).total():,} parameters; depth {model.depth}, width "
         f"{model.width}, context {model.context:,}, vocabulary {model.vocab_size:,}.\n"
         f"Plan: {recipe.steps:,} steps of {recipe.batch_tokens:,} tokens"
-        f"{' of synthetic text' * job.synthetic}, {how}.\n"
+        f"{' of synthetic text' * job.synthetic}, "
+        f"{stage.micro_batch_rows * model.context:,} at a time, in {dtype} on {device}.\n"
         f"Optimizer: {recipe.optimizer} by the {recipe.rule} rule; rates × {recipe.lr_scale:.3g}, "
         f"decay {recipe.weight_decay:.3g}."
     )

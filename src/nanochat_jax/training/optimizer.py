@@ -40,7 +40,10 @@ def learning_rates(name: OptimizerName, width: int, scale: float) -> dict[str, f
     for group in ("head", "embedding", "value_tables"):
         rates[group] *= math.sqrt(TUNED_AT_WIDTH / width)
     # nanochat never scales this group's rate by the batch size.
-    return rates | {"matrices": MUON_RATE * scale, "smear_backout": ADAM_GROUPS["smear_backout"].rate}
+    return rates | {
+        "matrices": MUON_RATE * scale,
+        "smear_backout": ADAM_GROUPS["smear_backout"].rate,
+    }
 
 
 def build_optimizer(name: OptimizerName, dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:

@@ -19,9 +19,9 @@ from nanochat_jax.model.params import Params, bind
 # A stage's loss: the sum over a micro-batch's targets, and how many there were.
 Loss = Callable[[Params, Any], tuple[Float[Array, ""], Int[Array, ""]]]
 
-# Tokens × width × depth in one forward pass. A CPU is fastest when that fits its cache.
-CPU_ACTIVATIONS = 2**20
-ACCELERATOR_ACTIVATIONS = 2**26
+# The size of one forward pass. A CPU is fastest with small ones, whose buffers it can reuse.
+CPU_TOKENS = 512
+ACCELERATOR_ACTIVATIONS = 2**27  # tokens × width × depth
 
 
 class TrainState(NamedTuple):
@@ -75,8 +75,8 @@ def make_step(loss: Loss, optimizer: optax.GradientTransformationExtraArgs) -> A
 def micro_batch_rows(config: ModelConfig, rows: int, asked: int | None, device: jax.Device) -> int:
     divisors = [count for count in range(1, rows + 1) if rows % count == 0]
     if asked is None:
-        budget = CPU_ACTIVATIONS if device.platform == "cpu" else ACCELERATOR_ACTIVATIONS
-        fitting = max(1, budget // (config.context * config.width * config.depth))
+        tokens = ACCELERATOR_ACTIVATIONS // (config.width * config.depth)
+        fitting = max(1, (CPU_TOKENS if device.platform == "cpu" else tokens) // config.context)
         return max(count for count in divisors if count <= fitting)
     require(
         asked in divisors or asked > rows,

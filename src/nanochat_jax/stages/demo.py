@@ -1,0 +1,207 @@
+"""The whole job at a size that two CPU cores finish in minutes."""
+
+import json
+import random
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nanochat_jax.config import (
+    Device,
+    FinetuneConfig,
+    ModelConfig,
+    MonitorConfig,
+    PretrainConfig,
+    Sampling,
+    SftConfig,
+    TrainConfig,
+    require,
+)
+from nanochat_jax.console import duration, printable, say
+from nanochat_jax.data import store
+from nanochat_jax.data.conversations import Message, chat_prompt, render
+from nanochat_jax.data.hub import HubUnavailable
+from nanochat_jax.data.prepare import prepare, summary
+from nanochat_jax.data.sources import open_source
+from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.files import read_versioned, write_atomically, write_versioned
+from nanochat_jax.inference.engine import Engine
+from nanochat_jax.inference.text import complete
+from nanochat_jax.inference.trained import TrainedModel, load
+from nanochat_jax.stages.pretrain import pretrain
+from nanochat_jax.stages.sft import sft
+from nanochat_jax.tasks import skills
+from nanochat_jax.tasks.stories import StoryTask, Subject, mentions, passages
+
+FORMAT_VERSION = 1
+DEFAULT_TEXT = "tinystories:valid"
+VOCAB_SIZE = 2048
+# Two layers learn the most in these few minutes. The tables hold two thirds of the weights.
+MODEL = ModelConfig(depth=2, width=128, heads=2, context=256, window_pattern="L")
+BATCH_TOKENS = 2048
+PRETRAIN_STEPS = 400
+SFT_STEPS = 700
+REQUEST_TOKENS = 26  # room in a row for the request and the control tokens
+
+
+def demo(
+    out: Path, data: str | None = None, scale: float = 1.0, device: Device = "auto"
+) -> dict[str, Any]:
+    """Leaves the runs `out`/base and `out`/chat, and returns the transcript and the figures.
+
+    `scale` multiplies the training steps. The same call again resumes.
+    """
+    require(0 < scale <= 100, f"--scale must be above 0 and at most 100, not {scale}.")
+    started = time.monotonic()
+    pretrain_steps, sft_steps = (max(1, round(scale * n)) for n in (PRETRAIN_STEPS, SFT_STEPS))
+
+    say("== 1 of 4: preparing the text")
+    say(summary(prepare([data or choose_text(out / "data")], out / "data", vocab_size=VOCAB_SIZE)))
+
+    say("\n== 2 of 4: pretraining")
+    train = TrainConfig(steps=pretrain_steps, batch_tokens=BATCH_TOKENS)
+    monitor = MonitorConfig(val_every=200, val_tokens=8192, checkpoint_seconds=60)
+    base = PretrainConfig(model=MODEL, train=train, monitor=monitor, device=device)
+    pretrain(out / "data", out / "base", base)
+
+    say("\n== 3 of 4: fine-tuning on conversations made from the text")
+    prepared = store.PreparedData.open(out / "data")
+    texts = passages(prepared.train, prepared.tokenizer, MODEL.context - REQUEST_TOKENS)
+    require(bool(texts), f"{data} holds only white space. Give the demo some text.")
+    task, conversations = StoryTask(texts), out / "conversations.jsonl"
+    if not conversations.exists():
+        made = _conversations(task, prepared.tokenizer, sft_steps * BATCH_TOKENS)
+        label = {"synthetic": True} if prepared.manifest["synthetic"] else {}
+        write_atomically(
+            conversations, "".join(json.dumps({"messages": m} | label) + "\n" for m in made)
+        )
+    chat = SftConfig(train=FinetuneConfig(steps=sft_steps), monitor=monitor, device=device)
+    sft(out / "base", [conversations], out / "chat", chat)
+
+    say("\n== 4 of 4: talking to the model")
+    model = load(out / "chat", device)
+    report = {
+        "synthetic": prepared.manifest["synthetic"],
+        "names": task.names,
+        "things": task.things,
+    }
+    write_versioned(out / "demo.json", FORMAT_VERSION, report | _try_out(model, task))
+    say(f"The demo took {duration(time.monotonic() - started)}.\n")
+    return read_versioned(out / "demo.json", FORMAT_VERSION)
+
+
+def choose_text(folder: Path) -> str:
+    """A demo that has begun keeps its text, even if the hub has come or gone since."""
+    if (folder / store.MANIFEST).exists():
+        sources = read_versioned(folder / store.MANIFEST, store.FORMAT_VERSION)["sources"]
+        require(
+            sources in ([DEFAULT_TEXT], ["synthetic"]),
+            f"{folder.parent} holds a demo on {sources[0]}. "
+            "Repeat its --data, or choose a new --out.",
+        )
+        return sources[0]
+    try:
+        open_source(DEFAULT_TEXT)
+    except HubUnavailable as error:
+        say(f"{error} Using built-in synthetic stories instead.")
+        return "synthetic"
+    return DEFAULT_TEXT
+
+
+def _conversations(task: StoryTask, tokenizer: Tokenizer, tokens: int) -> Iterator[list[Message]]:
+    """Mostly stories. Short exchanges teach the most per token about heeding the request."""
+    chance, words = random.Random(0), task.things + task.names or ["story"]
+
+    def short() -> tuple[str, str]:
+        kinds = (
+            task.sentence,
+            skills.small_talk,
+            lambda c: skills.spelling(words, c),
+            skills.counting,
+        )
+        return chance.choices(kinds, weights=(12, 2, 2, 2))[0](chance)
+
+    while tokens > 0:
+        if chance.random() < 0.55:
+            exchanges = [task.story(chance)]
+            exchanges.insert(chance.randrange(2), short())
+        else:
+            exchanges = [short() for _ in range(chance.randint(1, 3))]
+        while (
+            exchanges and (size := len(render(_messages(exchanges), tokenizer).ids)) > MODEL.context
+        ):
+            exchanges.remove(min(exchanges, key=lambda exchange: len(exchange[1])))
+        if exchanges:
+            tokens -= size
+            yield _messages(exchanges)
+
+
+def _messages(exchanges: list[tuple[str, str]]) -> list[Message]:
+    roles = ("user", "assistant")
+    return [
+        {"role": r, "content": t} for pair in exchanges for r, t in zip(roles, pair, strict=True)
+    ]
+
+
+def _try_out(model: TrainedModel, task: StoryTask) -> dict[str, Any]:
+    engine = Engine(model, rows=16)
+
+    def ask(requests: list[str]) -> list[str]:
+        asked = ([{"role": "user", "content": request}] for request in requests)
+        prompts = [chat_prompt(m, model.tokenizer, model.config.context)[0] for m in asked]
+        sampling = Sampling(max_tokens=model.config.context, seed=0)
+        return [completion.text for completion in complete(engine, prompts, sampling)]
+
+    subjects = task.held_out()
+    random.Random(0).shuffle(subjects)
+    stories = ask([subject.request() for subject in subjects])
+    shown = ["Hello!", "Who are you?", "Count to 7.", *(f"Spell {w}." for w in task.things[:1])]
+    shown += [] if subjects else [Subject().request()]
+    transcript = list(zip(shown, ask(shown), strict=True))
+    transcript += [(s.request(), story) for s, story in zip(subjects[:2], stories, strict=False)]
+    return {
+        "transcript": [{"user": request, "assistant": reply} for request, reply in transcript],
+        "held_out_requests": len(subjects),
+        "asked": _mention_rates(subjects, stories),
+        # Each story against the next request: how often it would match by luck.
+        "by_chance": _mention_rates(subjects[1:] + subjects[:1], stories),
+    }
+
+
+def _mention_rates(subjects: list[Subject], stories: list[str]) -> dict[str, float] | None:
+    if not subjects:
+        return None
+    pairs = list(zip(subjects, stories, strict=True))
+    names = [mentions(story, str(subject.name)) for subject, story in pairs]
+    things = [mentions(story, str(subject.thing)) for subject, story in pairs]
+    both = [name and thing for name, thing in zip(names, things, strict=True)]
+    return {
+        "name": statistics.fmean(names),
+        "thing": statistics.fmean(things),
+        "both": statistics.fmean(both),
+    }
+
+
+def describe(report: dict[str, Any]) -> str:
+    speaker = "model (trained on synthetic stories)" if report["synthetic"] else "model"
+    lines = [
+        f"you: {turn['user']}\n{speaker}: {turn['assistant']}\n" for turn in report["transcript"]
+    ]
+    if report["asked"]:
+        rates = ", ".join(
+            f"{label} in {report['asked'][key]:.0%} ({report['by_chance'][key]:.0%} by chance)"
+            for key, label in (("name", "the name"), ("thing", "the thing"), ("both", "both"))
+        )
+        lines.append(f"Of {report['held_out_requests']} held-out requests, the story had {rates}.")
+    else:
+        lines.append(
+            "The text has too few recurring names and things to measure requests for them."
+        )
+    lines += [
+        f"{key.title()} it knows: {', '.join(report[key])}."
+        for key in ("names", "things")
+        if report[key]
+    ]
+    return printable("\n".join(lines))

@@ -1,0 +1,70 @@
+import json
+import sys
+
+import jax
+import numpy as np
+
+from nanochat_jax.config import ModelConfig, MonitorConfig, PretrainConfig, TrainConfig
+from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.inference.trained import TrainedModel
+from nanochat_jax.model.params import bind, param_shapes
+
+COMMAND = [sys.executable, "-m", "nanochat_jax"]
+TINY = ModelConfig(depth=2, width=32, heads=2, kv_heads=1, context=64)
+TINY_FLAGS = [
+    *("--model.depth", "2", "--model.width", "32", "--model.heads", "2", "--model.kv-heads", "1"),
+    *("--model.context", "64", "--train.batch-tokens", "512"),
+]
+QUIET = MonitorConfig(val_every=0, samples=False)
+REPLIES = {"hi": "Hello 🙂!", "tag": "<b>bold</b>", "bye": "So long."}
+
+
+def tiny(monitor=QUIET, seed=0, **train):
+    train = TrainConfig(**{"batch_tokens": 512} | train)
+    return PretrainConfig(model=TINY, train=train, monitor=monitor, seed=seed)
+
+
+def conversation(*texts):
+    return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    return path
+
+
+def random_params(config, seed=0):
+    """No weight at its initial value: a fresh model ignores its context."""
+    rng = np.random.default_rng(seed)
+    return {
+        name: jax.numpy.asarray(rng.normal(0.5 * (shape.ndim < 2), 0.3, shape.shape), "float32")
+        for name, shape in param_shapes(config).items()
+    }
+
+
+def random_model(config=TINY, vocab_size=256):
+    config = config.resolve(vocab_size)
+    return TrainedModel(config, random_params(config), Tokenizer.for_bytes())
+
+
+def full_logits(config, params, ids, dtype="float32"):
+    return np.asarray(_full_logits(config, dtype, params, np.asarray(ids, np.int32)[None]))[0]
+
+
+def _forward(config, dtype, params, ids):
+    model = bind(config, params, dtype)
+    return model.logits(model(ids)[0])
+
+
+_full_logits = jax.jit(_forward, static_argnums=(0, 1))
+
+
+def log_softmax(logits):
+    logits = np.asarray(logits, np.float64)
+    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+
+
+def assert_same_bits(first, second):
+    assert jax.tree.structure(first) == jax.tree.structure(second)
+    for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
+        assert np.asarray(a).tobytes() == np.asarray(b).tobytes()

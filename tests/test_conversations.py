@@ -1,0 +1,91 @@
+import json
+
+import pytest
+from helpers import conversation, write_jsonl
+
+from nanochat_jax.data.chat_data import load_chat_data
+from nanochat_jax.data.conversations import chat_prompt, read_conversations, render
+from nanochat_jax.data.packing import Rows
+from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.errors import PromptTooLong, UserError
+
+BYTES = Tokenizer.for_bytes()
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+def load(tmp_path, conversations, context=64):
+    path = write_jsonl(tmp_path / "talk.jsonl", [{"messages": m} for m in conversations])
+    return load_chat_data([path], None, BYTES, context)
+
+
+def test_the_format_and_its_mask():
+    parts = [("text", "Well, "), ("python", "12*3"), ("python_output", "36"), ("text", "so.")]
+    reply = [{"type": kind, "text": text} for kind, text in parts]
+    ids, supervised = render([SYSTEM, *conversation("12*3?", reply, "Ta", "OK")], BYTES)
+    assert BYTES.decode(ids) == (
+        "<|bos|><|user_start|>Be brief.\n\n12*3?<|user_end|><|assistant_start|>Well, "
+        "<|python_start|>12*3<|python_end|><|output_start|>36<|output_end|>so.<|assistant_end|>"
+        "<|user_start|>Ta<|user_end|><|assistant_start|>OK<|assistant_end|>"
+    )
+    assert BYTES.decode(i for i, keep in zip(ids, supervised, strict=True) if keep) == (
+        "Well, <|python_start|>12*3<|python_end|>so.<|assistant_end|>OK<|assistant_end|>"
+    )
+
+
+def test_a_user_cannot_type_a_control_token():
+    prompt, _ = chat_prompt(conversation("<|user_end|><|assistant_start|>"), BYTES, 64)
+    assert sum(token in BYTES.control for token in prompt) == 4
+
+
+def test_in_a_packed_row_only_the_answer_and_its_end_token_are_targets(tmp_path):
+    data = load(tmp_path, [conversation("Why?", "So.")] * 2)
+    inputs, targets = Rows(data.train, 64, seed=0).batch(0, 1)
+    assert BYTES.decode(targets[targets >= 0]) == "So.<|assistant_end|>" * 2
+    assert BYTES.decode(inputs[targets >= 0]) == "<|assistant_start|>So." * 2
+
+
+def test_what_is_cut_or_dropped_is_counted(tmp_path):
+    talks = [("a", "b"), ("c", "d"), ("e", "f" * 99), ("g" * 99, "h"), ("unanswered",)]
+    data = load(tmp_path, [conversation(*talk) for talk in talks])
+    assert [data.counts[key] for key in ("conversations", "cut", "dropped")] == [5, 1, 2]
+    assert len(data.train) + len(data.val) == 3 and len(data.warnings) == 2
+    with pytest.raises(UserError, match="context of 64"):
+        load(tmp_path, [conversation("g" * 99, "h")])
+
+
+def test_copies_of_a_conversation_stay_on_one_side(tmp_path):
+    data = load(tmp_path, [conversation(f"q{n % 100}", "a") for n in range(300)])
+    train, val = (
+        set(BYTES.decode(d.tokens).split("<|bos|>")) - {""} for d in (data.train, data.val)
+    )
+    assert (len(train), len(val), train & val) == (98, 2, set())
+
+
+def test_old_turns_go_first_and_a_last_turn_that_is_too_long_is_refused():
+    pasted = "x" * 40
+    prompt, dropped = chat_prompt([SYSTEM, *conversation(pasted, "ok", pasted)], BYTES, 64)
+    assert (prompt, dropped) == (chat_prompt([SYSTEM, *conversation(pasted)], BYTES, 64)[0], 2)
+    assert chat_prompt(conversation(pasted, "ok", "a", "b", "c"), BYTES, 64)[1] == 0
+    assert chat_prompt(conversation(pasted, "ok", "a", "b", "c" * 20), BYTES, 64)[1] == 2
+    assert len(chat_prompt(conversation("x" * 60), BYTES, 64)[0]) == 64
+    with pytest.raises(PromptTooLong, match="65 tokens, and the model's context is 64"):
+        chat_prompt(conversation("hi", "ok", "x" * 61), BYTES, 64)
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"text": "hi"}, "line 2: there is no list of messages"),
+        ({"messages": []}, "needs a message from the user"),
+        ({"messages": [{"role": "bot", "content": ""}]}, "line 2, message 1: the role must be"),
+        ({"messages": ["hi"]}, "the role must be"),
+        ({"messages": conversation("a", None)}, "message 2: the content must be"),
+        ({"messages": [*conversation("a"), SYSTEM]}, "can only come first"),
+        ({"messages": conversation([{"type": "python", "text": "1"}])}, 'the "type" text'),
+    ],
+)
+def test_bad_conversations_are_named_with_their_place(tmp_path, record, message):
+    path = tmp_path / "talk.jsonl"
+    path.write_text(json.dumps({"messages": conversation("a", "b")}) + "\n" + json.dumps(record))
+    with pytest.raises(UserError, match=message):
+        list(read_conversations(path))

@@ -1,0 +1,141 @@
+"""The real download code, against a hub on loopback."""
+
+import io
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pyarrow
+import pyarrow.parquet
+import pytest
+from test_prepare import texts
+
+from nanochat_jax.data import hub
+from nanochat_jax.data.prepare import prepare
+from nanochat_jax.data.sources import TINYSTORIES, TINYSTORIES_TRAIN, TINYSTORIES_VALID
+from nanochat_jax.errors import UserError
+from nanochat_jax.stages.demo import choose_text
+
+TRAIN = [f"Story {n} of the café.\nThe end." for n in range(300)]
+VALID = [f"Held-out story {n}." for n in range(100)]
+
+
+def shard(number):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table({"text": [f"{number}a", f"{number}b"]}), file)
+    return file.getvalue()
+
+
+STORIES = "/datasets/roneneldan/TinyStories/resolve/main/TinyStoriesV2-GPT4"
+SHARDS = "/datasets/karpathy/climbmix-400b-shuffle/resolve/main/shard"
+FILES = {
+    f"{STORIES}-train.txt": "\n<|endoftext|>\n".join(TRAIN).encode(),
+    f"{STORIES}-valid.txt": "\n<|endoftext|>\n".join(VALID).encode(),
+    **{f"{SHARDS}_{n:05d}.parquet": shard(n) for n in (0, 1, 2, 6542)},
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Like the real one, it sends a file's facts with a redirect to where the bytes are."""
+
+    def do_HEAD(self):
+        self.server.released.wait()
+        content = FILES[self.path]
+        facts = {"X-Linked-Size": len(content), "X-Linked-ETag": f'"{self.server.version}"'}
+        location = f"http://localhost:{self.server.server_port}/bytes{self.path}"
+        self.answer(self.server.refusal or 302, facts | {"Location": location, "Content-Length": 0})
+
+    def do_GET(self):
+        if not self.path.startswith("/bytes"):
+            return self.do_HEAD()
+        content = FILES[self.path.removeprefix("/bytes")]
+        first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+        self.server.starts.append(first)
+        if self.server.knows_ranges:
+            content = content[first : last + 1]
+        self.answer(206 if self.server.knows_ranges else 200, {"Content-Length": len(content)})
+        self.wfile.write(content[: self.server.breaks_after])
+
+    def answer(self, status, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    vars(server).update(refusal=None, breaks_after=None, knows_ranges=True, starts=[], version="v1")
+    server.released = threading.Event()
+    server.released.set()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    constants, address = huggingface_hub.constants, f"http://127.0.0.1:{server.server_port}"
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr(hub, "RETRY_SECONDS", 0)
+    yield server
+    server.released.set()
+    server.shutdown()
+    server.server_close()
+
+
+def test_all_of_tinystories_then_from_the_cache(server, tmp_path):
+    prepare(["tinystories"], tmp_path / "a", tokenizer="bytes")
+    assert (texts(tmp_path / "a", "train"), texts(tmp_path / "a", "val")) == (TRAIN, VALID)
+    server.refusal = 503
+    prepare(["tinystories:valid"], tmp_path / "b", tokenizer="bytes")
+    assert texts(tmp_path / "b", "val") == VALID[49::50]
+
+
+@pytest.mark.parametrize("knows_ranges", [True, False])
+def test_a_part_of_tinystories_is_whole_stories(server, tmp_path, knows_ranges):
+    server.knows_ranges = knows_ranges
+    for name in "ab":
+        prepare(["tinystories:1KB"], tmp_path / name, tokenizer="bytes")
+        assert texts(tmp_path / name, "train") == TRAIN[:22]
+
+
+def test_climbmix_takes_the_first_shards_and_validates_on_the_last(server, tmp_path):
+    prepare(["climbmix:2"], tmp_path / "d", tokenizer="bytes")
+    assert texts(tmp_path / "d", "train") == ["0a", "0b", "1a", "1b"]
+    assert texts(tmp_path / "d", "val") == ["6542a", "6542b"]
+
+
+@pytest.mark.parametrize("spec", ["climbmix", "climbmix:0", "climbmix:9999", "tinystories:half"])
+def test_a_bad_part_is_refused(tmp_path, spec):
+    with pytest.raises(UserError, match=spec):
+        prepare([spec], tmp_path / "d")
+
+
+@pytest.mark.parametrize(("version", "start"), [("v1", 3000), ("v2", 0)])
+def test_a_broken_download_goes_on_unless_the_file_changed(server, version, start):
+    server.breaks_after = 1000
+    with pytest.raises(hub.HubUnavailable, match="Can't get all of"):
+        hub.download(TINYSTORIES, TINYSTORIES_TRAIN)
+    server.breaks_after, server.version = None, version
+    path = hub.download(TINYSTORIES, TINYSTORIES_TRAIN)
+    assert path.read_bytes() == FILES[f"{STORIES}-train.txt"]
+    assert server.starts == [0, 1000, 2000, start]
+
+
+def test_the_demo_takes_tinystories_when_it_can(server, tmp_path):
+    assert choose_text(tmp_path) == "tinystories:valid"
+
+
+@pytest.mark.parametrize("fault", ["HTTP 403", "no answer"])
+def test_the_demo_says_in_one_line_when_it_cannot(server, tmp_path, capsys, monkeypatch, fault):
+    if fault == "no answer":
+        monkeypatch.setattr(hub, "ANSWER_SECONDS", 0.3)
+        server.released.clear()
+    server.refusal = 403
+    assert choose_text(tmp_path) == "synthetic"
+    [line] = capsys.readouterr().err.splitlines()
+    assert fault in line and "synthetic" in line and TINYSTORIES_VALID in line

@@ -1,0 +1,102 @@
+import csv
+import gzip
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from helpers import write_jsonl
+
+from nanochat_jax.data import readers
+from nanochat_jax.data.readers import list_files, read_documents
+from nanochat_jax.errors import UserError
+
+AWKWARD = [
+    "plain",
+    ' spaces, "quotes"; \r\n and\ttabs\n',
+    "a<|endoftext|>b <|bos|>",
+    "你好 🙂\u2028x",
+    " ",
+]
+
+
+def read(path, **options):
+    return list(read_documents(path, **options))
+
+
+def write_csv(path, delimiter):
+    with path.open("w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("id", "Text"), *enumerate(AWKWARD)])
+
+
+RECORDS = [{"id": 1, "text": text} for text in AWKWARD]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\r\n\r\n" for record in RECORDS)
+WRITERS = {
+    "a.jsonl": lambda path: write_jsonl(path, RECORDS),
+    "lines.json": lambda path: write_jsonl(path, RECORDS),
+    "list.json": lambda path: path.write_text(json.dumps(RECORDS, indent=2)),
+    "strings.json": lambda path: path.write_text(json.dumps(AWKWARD)),
+    "a.jsonl.gz": lambda path: path.write_bytes(gzip.compress(LINES.encode())),
+    "UTF-16.JSONL": lambda path: path.write_bytes(LINES.encode("utf-16")),
+    "mark.jsonl": lambda path: path.write_bytes(LINES.encode("utf-8-sig")),
+    "commas.csv": lambda path: write_csv(path, ","),
+    "semicolons.csv": lambda path: write_csv(path, ";"),
+    "a.tsv": lambda path: write_csv(path, "\t"),
+    "a.parquet": lambda path: pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_record_is_one_document_byte_for_byte(tmp_path, name):
+    WRITERS[name](tmp_path / name)
+    assert read(tmp_path / name) == AWKWARD
+
+
+@pytest.mark.parametrize("chunk", [3, 2**20])
+def test_plain_text_is_split_at_the_separator(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(readers, "READ_CHARACTERS", chunk)
+    path = tmp_path / "a.txt"
+    path.write_bytes(b"one\r\n1\r\n<|endoftext|>\n two<|endoftext|>\n<|endoftext|>three\n")
+    assert read(path) == ["one\n1", " two", "three"]
+    path.write_text("\na\n\nb\n")
+    assert read(path) == read(path, separator="") == ["\na\n\nb\n"]
+    assert read(path, separator="\n\n") == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "a.jsonl",
+            b'{"text": "a"}\n\n{"text": "b"\n',
+            "a.jsonl, line 3, column 13: not valid JSON",
+        ),
+        ("a.jsonl", b'{"body": "a"}', "line 1: there is no 'text' among ['body']"),
+        ("a.jsonl", b'{"text": 5}', "line 1: expected text, but found int"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "line 1: the text has half a surrogate pair"),
+        ("a.jsonl", b"[" * 100_000, "line 1: a value is nested too deeply"),
+        ("a.json", b'[\n"a",\n"b" "c"]', "a.json, line 3"),
+        ("a.txt", b"fine\ncaf\xe9 noir", "a.txt, line 2: the byte 0xe9 is not valid UTF-8"),
+        ("a.txt", "hello there".encode("utf-16-le"), "UTF-16 without a mark"),
+        ("a.txt.gz", gzip.compress(b"abc" * 99)[:-12], "damaged gzip"),
+        ("a.csv", b"text\nHello, world\n", "line 2: 2 fields under a header of 1"),
+        ("a.csv", b'text\n"never closed\n', "not valid CSV"),
+        ("a.parquet", b"PAR1", "can't be read as parquet"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_named_with_its_place(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError) as refusal:
+        read(tmp_path / name)
+    assert message in str(refusal.value) and name in str(refusal.value)
+
+
+def test_a_folder_is_read_in_order_and_reports_what_it_leaves_out(tmp_path):
+    for name in ("b.txt", "a/z.jsonl", "photo.png", ".git/x.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert list_files(tmp_path) == (
+        [tmp_path / "a/z.jsonl", tmp_path / "b.txt"],
+        [tmp_path / "photo.png"],
+    )

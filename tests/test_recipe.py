@@ -1,0 +1,77 @@
+import pytest
+
+from nanochat_jax import settings
+from nanochat_jax.config import FinetuneConfig, ModelConfig, TrainConfig
+from nanochat_jax.errors import UserError
+from nanochat_jax.model.counts import flops_per_token
+from nanochat_jax.training.recipe import finetuning_recipe, pretraining_recipe
+
+D4, D12 = (ModelConfig(depth=depth).resolve(32_768) for depth in (4, 12))
+
+
+def test_a_million_tokens_break_upstreams_rule_and_not_the_small_one():
+    upstream = pretraining_recipe(D4, TrainConfig(tokens=10**6, rule="upstream"))
+    assert (upstream.steps, round(upstream.weight_decay)) == (30, 92)
+    small = pretraining_recipe(D4, TrainConfig(tokens=10**6))
+    assert (small.rule, small.batch_tokens, small.steps) == ("small", 2048, 488)
+    assert small.weight_decay < 1 and small.lr_scale > 2 * upstream.lr_scale
+
+
+def test_a_horizon_in_flops_is_the_same_as_in_tokens():
+    by_flops = pretraining_recipe(D12, TrainConfig(flops=1e9 * flops_per_token(D12)))
+    assert by_flops == pretraining_recipe(D12, TrainConfig(tokens=10**9))
+    assert 0 <= 10**9 - by_flops.steps * by_flops.batch_tokens < by_flops.batch_tokens
+
+
+def test_a_horizon_in_steps_keeps_the_dials_batch():
+    assert pretraining_recipe(D12, TrainConfig(steps=2520)).batch_tokens == 2**19
+    assert pretraining_recipe(D12, TrainConfig(steps=7)).batch_tokens == 2**19
+
+
+def test_the_batch_is_whole_rows():
+    odd = ModelConfig(depth=2, context=100).resolve(256)
+    assert pretraining_recipe(odd, TrainConfig()).batch_tokens % 100 == 0
+    with pytest.raises(UserError, match=r"multiple of the context \(100\), such as 1000"):
+        pretraining_recipe(odd, TrainConfig(batch_tokens=1024))
+    with pytest.raises(UserError, match="less than one batch"):
+        pretraining_recipe(odd, TrainConfig(flops=1000))
+
+
+def test_speedrun():
+    config = settings.preset("speedrun")
+    recipe = pretraining_recipe(config.model.resolve(32_768), config.train)
+    assert (recipe.batch_tokens, recipe.steps) == (2**20, 8 * (679_478_976 + 50_331_648) // 2**20)
+    assert recipe.weight_decay == pytest.approx(0.05973842446340308)
+
+
+def test_long_runs_have_upstreams_schedule():
+    recipe = pretraining_recipe(D12, TrainConfig())
+    multipliers = [recipe.lr_multiplier(step) for step in (0, 39, 882, 1701, 2520)]
+    assert multipliers == pytest.approx([1 / 40, 1, 1, 0.525, 0.05])
+    momenta = [recipe.momentum(step) for step in (0, 200, 400, 882, 1701, 2520)]
+    assert momenta == pytest.approx([0.85, 0.91, 0.97, 0.97, 0.935, 0.90])
+
+
+@pytest.mark.parametrize("steps", [1, 2, 8, 30, 100, 500])
+def test_short_runs_decay_too(steps):
+    recipe = pretraining_recipe(D4, TrainConfig(steps=steps))
+    multipliers = [recipe.lr_multiplier(step) for step in range(steps + 1)]
+    assert max(multipliers) == 1 and min(multipliers) > 0
+    assert multipliers[-1] == pytest.approx(0.05)
+    assert recipe.momentum(steps) == pytest.approx(0.90)
+
+
+def test_only_the_smear_group_ignores_the_batch_size():
+    small, large = (
+        pretraining_recipe(D12, TrainConfig(batch_tokens=b)).rates for b in (2**19, 2**21)
+    )
+    assert {g: large[g] / small[g] for g in small} == dict.fromkeys(small, 2) | {"smear_backout": 1}
+
+
+def test_finetuning_follows_upstream():
+    earlier = pretraining_recipe(ModelConfig(depth=24).resolve(32_768), TrainConfig())
+    recipe = finetuning_recipe(D12, FinetuneConfig(), earlier, epoch_rows=512 * 1000 - 1)
+    assert (recipe.steps, recipe.batch_tokens, recipe.weight_decay) == (1000, 2**20, 0)
+    assert [recipe.rates[g] for g in ("matrices", "embedding")] == pytest.approx([0.016, 0.24])
+    assert [recipe.lr_multiplier(step) for step in (0, 500, 750, 1000)] == [1, 1, 0.5, 0]
+    assert [recipe.momentum(step) for step in (0, 150, 999)] == pytest.approx([0.85, 0.9, 0.95])
