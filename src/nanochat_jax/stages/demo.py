@@ -2,7 +2,6 @@
 
 import json
 import random
-import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,7 +32,7 @@ from nanochat_jax.inference.trained import TrainedModel, load
 from nanochat_jax.stages.pretrain import pretrain
 from nanochat_jax.stages.sft import sft
 from nanochat_jax.tasks import skills
-from nanochat_jax.tasks.stories import StoryTask, Subject, mentions, passages
+from nanochat_jax.tasks.stories import StoryTask, Subject, mention_rates, passages
 
 FORMAT_VERSION = 1
 DEFAULT_TEXT = "tinystories:valid"
@@ -164,23 +163,9 @@ def _try_out(model: TrainedModel, task: StoryTask) -> dict[str, Any]:
     return {
         "transcript": [{"user": request, "assistant": reply} for request, reply in transcript],
         "held_out_requests": len(subjects),
-        "asked": _mention_rates(subjects, stories),
+        "asked": mention_rates(subjects, stories),
         # Each story against the next request: how often it would match by luck.
-        "by_chance": _mention_rates(subjects[1:] + subjects[:1], stories),
-    }
-
-
-def _mention_rates(subjects: list[Subject], stories: list[str]) -> dict[str, float] | None:
-    if not subjects:
-        return None
-    pairs = list(zip(subjects, stories, strict=True))
-    names = [mentions(story, str(subject.name)) for subject, story in pairs]
-    things = [mentions(story, str(subject.thing)) for subject, story in pairs]
-    both = [name and thing for name, thing in zip(names, things, strict=True)]
-    return {
-        "name": statistics.fmean(names),
-        "thing": statistics.fmean(things),
-        "both": statistics.fmean(both),
+        "by_chance": mention_rates(subjects[1:] + subjects[:1], stories),
     }
 
 

@@ -61,6 +61,17 @@ def mentions(text: str, word: str) -> bool:
     return re.search(rf"\b{word}s?\b", text, re.IGNORECASE) is not None
 
 
+def mention_rates(subjects: list[Subject], stories: list[str]) -> dict[str, float] | None:
+    """The share of the stories that have their subject's name, its thing, and both."""
+    if not subjects:
+        return None
+    pairs = list(zip(subjects, stories, strict=True))
+    names = [mentions(story, str(subject.name)) for subject, story in pairs]
+    things = [mentions(story, str(subject.thing)) for subject, story in pairs]
+    found = {"name": names, "thing": things, "both": list(map(min, names, things))}
+    return {key: sum(hits) / len(hits) for key, hits in found.items()}
+
+
 def passages(documents: Documents, tokenizer: Tokenizer, most_tokens: int) -> list[str]:
     """The documents that fit, or if those are few, pieces of the others as well."""
     offsets = documents.offsets[: MOST_PASSAGES + 1].tolist()

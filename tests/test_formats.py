@@ -1,0 +1,51 @@
+"""What a release has stored must open in every later one."""
+
+import json
+import shutil
+from dataclasses import fields
+
+import numpy as np
+import pytest
+from helpers import QUIET, full_logits
+from reference import FIXTURES
+
+from nanochat_jax.config import ModelConfig, PretrainConfig, TrainConfig
+from nanochat_jax.data.store import PreparedData
+from nanochat_jax.errors import UserError
+from nanochat_jax.inference.trained import load
+from nanochat_jax.runs import Run
+from nanochat_jax.stages.pretrain import pretrain
+
+STORED = FIXTURES / "format-1"
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+
+
+def test_a_stored_run_gives_the_logits_that_it_gave_then():
+    model = load(STORED / "run")
+    assert model.tokenizer.encode(EXPECTED["text"]) == EXPECTED["ids"]
+    logits = full_logits(model.config, model.params, EXPECTED["ids"])
+    np.testing.assert_allclose(logits[-1], EXPECTED["last_logits"], atol=1e-4)
+
+
+def test_a_run_stores_every_constant_so_no_default_can_change_it(base):
+    assert set(Run.open(base).description["model"]) == {f.name for f in fields(ModelConfig)}
+
+
+def test_stored_data_opens():
+    data = PreparedData.open(STORED / "data")
+    assert data.tokenizer.decode(data.val.tokens[1:-1]) == EXPECTED["val_text"]
+
+
+def test_a_stored_run_resumes_to_the_losses_that_it_would_have_had(tmp_path):
+    shutil.copytree(STORED / "run", tmp_path / "run")
+    model, train = Run.open(STORED / "run").model, TrainConfig(steps=40, batch_tokens=256)
+    config = PretrainConfig(model=model, train=train, monitor=QUIET)
+    pretrain(STORED / "data", tmp_path / "run", config)
+    losses = [r["loss"] for r in Run.open(tmp_path / "run").metrics() if r["kind"] == "train"]
+    assert losses == pytest.approx(EXPECTED["losses"], abs=1e-3)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text('{"format_version": 2}')
+    with pytest.raises(UserError, match="format version 2"):
+        Run.open(tmp_path)
