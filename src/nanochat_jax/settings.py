@@ -31,7 +31,7 @@ def _shape(width: int, depth: int, heads: int, kv_heads: int, context: int) -> d
 PRESETS: dict[str, dict[str, Any]] = {
     "nano": {
         "model": _shape(128, 4, 4, 4, 64) | {"attention_cap": 30.0, "value_embeddings": "shared"},
-        "train": {"tokens_per_parameter": 2.0},
+        "train": {"tokens_per_parameter": 1.0},
     },
     "small": {"model": _shape(512, 6, 8, 8, 2048)},
     "medium": {"model": _shape(1024, 12, 16, 8, 2048)},

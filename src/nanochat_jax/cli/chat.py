@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 class Flags(RunFlags):
     """Talk to a run in the terminal."""
 
-    prompt: str | None = None
+    prompt: str = ""
     """Answer this one message and exit."""
-    system: str | None = None
+    system: str = ""
     """A system message."""
     sampling: Inline[Sampling] = Sampling()
 
@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> None:
     chat = Chat(load(flags.run, flags.device, flags.dtype), flags.sampling, flags.system)
     if Run.open(flags.run).is_base:
         say("This is a base model: it has seen no conversations. `nanochat sft` teaches it.")
-    if flags.prompt is not None:
+    if flags.prompt:
         _answer(chat, flags.prompt)
         return
     say("/reset starts a new chat, Ctrl-C stops a reply, and /quit or Ctrl-D leaves.")

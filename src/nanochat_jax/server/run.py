@@ -1,5 +1,6 @@
 """Loads a run and serves it until it is stopped."""
 
+import contextlib
 import ipaddress
 import socket
 from pathlib import Path
@@ -35,7 +36,8 @@ def serve(
         listener.listen()
         say(f"Chat at http://{f'[{host}]' if ':' in host else host}:{port}/ (Ctrl-C stops it)")
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)
-        uvicorn.Server(config).run([listener])
+        with contextlib.suppress(KeyboardInterrupt):  # the usual way to end it
+            uvicorn.Server(config).run([listener])
 
 
 def app_for(folder: Path, device: Device = "auto", dtype: Dtype = "auto") -> FastAPI:

@@ -42,6 +42,7 @@ MODEL = ModelConfig(depth=2, width=128, heads=2, context=256, window_pattern="L"
 BATCH_TOKENS = 2048
 PRETRAIN_STEPS = 400
 SFT_STEPS = 700
+STORY_SHARE = 0.55  # of the conversations
 REQUEST_TOKENS = 26  # room in a row for the request and the control tokens
 
 
@@ -123,7 +124,7 @@ def _conversations(task: StoryTask, tokenizer: Tokenizer, tokens: int) -> Iterat
         return chance.choices(kinds, weights=(12, 2, 2, 2))[0](chance)
 
     while tokens > 0:
-        if chance.random() < 0.55:
+        if chance.random() < STORY_SHARE:
             exchanges = [task.story(chance)]
             exchanges.insert(chance.randrange(2), short())
         else:

@@ -129,7 +129,7 @@ class StoryTask:
             words = _WORD.findall(text)
             name = next((word for word in words[:OPENING_WORDS] if word in names), None)
             # A story must come to its thing early and come back to it. A sentence just has it.
-            early = sorted(things.intersection(words[: 2 * OPENING_WORDS]))
+            early = sorted(things.intersection(words[:OPENING_WORDS]))
             least = 3 if len(words) > 2 * OPENING_WORDS else 1
             about: list[str | None] = [thing for thing in early if words.count(thing) >= least]
             for thing in about or [None]:
