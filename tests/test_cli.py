@@ -70,6 +70,12 @@ def test_terminal_chat(cli, chat, monkeypatch):
     assert "synthetic" in messages
 
 
+def test_a_line_that_is_not_utf_8_is_refused_and_the_chat_goes_on(cli, chat, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9\nbye\n"), "utf-8"))
+    status, output, messages = cli("chat", chat, "--temperature", 0)
+    assert (status, output.strip()) == (0, REPLIES["bye"]) and "isn't valid utf-8" in messages
+
+
 def test_text_cannot_drive_the_terminal():
     assert console.printable("a\x1b[2J\r\x9b\n\té") == "a\\x1b[2J\\x0d\\x9b\n\té"
 

@@ -89,3 +89,12 @@ def test_bad_conversations_are_named_with_their_place(tmp_path, record, message)
     path.write_text(json.dumps({"messages": conversation("a", "b")}) + "\n" + json.dumps(record))
     with pytest.raises(UserError, match=message):
         list(read_conversations(path))
+
+
+def test_a_folder_gives_its_conversations_but_not_its_notes_or_the_validation_file(tmp_path):
+    (tmp_path / "README.md").write_text("About these files")
+    for name in "ab":
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"messages": conversation(name, name)}])
+    data = load_chat_data([tmp_path], tmp_path / "b.jsonl", BYTES, 64)
+    assert len(data.train) == len(data.val) == 1 and ord("b") not in data.train.tokens
+    assert "README.md" in data.warnings[0] and "validation only" in data.warnings[1]

@@ -95,3 +95,9 @@ def test_the_demo_on_text_without_names_or_things(cli, tmp_path, small_demo):
     status, output, messages = cli("demo", "--data", tmp_path / "own.txt", *flags)
     assert status == 0 and "too few recurring names" in output and "synthetic" not in messages
     assert "Repeat its --data" in cli("demo", *flags)[2]
+
+
+def test_the_demo_leaves_a_folder_of_other_files_alone(cli, tmp_path):
+    (tmp_path / "conversations.jsonl").write_text("mine")
+    status, _, messages = cli("demo", "--out", tmp_path, "--no-serve")
+    assert status == 2 and "already holds other files" in messages

@@ -1,6 +1,7 @@
 import itertools
 import json
 import tracemalloc
+from pathlib import Path
 
 import pytest
 from helpers import write_jsonl
@@ -141,3 +142,22 @@ def test_synthetic_stories_are_seeded_and_varied():
     stories = list(synthetic_stories(1000))
     assert stories == list(synthetic_stories(1000)) != list(synthetic_stories(1000, seed=1))
     assert len(set(stories)) == 1000 and not set("[]{}|") & set("".join(stories))
+
+
+def test_validation_text_inside_a_source_folder_is_not_trained_on(tmp_path):
+    (tmp_path / "text").mkdir()
+    for name in ("train", "valid"):
+        (tmp_path / f"text/{name}.txt").write_text(name)
+    val = tmp_path / "text/valid.txt"
+    report = prepare([tmp_path / "text"], tmp_path / "d", val=val, tokenizer="bytes")
+    assert (
+        texts(tmp_path / "d", "train") == ["train"] and "validation only" in report["warnings"][0]
+    )
+    report = prepare([val], tmp_path / "e", val=tmp_path / "text", tokenizer="bytes")
+    assert "will flatter" in report["warnings"][0]
+
+
+def test_the_output_may_have_a_data_sets_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("nanochat_jax.data.sources.SYNTHETIC_STORIES", 9)
+    assert prepare(["synthetic"], Path("synthetic"), tokenizer="bytes")["documents"] == 9

@@ -1,6 +1,7 @@
 import csv
 import gzip
 import json
+import tracemalloc
 
 import pyarrow
 import pyarrow.parquet
@@ -81,6 +82,7 @@ def test_plain_text_is_split_at_the_separator(tmp_path, monkeypatch, chunk):
         ("a.txt.gz", gzip.compress(b"abc" * 99)[:-12], "damaged gzip"),
         ("a.csv", b"text\nHello, world\n", "line 2: 2 fields under a header of 1"),
         ("a.csv", b'text\n"never closed\n', "not valid CSV"),
+        ("a.tsv", b'id\ttext\n1\t"Hi\n2\tno\n3\tBye"\n', "line 4: a double quote further up"),
         ("a.parquet", b"PAR1", "can't be read as parquet"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -96,7 +98,33 @@ def test_a_folder_is_read_in_order_and_reports_what_it_leaves_out(tmp_path):
     for name in ("b.txt", "a/z.jsonl", "photo.png", ".git/x.txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    assert list_files(tmp_path) == (
-        [tmp_path / "a/z.jsonl", tmp_path / "b.txt"],
-        [tmp_path / "photo.png"],
-    )
+    files, [note] = list_files(tmp_path)
+    assert files == [tmp_path / "a/z.jsonl", tmp_path / "b.txt"]
+    assert "Left out 1 files" in note and "photo.png" in note
+
+
+def test_links_are_followed_once_and_a_broken_one_is_named(tmp_path):
+    for name in ("in/a.txt", "elsewhere/b.txt"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+    (tmp_path / "in/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "in")
+    assert [path.name for path in list_files(tmp_path / "in")[0]] == ["a.txt", "b.txt"]
+    (tmp_path / "in/gone.txt").symlink_to(tmp_path / "nowhere")
+    with pytest.raises(UserError, match=r"gone\.txt is a link to nothing"):
+        list_files(tmp_path / "in")
+
+
+def test_a_blank_line_under_one_column_is_an_empty_record(tmp_path):
+    (tmp_path / "a.csv").write_text("text\na\n\nb\n")
+    assert read(tmp_path / "a.csv") == ["a", "", "b"]
+
+
+def test_large_parquet_rows_are_read_a_few_at_a_time(tmp_path):
+    table = pyarrow.table({"text": [f"{n}" * 2**17 for n in range(10, 110)]})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    tracemalloc.start()
+    size = sum(map(len, read_documents(tmp_path / "a.parquet")))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert size == 100 * 2**18 and peak < size / 8

@@ -111,6 +111,11 @@ def test_bad_requests_get_400(client, route, body, field, value):
     assert (answer.status_code, answer.json()["error"][field]) == (400, value)
 
 
+def test_a_body_that_is_not_utf_8_gets_openais_error(client):
+    answer = client.post(TEXT, content=b'"caf\xe9"', headers={"Content-Type": "application/json"})
+    assert (answer.status_code, answer.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
 def test_a_failed_step_fails_its_request_and_not_the_server(monkeypatch):
     body = {"prompt": "a", "max_tokens": 3, "temperature": 0}
     with TestClient(create_app(Engine(MODEL), {"id": "random"})) as client:

@@ -113,3 +113,8 @@ def test_bfloat16_is_the_default_where_the_device_has_it(platform, capability, d
     device = SimpleNamespace(platform=platform, compute_capability=capability)
     assert compute_dtype(device) == dtype
     assert compute_dtype(device, "float32") == "float32"
+
+
+def test_a_ratio_replaces_the_horizon_of_an_earlier_layer():
+    in_steps = settings.override(PretrainConfig(), {"train": {"steps": 5}})
+    assert settings.override(in_steps, {"train": {"tokens_per_parameter": 3}}).train.steps is None

@@ -95,6 +95,31 @@ def test_signals_to_the_real_command_change_no_bit(data, tmp_path):
     assert_same_bits(final_state(run), final_state(tmp_path / "whole"))
 
 
+def test_ctrl_c_saves_even_if_it_also_ended_the_reader_of_the_messages(data, tmp_path):
+    command = [*COMMAND, "pretrain", "--data", data, "--out", tmp_path, *TINY_FLAGS]
+    command += ["--train.steps", "9999", "--monitor.no-samples", "--monitor.val-every", "1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if "validation" in line)
+        process.stderr.close()
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 130 and checkpoints.latest_step(tmp_path) == len(curve(tmp_path))
+
+
+def test_running_out_of_memory_is_one_message(cli, data, tmp_path, monkeypatch):
+    at_batch(monkeypatch, 0, lambda: jax.numpy.zeros(2**47, "int8").block_until_ready())
+    status, _, messages = cli("pretrain", "--data", data, "--out", tmp_path, *TINY_FLAGS)
+    assert status == 1 and "micro-batch-rows" in messages.splitlines()[-1]
+
+
+def test_a_run_that_saved_nothing_gives_way_to_other_settings(data, tmp_path, capsys):
+    with pytest.raises(Diverged):
+        pretrain(data, tmp_path, tiny(steps=20, lr_scale=1e30))
+    assert pretrain(data, tmp_path, tiny(steps=3))["steps"] == len(curve(tmp_path)) == 3
+    shutil.rmtree(tmp_path / "checkpoints")
+    pretrain(data, tmp_path, tiny(steps=3))
+    assert "result.json to train it again" in capsys.readouterr().err
+
+
 def test_validation_samples_and_checkpoints_in_mid_run_change_no_weight(
     base, data, tmp_path, capsys
 ):
@@ -148,6 +173,7 @@ def test_two_files_smaller_than_a_batch_wrap_and_report_the_epoch(tmp_path):
     prepare(files[:2], tmp_path / "data", val=files[2], tokenizer="bytes")
     result = pretrain(tmp_path / "data", tmp_path / "run", tiny(steps=3))
     assert result["epochs"] == 12 and "the data repeats" in result["warnings"][0]
+    assert "its loss is rough" in result["warnings"][1]
 
 
 def test_a_diverged_step_is_never_saved(data, tmp_path):
@@ -191,7 +217,8 @@ def test_sft_carries_the_optimizer_over_and_resumes(base, chat, tmp_path, monkey
     at_batch(monkeypatch, 90, lambda: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(Interrupted):
         sft(base, [talk], tmp_path, config, val=talk)
-    assert sft(base, [talk], tmp_path, config, val=talk)["val_loss"] < 0.05
+    result = sft(base, [talk], tmp_path, config, val=talk)
+    assert result["val_loss"] < 0.05 and "The conversations repeat" in result["warnings"][0]
     state = final_state(tmp_path)
     assert_same_bits(state, final_state(chat))
     assert {int(leaf) for leaf in jax.tree.leaves(state) if leaf.dtype == "int32"} == {60 + 200}

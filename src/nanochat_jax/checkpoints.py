@@ -9,25 +9,25 @@ import orbax.checkpoint as ocp
 
 from nanochat_jax.errors import UserError
 from nanochat_jax.files import UNFINISHED_SUFFIX
+from nanochat_jax.runs import CHECKPOINTS
 
-FOLDER = "checkpoints"
 _WRAPPERS = ("inner_states", "inner_state")
 
 
 def saved_steps(run: Path) -> list[int]:
-    return sorted(int(path.name) for path in (run / FOLDER).glob("*") if path.name.isdecimal())
+    return sorted(int(path.name) for path in (run / CHECKPOINTS).glob("*") if path.name.isdecimal())
 
 
 def latest_step(run: Path) -> int:
     steps = saved_steps(run)
     if not steps:
-        raise UserError(f"{run} has no checkpoint yet. Run its training command again.")
+        raise UserError(f"{run} has no checkpoint. Run its training command again.")
     return steps[-1]
 
 
 def save(run: Path, step: int, items: dict[str, Any], keep: int) -> None:
     """A folder gets its number last and loses it first, so a numbered one is always whole."""
-    root = run.absolute() / FOLDER
+    root = run.absolute() / CHECKPOINTS
     unfinished = root / f"{step}{UNFINISHED_SUFFIX}"
     for leftover in root.glob(f"*{UNFINISHED_SUFFIX}"):
         shutil.rmtree(leftover)
@@ -41,7 +41,7 @@ def save(run: Path, step: int, items: dict[str, Any], keep: int) -> None:
 
 def restore(run: Path, step: int, name: str, like: Any, device: jax.Device) -> Any:
     """An item with the structure, shapes and types of `like`, whatever device wrote it."""
-    path = run.absolute() / FOLDER / str(step) / name
+    path = run.absolute() / CHECKPOINTS / str(step) / name
     sharding = jax.sharding.SingleDeviceSharding(device)
     wanted = {
         key: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)

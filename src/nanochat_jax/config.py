@@ -287,7 +287,7 @@ class Sampling:
 
     def __post_init__(self) -> None:
         require(0 <= self.temperature < math.inf, "temperature must be 0 or more.")
-        require(0 <= self.top_k < 2**31, "top_k must be 0 or more.")
+        require(0 <= self.top_k < 2**31, f"top_k must be from 0 to {2**31 - 1:,}.")
         require(1 <= self.max_tokens < 2**30, f"max_tokens must be from 1 to {2**30 - 1:,}.")
 
     def draw_seed(self) -> int:

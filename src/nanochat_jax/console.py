@@ -1,5 +1,6 @@
 """Messages and progress. They go to standard error, which leaves standard output for results."""
 
+import os
 import re
 import shutil
 import sys
@@ -18,7 +19,14 @@ def printable(text: str) -> str:
 
 
 def say(message: str = "") -> None:
-    print(_CLEAR_LINE * sys.stderr.isatty() + printable(message), file=sys.stderr, flush=True)
+    _write(_CLEAR_LINE * sys.stderr.isatty() + printable(message) + "\n")
+
+
+def _write(text: str) -> None:
+    try:
+        print(text, end="", file=sys.stderr, flush=True)
+    except OSError:  # Ctrl-C also ends a `| tee`, and the checkpoint must still be written
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def duration(seconds: float) -> str:
@@ -44,7 +52,7 @@ class Progress:
         self._shown_at = time.monotonic()
         if self._on_terminal:
             line = printable(status)[: shutil.get_terminal_size().columns - 1]
-            print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
+            _write(_CLEAR_LINE + line)
         else:
             say(status)
 
@@ -52,4 +60,4 @@ class Progress:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        print(_CLEAR_LINE * self._on_terminal, end="", file=sys.stderr, flush=True)
+        _write(_CLEAR_LINE * self._on_terminal)

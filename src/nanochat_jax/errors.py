@@ -29,3 +29,9 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     near = difflib.get_close_matches(word, choices, n=1)
     return f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(choices)}."
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """XLA has no exception of its own for this, only a status at the start of a message."""
+    text = str(error) if isinstance(error, RuntimeError | ValueError) else ""
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "Out of memory" in text

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from nanochat_jax import __version__
 from nanochat_jax.config import ModelConfig
+from nanochat_jax.console import say
 from nanochat_jax.errors import UserError
 from nanochat_jax.files import (
     claim_folder,
@@ -24,6 +25,8 @@ FORMAT_VERSION = 1
 DESCRIPTION = "run.json"
 METRICS = "metrics.jsonl"
 RESULT = "result.json"
+CHECKPOINTS = "checkpoints"
+TOKENIZER = "tokenizer.json"
 
 
 @dataclass(frozen=True)
@@ -89,18 +92,24 @@ class Run:
 
 @contextmanager
 def start_run(folder: Path, fixed: dict[str, Any], recorded: dict[str, Any]) -> Iterator[Run]:
-    """Creates a run or reopens it, and locks it. Reopening refuses any change to `fixed`."""
+    """Creates a run or reopens it, and locks it. Once it has saved work, `fixed` can't change."""
     with claim_folder(folder, DESCRIPTION):
-        if (folder / DESCRIPTION).exists():
+        is_new = not (folder / DESCRIPTION).exists()
+        if not is_new:
             stored = Run.open(folder).description
             is_other_stage = stored["stage"] != fixed["stage"]
             changed = differences(stored, {"stage": fixed["stage"]} if is_other_stage else fixed)
-            if changed:
+            if changed and any((folder / name).exists() for name in (CHECKPOINTS, RESULT)):
                 raise UserError(
                     f"{folder} holds a run with other settings: {'; '.join(changed)}. "
                     "Repeat its settings to resume it, or choose a new --out."
                 )
-        else:
+            if changed:
+                say(f"{folder} held a run with other settings that saved nothing. Starting anew.")
+                for name in (METRICS, TOKENIZER):
+                    (folder / name).unlink(missing_ok=True)
+                is_new = True
+        if is_new:
             description = fixed | recorded | {"versions": _versions()}
             write_versioned(folder / DESCRIPTION, FORMAT_VERSION, description)
         yield Run.open(folder)

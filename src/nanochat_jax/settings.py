@@ -74,7 +74,7 @@ def override(config: Config, changes: Mapping[str, Any], prefix: str = "") -> Co
         else:
             raise UserError(f"{prefix}{name} is a section: write its settings under [{name}].")
     # A horizon replaces that of an earlier layer, whichever unit each is in.
-    if any(values.get(name) is not None for name in HORIZONS):
+    if any(values.get(name) is not None for name in (*HORIZONS, "tokens_per_parameter")):
         values = {name: None for name in HORIZONS if name in kinds} | values
     return dataclasses.replace(config, **values)  # type: ignore[type-var]
 

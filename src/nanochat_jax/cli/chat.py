@@ -1,4 +1,5 @@
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from nanochat_jax.cli.flags import Inline, RunFlags, parse
 from nanochat_jax.config import Sampling
 from nanochat_jax.console import printable, say
 from nanochat_jax.errors import UserError
+from nanochat_jax.files import is_unicode
 
 if TYPE_CHECKING:
     from nanochat_jax.inference.text import Chat
@@ -57,9 +59,14 @@ def main(arguments: list[str]) -> None:
 def _typed_lines() -> Iterator[str]:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (importing it gives input() line editing and history)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
     with contextlib.suppress(EOFError):
         while True:
-            if line := input("you: " if sys.stdin.isatty() else "").strip():
+            line = input("you: " if sys.stdin.isatty() else "").strip()
+            if not is_unicode(line):
+                say(f"That line isn't valid {sys.stdin.encoding}, so it wasn't sent.")
+            elif line:
                 yield line
 
 

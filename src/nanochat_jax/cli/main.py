@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from nanochat_jax import __version__
 from nanochat_jax.console import say
-from nanochat_jax.errors import Diverged, Interrupted, UserError, suggestion
+from nanochat_jax.errors import Diverged, Interrupted, UserError, is_out_of_memory, suggestion
 
 # Each is a module here with a `main(arguments)`. None imports JAX before its flags are parsed.
 COMMANDS = {
@@ -21,6 +21,10 @@ COMMANDS = {
     "chat": "Talk to a run in the terminal.",
     "serve": "Serve a run over HTTP, with a chat page.",
 }
+OUT_OF_MEMORY = (
+    "There isn't enough memory. In training, lower --system.micro-batch-rows; "
+    "otherwise use a smaller model or context, or a larger device."
+)
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
@@ -41,6 +45,10 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         if error.errno is None:
             raise
         _fail(f"Error: {error.strerror}{f': {error.filename}' if error.filename else ''}.", 2)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        _fail(f"Error: {OUT_OF_MEMORY}", 1)
     sys.exit(0)
 
 

@@ -14,11 +14,12 @@ from nanochat_jax.config import require
 from nanochat_jax.console import Progress
 from nanochat_jax.data.conversations import read_conversations, render
 from nanochat_jax.data.packing import Documents
-from nanochat_jax.data.readers import list_files
+from nanochat_jax.data.readers import JSON_SUFFIXES, list_files
 from nanochat_jax.data.tokenizer import Tokenizer
 
 VAL_FRACTION = 0.02
 MOST_VAL_CONVERSATIONS = 2000
+SUFFIXES = (*JSON_SUFFIXES, ".parquet")
 
 Masked = tuple[array, bytes]  # ids, and 1 for each that is supervised
 
@@ -35,10 +36,16 @@ class ChatData:
 def load_chat_data(
     sources: Sequence[Path], val: Path | None, tokenizer: Tokenizer, context: int
 ) -> ChatData:
-    counts = dict.fromkeys(("conversations", "cut", "dropped", "unknown_files"), 0)
+    counts = dict.fromkeys(("conversations", "cut", "dropped"), 0)
+    val_files, warnings = list_files(val, SUFFIXES) if val else ([], [])
+    train_files = []
+    for source in sources:
+        files, left_out = list_files(source, SUFFIXES, val_files)
+        train_files += files
+        warnings += left_out
 
-    def read(paths: Sequence[Path]) -> list[Masked]:
-        kept = list(_read(paths, tokenizer, context, counts))
+    def read(files: list[Path], paths: Sequence[Path]) -> list[Masked]:
+        kept = list(_read(files, tokenizer, context, counts))
         require(
             bool(kept),
             f"No conversation in {', '.join(map(str, paths))} has an assistant's token within the "
@@ -46,14 +53,14 @@ def load_chat_data(
         )
         return kept
 
-    train, held_out = (read(sources), read([val])) if val else _hold_out(read(sources))
+    train = read(train_files, sources)
+    train, held_out = (train, read(val_files, [val])) if val else _hold_out(train)
     total = f"of {counts['conversations']:,} conversations"
     notes = {
         "cut": f"{total} were cut at the context of {context:,} tokens.",
         "dropped": f"{total} were left out, having no assistant's token within the context.",
-        "unknown_files": "files of unknown kinds were left out.",
     }
-    warnings = [f"{counts[key]:,} {note}" for key, note in notes.items() if counts[key]]
+    warnings += [f"{counts[key]:,} {note}" for key, note in notes.items() if counts[key]]
     if not held_out:
         held_out = train[:1]
         warnings.append("There is just one conversation, so validation uses it too.")
@@ -67,21 +74,18 @@ def load_chat_data(
 
 
 def _read(
-    sources: Sequence[Path], tokenizer: Tokenizer, context: int, counts: dict[str, int]
+    files: Sequence[Path], tokenizer: Tokenizer, context: int, counts: dict[str, int]
 ) -> Iterator[Masked]:
     with Progress() as progress:
-        for source in sources:
-            files, unknown = list_files(source)
-            counts["unknown_files"] += len(unknown)
-            for messages in itertools.chain.from_iterable(map(read_conversations, files)):
-                ids, supervised = render(messages, tokenizer)
-                counts["conversations"] += 1
-                progress.show(f"Reading conversations: {counts['conversations']:,}")
-                if any(supervised[:context]):
-                    counts["cut"] += len(ids) > context
-                    yield array("i", ids[:context]), bytes(supervised[:context])
-                else:
-                    counts["dropped"] += 1
+        for messages in itertools.chain.from_iterable(map(read_conversations, files)):
+            ids, supervised = render(messages, tokenizer)
+            counts["conversations"] += 1
+            progress.show(f"Reading conversations: {counts['conversations']:,}")
+            if any(supervised[:context]):
+                counts["cut"] += len(ids) > context
+                yield array("i", ids[:context]), bytes(supervised[:context])
+            else:
+                counts["dropped"] += 1
 
 
 def _hold_out(conversations: list[Masked]) -> tuple[list[Masked], list[Masked]]:

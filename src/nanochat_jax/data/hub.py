@@ -15,7 +15,7 @@ from nanochat_jax.console import Progress
 from nanochat_jax.errors import UserError
 
 ANSWER_SECONDS = 5.0
-STALL_SECONDS = 30.0
+STALL_SECONDS = 10.0
 ATTEMPTS = 3
 RETRY_SECONDS = 1.0
 

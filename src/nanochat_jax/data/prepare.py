@@ -13,7 +13,7 @@ from nanochat_jax.console import Progress, say
 from nanochat_jax.data import store
 from nanochat_jax.data.holdout import hold_out
 from nanochat_jax.data.readers import END_OF_TEXT
-from nanochat_jax.data.sources import Source, open_source
+from nanochat_jax.data.sources import Source, is_named_set, open_source
 from nanochat_jax.data.store import FORMAT_VERSION, MANIFEST, SPLITS, SplitSize, SplitWriter
 from nanochat_jax.data.tokenizer import FILE_NAME, SMALLEST_BPE, Tokenizer
 from nanochat_jax.files import claim_folder, differences, read_versioned, write_versioned
@@ -42,13 +42,12 @@ def prepare(
     given = _given_tokenizer(tokenizer, vocab_size)
     for spec in [*sources, val or sources[0]]:
         require(
-            not out.resolve().is_relative_to(Path(spec).resolve()),
+            is_named_set(str(spec)) or not out.resolve().is_relative_to(Path(spec).resolve()),
             f"{out} lies inside the source {spec}. Choose a folder outside it for --out.",
         )
-    corpus = _Corpus(
-        [open_source(str(spec), column, separator) for spec in sources],
-        open_source(str(val), column, separator) if val else None,
-    )
+    held_out = open_source(str(val), column, separator) if val else None
+    val_files = held_out.files if held_out else ()
+    corpus = _Corpus([open_source(str(s), column, separator, val_files) for s in sources], held_out)
     request = {
         "sources": [source.identity for source in corpus.train],
         "val": corpus.val.identity if corpus.val else None,
@@ -206,7 +205,11 @@ def _describe(
             f"No document was short enough to hold out, so validation is the last "
             f"{sizes['val']['bytes']:,} bytes of one. --separator splits plain text."
         )
-    if corpus.val and corpus.val.identity in request["sources"]:
+    trained_on = {path.resolve() for source in corpus.train for path in source.files}
+    if corpus.val and (
+        corpus.val.identity in request["sources"]
+        or any(path.resolve() in trained_on for path in corpus.val.files)
+    ):
         warnings.append("--val is also a training source, so validation will flatter the model.")
     if tokenizer.vocab_size < request["vocab_size"]:
         warnings.append(

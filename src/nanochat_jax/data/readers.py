@@ -17,26 +17,47 @@ TABLE_SUFFIXES = (".csv", ".tsv")
 RECORD_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet")
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 READ_CHARACTERS = 2**20
+PARQUET_BATCH_ROWS = 256
 
 Record = tuple[str, Any]  # where it stands, for messages, and its value
 
 
-def list_files(source: Path) -> tuple[list[Path], list[Path]]:
-    """The files to read, in a fixed order, and those in a folder that are of no known kind."""
+def list_files(
+    source: Path,
+    suffixes: Sequence[str] = RECORD_SUFFIXES + TEXT_SUFFIXES,
+    held_out: Sequence[Path] = (),
+) -> tuple[list[Path], list[str]]:
+    """The files to read, in a fixed order, and a note on each kind that a folder leaves out."""
     if source.is_file():
         return [source], []
     if not source.is_dir():
         raise UserError(f"{source} is neither a file nor a folder. Check the path.")
-    files = sorted(
-        path
-        for path in source.rglob("*")
-        if path.is_file() and not any(part[0] == "." for part in path.relative_to(source).parts)
-    )
-    known = RECORD_SUFFIXES + TEXT_SUFFIXES
-    readable = [path for path in files if _suffix(path) in known]
+    files, notes = sorted(_walk(source, set())), []
+    readable = [path for path in files if _suffix(path) in suffixes]
     if not readable:
-        raise UserError(f"{source} holds no file that ends in {', '.join(known)}.")
-    return readable, [path for path in files if _suffix(path) not in known]
+        raise UserError(f"{source} holds no file that ends in {', '.join(suffixes)}.")
+    if unknown := [path for path in files if _suffix(path) not in suffixes]:
+        notes.append(
+            f"Left out {len(unknown):,} files of other kinds in {source}, such as "
+            f"{unknown[0].name}. Name such a file to have it read."
+        )
+    reserved = {path.resolve() for path in held_out}
+    kept = [path for path in readable if path.resolve() not in reserved] or readable
+    if len(kept) < len(readable):
+        notes.append(f"Kept {len(readable) - len(kept):,} files in {source} for validation only.")
+    return kept, notes
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Follows links, but enters no folder twice."""
+    seen.add(folder.resolve())
+    for path in sorted(entry for entry in folder.iterdir() if entry.name[0] != "."):
+        if not path.exists():
+            raise UserError(f"{path} is a link to nothing. Mend it or remove it.")
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in seen:
+            yield from _walk(path, seen)
 
 
 def read_documents(path: Path, column: str = "text", separator: str = END_OF_TEXT) -> Iterator[str]:
@@ -72,10 +93,10 @@ def find_column(names: Sequence[str], column: str, place: str) -> str:
         return column
     alike = [name for name in names if name.strip().lower() == column.lower()]
     if len(alike) != 1:
-        raise UserError(
-            f"{place}: there is no {column!r} among {str(list(names))[:200]}. "
-            "Name the right one with --column."
+        cure = (
+            "Rename the right one" if column == "messages" else "Name the right one with --column"
         )
+        raise UserError(f"{place}: there is no {column!r} among {str(list(names))[:200]}. {cure}.")
     return alike[0]
 
 
@@ -140,8 +161,16 @@ def _table_records(path: Path, column: str) -> Iterator[Record]:
         try:
             header = next(rows)
             index = header.index(find_column(header, column, f"{path}, line {skipped + 1}"))
-            for row in filter(None, rows):
+            for row in rows:
                 place = f"{path}, line {skipped + rows.line_num}"
+                if not row and len(header) > 1:
+                    continue
+                row = row or [""]  # under a single column, a blank line is an empty record
+                if delimiter == "\t" and _looks_like_several_rows(row):
+                    raise UserError(
+                        f"{place}: a double quote further up joins several rows into one. "
+                        "Quote that field and write its own quotes twice, or use JSON Lines."
+                    )
                 if len(row) <= index or any(row[len(header) :]):
                     raise UserError(
                         f"{place}: {len(row)} fields under a header of {len(header)}. "
@@ -155,6 +184,12 @@ def _table_records(path: Path, column: str) -> Iterator[Record]:
             ) from None
 
 
+def _looks_like_several_rows(row: list[str]) -> bool:
+    """TSV is often written without quoting, and then a leading quote swallows what follows."""
+    lines = "\t".join(row).split("\n")
+    return min(len(row), len(lines)) > 1 and all(line.count("\t") == len(row) - 1 for line in lines)
+
+
 def _parquet_records(path: Path, column: str) -> Iterator[Record]:
     import pyarrow
     import pyarrow.parquet
@@ -162,7 +197,10 @@ def _parquet_records(path: Path, column: str) -> Iterator[Record]:
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             name = find_column(file.schema_arrow.names, column, str(path))
-            batches = file.iter_batches(batch_size=256, columns=[name], use_threads=False)
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            row_bytes = max((g.total_byte_size // max(1, g.num_rows) for g in groups), default=0)
+            rows = max(1, min(PARQUET_BATCH_ROWS, READ_CHARACTERS // max(1, row_bytes)))
+            batches = file.iter_batches(batch_size=rows, columns=[name], use_threads=False)
             values = (value for batch in batches for value in batch.column(0).to_pylist())
             for number, value in enumerate(values, 1):
                 yield f"{path}, row {number}", {column: value}

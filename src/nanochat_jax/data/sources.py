@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,9 +31,16 @@ class Source:
     read_val: Reader | None = None  # a named set's own held-out text
     synthetic: bool = False
     warnings: list[str] = field(default_factory=list)
+    files: Sequence[Path] = ()  # the user's own
 
 
-def open_source(spec: str, column: str = "text", separator: str = END_OF_TEXT) -> Source:
+def is_named_set(spec: str) -> bool:
+    return spec.partition(":")[0] in ("tinystories", "climbmix", "synthetic")
+
+
+def open_source(
+    spec: str, column: str = "text", separator: str = END_OF_TEXT, held_out: Sequence[Path] = ()
+) -> Source:
     """Downloads what is missing. A name wins over a path; write ./tinystories for the folder."""
     name, _, part = spec.partition(":")
     if name == "tinystories":
@@ -45,19 +52,14 @@ def open_source(spec: str, column: str = "text", separator: str = END_OF_TEXT) -
         return Source(spec, spec, lambda: synthetic_stories(count), synthetic=True)
     if not Path(spec).exists():
         raise UserError(f"{spec} doesn't exist. Give a file, a folder, or one of: {NAMED_SETS}.")
-    files, unknown = list_files(Path(spec))
-    warnings = []
-    if unknown:
-        warnings.append(
-            f"Left out {len(unknown):,} files of unknown kinds in {spec}, such as {unknown[0]}. "
-            "A file that is named as a source is read as plain text."
-        )
+    files, notes = list_files(Path(spec), held_out=held_out)
     digest = hashlib.sha256()
     for path in files:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     reader = _reader(files, column, separator)
-    return Source(Path(spec).absolute().name, digest.hexdigest()[:16], reader, warnings=warnings)
+    identity = digest.hexdigest()[:16]
+    return Source(Path(spec).absolute().name, identity, reader, warnings=notes, files=files)
 
 
 def _reader(files: list[Path], column: str = "text", separator: str = END_OF_TEXT) -> Reader:

@@ -12,6 +12,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
 
 from nanochat_jax.data.conversations import chat_prompt
 from nanochat_jax.errors import PromptTooLong, UserError
@@ -35,7 +36,7 @@ def create_app(engine: Engine, card: dict[str, Any]) -> FastAPI:
 
     # FastAPI's own documentation pages load their scripts from elsewhere.
     app = FastAPI(title="nanochat-jax", lifespan=lifespan, docs_url=None, redoc_url=None)
-    for kind in (UserError, RequestValidationError, EngineFailed):
+    for kind in (UserError, RequestValidationError, EngineFailed, HTTPException):
         app.add_exception_handler(kind, _error_response)
 
     @app.get("/health")
@@ -118,7 +119,7 @@ def _event(value: dict[str, Any]) -> str:
 
 
 def _error_body(error: Exception) -> dict[str, Any]:
-    message, param = str(error), None
+    message, param = error.detail if isinstance(error, HTTPException) else str(error), None
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         param = ".".join(map(str, first["loc"][1:])) if first["type"] != "json_invalid" else None
@@ -130,5 +131,5 @@ def _error_body(error: Exception) -> dict[str, Any]:
 
 
 async def _error_response(_: Request, error: Exception) -> Response:
-    status = 500 if isinstance(error, EngineFailed) else 400
+    status = getattr(error, "status_code", 500 if isinstance(error, EngineFailed) else 400)
     return Response(json.dumps(_error_body(error)), status, media_type="application/json")

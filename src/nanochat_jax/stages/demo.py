@@ -25,7 +25,7 @@ from nanochat_jax.data.hub import HubUnavailable
 from nanochat_jax.data.prepare import prepare, summary
 from nanochat_jax.data.sources import open_source
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.files import read_versioned, write_atomically, write_versioned
+from nanochat_jax.files import claim_folder, read_versioned, write_atomically, write_versioned
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.text import complete
 from nanochat_jax.inference.trained import TrainedModel, load
@@ -35,6 +35,7 @@ from nanochat_jax.tasks import skills
 from nanochat_jax.tasks.stories import StoryTask, Subject, mention_rates, passages
 
 FORMAT_VERSION = 1
+REPORT = "demo.json"
 DEFAULT_TEXT = "tinystories:valid"
 VOCAB_SIZE = 2048
 # Two layers learn the most in these few minutes. The tables hold two thirds of the weights.
@@ -54,6 +55,16 @@ def demo(
     `scale` multiplies the training steps. The same call again resumes.
     """
     require(0 < scale <= 100, f"--scale must be above 0 and at most 100, not {scale}.")
+    if data:
+        open_source(data)  # refuse before the folder exists
+    with claim_folder(out, REPORT):
+        if not (out / REPORT).exists():
+            write_versioned(out / REPORT, FORMAT_VERSION, {})  # marks the folder as a demo's
+        write_versioned(out / REPORT, FORMAT_VERSION, _run(out, data, scale, device))
+    return read_versioned(out / REPORT, FORMAT_VERSION)
+
+
+def _run(out: Path, data: str | None, scale: float, device: Device) -> dict[str, Any]:
     started = time.monotonic()
     pretrain_steps, sft_steps = (max(1, round(scale * n)) for n in (PRETRAIN_STEPS, SFT_STEPS))
 
@@ -87,9 +98,9 @@ def demo(
         "names": task.names,
         "things": task.things,
     }
-    write_versioned(out / "demo.json", FORMAT_VERSION, report | _try_out(model, task))
+    report |= _try_out(model, task)
     say(f"The demo took {duration(time.monotonic() - started)}.\n")
-    return read_versioned(out / "demo.json", FORMAT_VERSION)
+    return report
 
 
 def choose_text(folder: Path) -> str:

@@ -12,11 +12,9 @@ from nanochat_jax.data.packing import Rows
 from nanochat_jax.data.store import PreparedData
 from nanochat_jax.devices import select_device
 from nanochat_jax.model.params import init_params
-from nanochat_jax.stages.supervised import Job, run_job
+from nanochat_jax.stages.supervised import EPOCHS_WORTH_A_WARNING, Job, run_job
 from nanochat_jax.training.recipe import pretraining_recipe
 from nanochat_jax.training.step import TrainState
-
-EPOCHS_WORTH_A_WARNING = 2
 
 
 def pretrain(data: Path, out: Path, config: PretrainConfig) -> dict[str, Any]:

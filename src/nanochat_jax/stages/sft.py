@@ -12,7 +12,7 @@ from nanochat_jax.data.chat_data import load_chat_data
 from nanochat_jax.data.packing import Documents, Rows
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.runs import DESCRIPTION, Run
-from nanochat_jax.stages.supervised import Job, run_job
+from nanochat_jax.stages.supervised import EPOCHS_WORTH_A_WARNING, Job, run_job
 from nanochat_jax.training.loop import restore_state
 from nanochat_jax.training.recipe import Recipe, finetuning_recipe
 
@@ -30,10 +30,17 @@ def sft(
     warnings = list(conversations.warnings)
     if step < earlier.steps:
         warnings.append(f"The first run is unfinished: using step {step:,} of {earlier.steps:,}.")
+    epoch_rows = rows.rows_in_first_epoch()
+    recipe = finetuning_recipe(model, config.train, earlier, epoch_rows)
+    passes = recipe.steps * recipe.batch_tokens / (epoch_rows * model.context)
+    if passes > EPOCHS_WORTH_A_WARNING:
+        warnings.append(
+            f"The conversations repeat {passes:,.1f} times. Bring more, or lower --train.steps."
+        )
     fingerprint = hashlib.sha256((init / DESCRIPTION).read_bytes()).hexdigest()[:16]
     job = Job(
         model=model,
-        recipe=finetuning_recipe(model, config.train, earlier, rows.rows_in_first_epoch()),
+        recipe=recipe,
         tokenizer=tokenizer,
         rows=rows,
         val=conversations.val,

@@ -22,13 +22,15 @@ from nanochat_jax.inference.text import complete
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.counts import flops_per_token, parameter_counts
 from nanochat_jax.model.params import param_shapes
-from nanochat_jax.runs import Run, start_run
+from nanochat_jax.runs import RESULT, Run, start_run
 from nanochat_jax.training.loop import Stage, train
 from nanochat_jax.training.optimizer import build_optimizer
 from nanochat_jax.training.recipe import Recipe
 from nanochat_jax.training.step import TrainState, micro_batch_rows, next_token_loss
 
 SAMPLE_TOKENS = 100
+EPOCHS_WORTH_A_WARNING = 2
+FEW_VAL_TOKENS = 1000
 RECENT_STEPS = 20  # the progress line averages over these
 
 
@@ -53,11 +55,16 @@ def run_job(job: Job, out: Path, config: JobConfig) -> dict[str, Any]:
     dtype = compute_dtype(device, config.system.dtype)
     rows, asked = job.recipe.batch_tokens // job.model.context, config.system.micro_batch_rows
     micro_batch_rows(job.model, rows, asked, device)  # refuse before the folder exists
+    if len(job.val.tokens) < FEW_VAL_TOKENS:
+        few = f"Validation has under {FEW_VAL_TOKENS:,} tokens, so its loss is rough. See --val."
+        job = replace(job, warnings=[*job.warnings, few])
     fixed = job.identity | {"model": asdict(job.model), "seed": config.seed}
     recorded = {"recipe": asdict(job.recipe), "data": job.data, "synthetic": job.synthetic}
     with start_run(out, fixed, recorded) as run:
         if result := run.result():
             say(f"{out} has already finished.")
+            if result["steps"] not in checkpoints.saved_steps(out):
+                say(f"Its last checkpoint is gone. Remove {out / RESULT} to train it again.")
             return result
         if not (out / FILE_NAME).exists():
             job.tokenizer.save(out)

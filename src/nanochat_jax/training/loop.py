@@ -77,7 +77,8 @@ def train(run: Run, stage: Stage, monitor: MonitorConfig, device: jax.Device) ->
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
                 raise Diverged(
                     f"Training diverged at step {done:,}: loss {metrics['loss']}, gradient norm "
-                    f"{metrics['grad_norm']}. That step wasn't saved. Try a lower --train.lr-scale."
+                    f"{metrics['grad_norm']}. That step wasn't saved. "
+                    "Try a lower --train.lr-scale, with a new --out."
                 )
             metrics["lr_multiplier"] = recipe.lr_multiplier(done - 1)
             metrics["seconds"] = time.perf_counter() - started
