@@ -5,7 +5,7 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import huggingface_hub
+import huggingface_hub.constants
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -100,7 +100,7 @@ def test_a_part_of_tinystories_is_whole_stories(server, tmp_path, knows_ranges):
     server.knows_ranges = knows_ranges
     for name in "ab":
         prepare(["tinystories:1KB"], tmp_path / name, tokenizer="bytes")
-        assert texts(tmp_path / name, "train") == TRAIN[:22]
+        assert texts(tmp_path / name, "train") == TRAIN[:21]  # byte 1,000 cuts the next mark
 
 
 def test_climbmix_takes_the_first_shards_and_validates_on_the_last(server, tmp_path):

@@ -121,7 +121,7 @@ def test_a_blank_line_under_one_column_is_an_empty_record(tmp_path):
 
 
 def test_large_parquet_rows_are_read_a_few_at_a_time(tmp_path):
-    table = pyarrow.table({"text": [f"{n}" * 2**17 for n in range(10, 110)]})
+    table = pyarrow.table({"text": [f"{n:02}" * 2**17 for n in range(100)]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     tracemalloc.start()
     size = sum(map(len, read_documents(tmp_path / "a.parquet")))

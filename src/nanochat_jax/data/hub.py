@@ -26,11 +26,14 @@ class HubUnavailable(UserError):
 
 def download(repo: str, name: str, first_bytes: int | None = None) -> Path:
     """A data set's file, or its first bytes, from the cache or else from the hub."""
-    import huggingface_hub
+    from huggingface_hub import cached_assets_path, constants, hf_hub_url
 
-    folder = huggingface_hub.cached_assets_path("nanochat-jax", *repo.split("/"))
+    owner, dataset = repo.split("/")
+    folder = cached_assets_path(
+        "nanochat-jax", owner, dataset, assets_dir=constants.HF_ASSETS_CACHE
+    )
     path = folder / (f"first-{first_bytes}-{name}" if first_bytes else name)
-    url = huggingface_hub.hf_hub_url(repo, name, repo_type="dataset")
+    url = hf_hub_url(repo, name, repo_type="dataset")
     with filelock.FileLock(f"{path}.lock"):
         if path.exists():
             return path
