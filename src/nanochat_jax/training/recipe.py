@@ -14,7 +14,7 @@ REFERENCE_BATCH = 2**19
 REFERENCE_DECAY = 0.28
 BATCH_EXPONENT = 0.383
 
-# The small rule. docs/training.md has the runs that it rests on.
+# The small rule, for horizons at which the dial leaves too few steps and too much decay.
 SMALL_BELOW_TOKENS = 100_000_000
 SMALL_LEAST_STEPS = 500
 SMALL_LEAST_BATCH = 1024
