@@ -7,7 +7,7 @@ from nanochat_jax.config import Device
 
 @dataclass(frozen=True)
 class Flags:
-    """Prepare text, pretrain, fine-tune and chat, in about six minutes on two cores."""
+    """Prepare text, pretrain, fine-tune and chat, in four to six minutes on two cores."""
 
     data: str | None = None
     """Your own text, as `prepare` takes it. None: TinyStories, or offline, synthetic stories."""
