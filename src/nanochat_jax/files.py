@@ -16,6 +16,7 @@ import filelock
 from nanochat_jax.errors import UserError
 
 LOCK_NAME = ".lock"
+TOKENIZER_NAME = "tokenizer.json"  # in runs and in prepared data alike
 UNFINISHED_SUFFIX = ".writing"
 
 # UTF-32 comes first, because its little-endian mark starts with UTF-16's.

@@ -14,6 +14,7 @@ from nanochat_jax.config import ModelConfig
 from nanochat_jax.console import say
 from nanochat_jax.errors import UserError
 from nanochat_jax.files import (
+    TOKENIZER_NAME,
     claim_folder,
     differences,
     read_versioned,
@@ -26,7 +27,6 @@ DESCRIPTION = "run.json"
 METRICS = "metrics.jsonl"
 RESULT = "result.json"
 CHECKPOINTS = "checkpoints"
-TOKENIZER = "tokenizer.json"
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def start_run(folder: Path, fixed: dict[str, Any], recorded: dict[str, Any]) -> 
                 )
             if changed:
                 say(f"{folder} held a run with other settings that saved nothing. Starting anew.")
-                for name in (METRICS, TOKENIZER):
+                for name in (METRICS, TOKENIZER_NAME):
                     (folder / name).unlink(missing_ok=True)
                 is_new = True
         if is_new:

@@ -15,8 +15,14 @@ from nanochat_jax.data.holdout import hold_out
 from nanochat_jax.data.readers import END_OF_TEXT
 from nanochat_jax.data.sources import Source, is_named_set, open_source
 from nanochat_jax.data.store import FORMAT_VERSION, MANIFEST, SPLITS, SplitSize, SplitWriter
-from nanochat_jax.data.tokenizer import FILE_NAME, SMALLEST_BPE, Tokenizer
-from nanochat_jax.files import claim_folder, differences, read_versioned, write_versioned
+from nanochat_jax.data.tokenizer import SMALLEST_BPE, Tokenizer
+from nanochat_jax.files import (
+    TOKENIZER_NAME,
+    claim_folder,
+    differences,
+    read_versioned,
+    write_versioned,
+)
 
 PROGRESS_FILE = "preparing.json"
 DEFAULT_VOCAB_SIZE = 32_768
@@ -63,7 +69,7 @@ def prepare(
             require(not changed, f"{out} holds other data ({changed}). Choose a new --out.")
             return manifest
         state = _starting_state(out, request)
-        if not (out / FILE_NAME).exists():
+        if not (out / TOKENIZER_NAME).exists():
             (given or _train_tokenizer(corpus, vocab_size or DEFAULT_VOCAB_SIZE)).save(out)
         encoder = Tokenizer.load(out)
         sizes = _encode(corpus, encoder, out, state)
@@ -125,7 +131,7 @@ def _starting_state(out: Path, request: dict[str, Any]) -> dict[str, Any]:
         if state["request"] == request:
             return state
         say(f"{out} holds unfinished work on other text or settings. Starting again.")
-    (out / FILE_NAME).unlink(missing_ok=True)
+    (out / TOKENIZER_NAME).unlink(missing_ok=True)
     state = {"request": request, "train": {}, "val": {}}
     write_versioned(out / PROGRESS_FILE, FORMAT_VERSION, state)
     return state

@@ -32,7 +32,7 @@ def list_files(
         return [source], []
     if not source.is_dir():
         raise UserError(f"{source} is neither a file nor a folder. Check the path.")
-    files, notes = sorted(_walk(source, set())), []
+    files, notes = list(_walk(source, set())), []
     readable = [path for path in files if _suffix(path) in suffixes]
     if not readable:
         raise UserError(f"{source} holds no file that ends in {', '.join(suffixes)}.")
@@ -49,7 +49,7 @@ def list_files(
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Follows links, but enters no folder twice."""
+    """In name order. It follows links, but enters no folder twice."""
     seen.add(folder.resolve())
     for path in sorted(entry for entry in folder.iterdir() if entry.name[0] != "."):
         if not path.exists():

@@ -13,10 +13,9 @@ import numpy as np
 from jaxtyping import Int, Integer
 
 from nanochat_jax.errors import UserError
-from nanochat_jax.files import is_unicode, read_versioned, write_versioned
+from nanochat_jax.files import TOKENIZER_NAME, is_unicode, read_versioned, write_versioned
 
 FORMAT_VERSION = 1
-FILE_NAME = "tokenizer.json"
 
 # nanochat's: GPT-4's pattern, with digits in groups of at most two.
 SPLIT_PATTERN = (
@@ -77,10 +76,10 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        path = folder / FILE_NAME
+        path = folder / TOKENIZER_NAME
         if not path.is_file():
             raise UserError(
-                f"{folder} has no {FILE_NAME}. Name a run or a folder of prepared data."
+                f"{folder} has no {TOKENIZER_NAME}. Name a run or a folder of prepared data."
             )
         stored = read_versioned(path, FORMAT_VERSION)
         return cls([base64.b64decode(token) for token in stored["tokens"]], stored["pattern"])
@@ -88,7 +87,7 @@ class Tokenizer:
     def save(self, folder: Path) -> None:
         tokens = [base64.b64encode(token).decode() for token in self.tokens]
         content = {"pattern": self.pattern, "control": self.control._asdict(), "tokens": tokens}
-        write_versioned(folder / FILE_NAME, FORMAT_VERSION, content)
+        write_versioned(folder / TOKENIZER_NAME, FORMAT_VERSION, content)
 
     def encode(self, text: str) -> list[int]:
         if not is_unicode(text):

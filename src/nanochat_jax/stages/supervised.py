@@ -14,9 +14,10 @@ from nanochat_jax import checkpoints
 from nanochat_jax.config import JobConfig, ModelConfig, Sampling
 from nanochat_jax.console import Progress, duration, say
 from nanochat_jax.data.packing import Documents, Rows
-from nanochat_jax.data.tokenizer import FILE_NAME, Tokenizer
+from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.devices import compute_dtype, select_device
 from nanochat_jax.evaluation.likelihood import Likelihood, validate
+from nanochat_jax.files import TOKENIZER_NAME
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.text import complete
 from nanochat_jax.inference.trained import TrainedModel
@@ -66,7 +67,7 @@ def run_job(job: Job, out: Path, config: JobConfig) -> dict[str, Any]:
             if result["steps"] not in checkpoints.saved_steps(out):
                 say(f"Its last checkpoint is gone. Remove {out / RESULT} to train it again.")
             return result
-        if not (out / FILE_NAME).exists():
+        if not (out / TOKENIZER_NAME).exists():
             job.tokenizer.save(out)
         # The stored recipe, so that a rule that has changed since can't bend a resumed run.
         job = replace(job, recipe=Recipe(**run.description["recipe"]))
