@@ -26,7 +26,7 @@ class Law:
     terms: list[PowerLaw]
     objective: float
 
-    def __call__(self, *x: float) -> Samples:
+    def __call__(self, *x: float | Samples) -> Samples:
         return self.floor + sum(term(value) for term, value in zip(self.terms, x, strict=True))
 
     def best_guess(self, *x: Values) -> Values:

@@ -64,9 +64,9 @@ class PowerLaw:
         exponent, log_scale = np.polyfit(np.log(x), np.log(y).T, 1)
         return cls(log_scale, exponent)
 
-    def __call__(self, x: float) -> Samples:
-        with np.errstate(over="ignore"):
-            return np.exp(self.log_scale + self.exponent * math.log(x))
+    def __call__(self, x: float | Samples) -> Samples:
+        with np.errstate(over="ignore", divide="ignore"):
+            return np.exp(self.log_scale + self.exponent * np.log(x))
 
 
 class Frontier(NamedTuple):

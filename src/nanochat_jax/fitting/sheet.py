@@ -1,0 +1,149 @@
+"""Reads a CSV as spreadsheets and people write it."""
+
+import csv
+import io
+import math
+import operator
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from nanochat_jax.errors import UserError, suggestion
+from nanochat_jax.files import open_text
+
+DELIMITERS = ",;\t|"
+HEADER_WITHIN = 50  # rows, which leaves room for a title or comments
+MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "inf"}
+SUFFIXES = {"k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
+COMPARISONS = {
+    "<=": operator.le,
+    ">=": operator.ge,
+    "!=": operator.ne,
+    "==": operator.eq,
+    "=": operator.eq,
+    "<": operator.lt,
+    ">": operator.gt,
+}
+
+
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    columns: list[str]
+    rows: dict[int, list[str]]  # by line number
+
+    @classmethod
+    def read(cls, path: Path, known_column: str) -> Self:
+        """The header is the first row with `known_column`, and that also tells the delimiter."""
+        with open_text(path, newline="") as file:
+            text = file.read()
+        widest: list[str] = []
+        for delimiter in DELIMITERS:
+            rows = _split(path, text, delimiter)
+            for line, header in list(rows.items())[:HEADER_WITHIN]:
+                if _key(known_column) in map(_key, header):
+                    body = {n: row for n, row in rows.items() if n > line and row != header}
+                    return cls(path, header, body)._with_even_rows()
+                widest = max(widest, header, key=len)
+        if not widest:
+            raise UserError(f"{path} is empty. It needs a header, and a row for each run.")
+        hint = suggestion(known_column, widest)
+        raise UserError(f"{path} has no column {known_column!r}. Name it with --loss. {hint}")
+
+    def has(self, column: str) -> bool:
+        return _key(column) in map(_key, self.columns)
+
+    def texts(self, column: str) -> list[str]:
+        places = [i for i, name in enumerate(self.columns) if _key(name) == _key(column)]
+        if not places:
+            hint = suggestion(column, self.columns)
+            raise UserError(f"{self.path} has no column {column!r}. {hint}")
+        if len(places) > 1:
+            raise UserError(f"{self.path} has {len(places)} columns {column!r}. Rename the others.")
+        return [row[places[0]] for row in self.rows.values()]
+
+    def numbers(self, column: str) -> list[float]:
+        """NaN where a cell is empty, or says that it has no value."""
+        cells = dict(zip(self.rows, self.texts(column), strict=True))
+        mark = _decimal_mark(cells.values()) or _decimal_mark(
+            cell for row in self.rows.values() for cell in row
+        )
+        numbers = []
+        for line, cell in cells.items():
+            place = f"{self.path}, line {line}, column {column!r}"
+            if mark is None and _reading(cell, ".") and _reading(cell, ",") and "," in cell:
+                raise UserError(
+                    f"{place}: the comma in {cell!r} could mark decimals or thousands. "
+                    "Save the numbers with a decimal point and no separators."
+                )
+            number = math.nan if cell.lower() in MISSING else _reading(cell, mark or ".")
+            if number is None:
+                raise UserError(f"{place}: {cell!r} is not a number. Correct it, or remove the row.")
+            numbers.append(number)
+        return numbers
+
+    def where(self, condition: str) -> Self:
+        """The rows that meet a condition such as `loss<3.4` or `experiment=tuned`."""
+        match = re.fullmatch(f"(.+?)({'|'.join(COMPARISONS)})(.*)", condition)
+        if not match:
+            raise UserError(f"--where {condition!r} has no comparison. Write it as 'loss<3.4'.")
+        column, compare, wanted = match[1].strip(), COMPARISONS[match[2]], match[3].strip()
+        cells, number = self.texts(column), _reading(wanted, ".")
+        if compare in (operator.eq, operator.ne):
+            same = [c == wanted or (number is not None and _reading(c, ".") == number) for c in cells]
+            kept = [compare(is_same, True) for is_same in same]
+        elif number is None:
+            raise UserError(f"--where {condition!r} needs a number after {match[2]}.")
+        else:
+            kept = [compare(value, number) for value in self.numbers(column)]
+        if not any(kept):
+            seen = ", ".join(list(dict.fromkeys(cells))[:8])
+            raise UserError(f"No row of {self.path} meets {condition!r}. {column} holds: {seen}.")
+        rows = {n: row for (n, row), keep in zip(self.rows.items(), kept, strict=True) if keep}
+        return replace(self, rows=rows)
+
+    def _with_even_rows(self) -> Self:
+        width = len(self.columns)
+        for line, row in self.rows.items():
+            if any(row[width:]):
+                raise UserError(
+                    f"{self.path}, line {line} has {len(row)} cells, and the header has {width}. "
+                    "Put quotes around a cell that holds the delimiter."
+                )
+        return replace(self, rows={n: (row + [""] * width)[:width] for n, row in self.rows.items()})
+
+
+def _split(path: Path, text: str, delimiter: str) -> dict[int, list[str]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        rows = {reader.line_num: [cell.strip() for cell in row] for row in reader}
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: {error}. Close its quote.") from None
+    return {line: row for line, row in rows.items() if any(row)}
+
+
+def _key(column: str) -> str:
+    return re.sub(r"[\s_-]+", " ", column).strip("# ").casefold()
+
+
+def _decimal_mark(cells: Iterable[str]) -> str | None:
+    """The mark of the first cell that can be read in only one way."""
+    for cell in cells:
+        marks = [mark for mark in ".," if _reading(cell, mark) is not None]
+        if len(marks) == 1:
+            return marks[0]
+    return None
+
+
+def _reading(cell: str, mark: str) -> float | None:
+    """The number in 1.5e9, 1,500,000 or 1.5B, if `mark` is the decimal mark."""
+    thousands = rf"[{',' if mark == '.' else '.'}\s_'’]"
+    digits = rf"(?:[1-9]\d{{0,2}}(?:{thousands}\d{{3}})+|\d*)(?:[{mark}]\d*)?"
+    match = re.fullmatch(rf"([+-]?{digits}(?:[eE][+-]?\d+)?)\s*([{''.join(SUFFIXES)}]?)", cell)
+    try:
+        plain = re.sub(thousands, "", match[1]).replace(mark, ".") if match else ""
+        return float(plain) * SUFFIXES.get(match[2] if match else "", 1)
+    except ValueError:
+        return None
