@@ -1,4 +1,4 @@
-# `make demo` and `make test` each set up what they need in $(VENV).
+# `make demo`, `make sweep` and `make test` each set up what they need in $(VENV).
 #   make demo ARGS="--data my.txt"    passes flags on
 #   make demo EXTRAS=cuda             installs JAX's GPU build (or EXTRAS=tpu)
 PYTHON ?= python3
@@ -9,10 +9,13 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check \
 	--constraint constraints.txt
 
-.PHONY: demo test lint install
+.PHONY: demo sweep test lint install
 
 demo: install
 	$(BIN)/nanochat demo $(ARGS)
+
+sweep: install
+	$(BIN)/nanochat sweep --quick $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)

@@ -14,8 +14,8 @@ from test_prepare import texts
 from nanochat_jax.data import hub
 from nanochat_jax.data.prepare import prepare
 from nanochat_jax.data.sources import TINYSTORIES, TINYSTORIES_TRAIN, TINYSTORIES_VALID
+from nanochat_jax.data.starter import choose_text
 from nanochat_jax.errors import UserError
-from nanochat_jax.stages.demo import choose_text
 
 TRAIN = [f"Story {n} of the café.\nThe end." for n in range(300)]
 VALID = [f"Held-out story {n}." for n in range(100)]
@@ -127,7 +127,7 @@ def test_a_broken_download_goes_on_unless_the_file_changed(server, version, star
 
 
 def test_the_demo_takes_tinystories_when_it_can(server, tmp_path):
-    assert choose_text(tmp_path) == "tinystories:valid"
+    assert choose_text(tmp_path, "tinystories:valid") == "tinystories:valid"
 
 
 @pytest.mark.parametrize("fault", ["HTTP 403", "no answer"])
@@ -136,6 +136,6 @@ def test_the_demo_says_in_one_line_when_it_cannot(server, tmp_path, capsys, monk
         monkeypatch.setattr(hub, "ANSWER_SECONDS", 0.3)
         server.released.clear()
     server.refusal = 403
-    assert choose_text(tmp_path) == "synthetic"
+    assert choose_text(tmp_path, "tinystories:valid") == "synthetic"
     [line] = capsys.readouterr().err.splitlines()
     assert fault in line and "synthetic" in line and TINYSTORIES_VALID in line

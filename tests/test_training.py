@@ -14,7 +14,7 @@ from helpers import COMMAND, QUIET, TINY_FLAGS, assert_same_bits, tiny, write_js
 
 from nanochat_jax import checkpoints
 from nanochat_jax.config import FinetuneConfig, MonitorConfig, SftConfig, SystemConfig
-from nanochat_jax.data.packing import Rows
+from nanochat_jax.data.mixture import MixedRows
 from nanochat_jax.data.prepare import prepare
 from nanochat_jax.errors import Diverged, Interrupted, UserError
 from nanochat_jax.files import claim_folder
@@ -38,14 +38,14 @@ def curve(folder, kind="train", key="loss"):
 
 def at_batch(monkeypatch, step, action):
     """Calls `action` once, as the loop fetches the batch that follows `step` steps."""
-    batch, actions = Rows.batch, [action]
+    batch, actions = MixedRows.batch, [action]
 
     def watched(rows, wanted, count):
         if wanted == step and actions:
             actions.pop()()
         return batch(rows, wanted, count)
 
-    monkeypatch.setattr(Rows, "batch", watched)
+    monkeypatch.setattr(MixedRows, "batch", watched)
 
 
 def crash(*_):

@@ -92,6 +92,8 @@ class ModelConfig:
     """Soft bound on the attention scores. 0: off."""
     vocab_multiple: int = 64
     """Tables are padded to a multiple of this many rows."""
+    architecture: str | None = None
+    """A Python file with a `class Model(GPT)` of your own, which is run. None: nanochat's."""
 
     def __post_init__(self) -> None:
         require_at_least(1, "model.", self, "depth", "context", "mlp_ratio", "vocab_multiple")

@@ -37,6 +37,20 @@ def duration(seconds: float) -> str:
     return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
 
 
+def aligned(rows: list[list[str]]) -> str:
+    """A table under its first row. Columns of numbers are set to the right."""
+    columns = []
+    for is_numeric, *cells in zip(numeric_columns(rows), *rows, strict=True):
+        pad = str.rjust if is_numeric else str.ljust
+        columns.append([pad(cell, max(map(len, cells))) for cell in cells])
+    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+
+
+def numeric_columns(rows: list[list[str]]) -> list[bool]:
+    columns = zip(*rows, strict=True)
+    return [all(re.match(r"[-+–]?(\d|$)", cell) for cell in cells[1:]) for cells in columns]
+
+
 class Progress:
     """One line that rewrites itself on a terminal, and a line every ten seconds in a log."""
 

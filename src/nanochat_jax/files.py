@@ -75,10 +75,10 @@ def is_unicode(text: str) -> bool:
     return True
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     unfinished = path.with_name(path.name + UNFINISHED_SUFFIX)
-    with unfinished.open("w", encoding="utf-8") as file:
-        file.write(text)
+    with unfinished.open("wb") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
         file.flush()
         os.fsync(file.fileno())
     unfinished.replace(path)
@@ -105,7 +105,7 @@ def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
 
 
 @contextmanager
-def claim_folder(folder: Path, *markers: str) -> Iterator[None]:
+def claim_folder(folder: Path, *markers: str, wait: bool = False) -> Iterator[None]:
     """Locks an output folder, which must be new, empty or hold one of our `markers`."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Choose a folder for --out.")
@@ -114,7 +114,7 @@ def claim_folder(folder: Path, *markers: str) -> Iterator[None]:
     if names - {LOCK_NAME} and names.isdisjoint(markers):
         raise UserError(f"{folder} already holds other files. Choose a new folder for --out.")
     try:
-        lock = filelock.FileLock(folder / LOCK_NAME).acquire(blocking=False)
+        lock = filelock.FileLock(folder / LOCK_NAME).acquire(blocking=wait)
     except filelock.Timeout:
         raise UserError(f"Another process is writing to {folder}. Wait for it to end.") from None
     with lock:

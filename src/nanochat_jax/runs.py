@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ DESCRIPTION = "run.json"
 METRICS = "metrics.jsonl"
 RESULT = "result.json"
 CHECKPOINTS = "checkpoints"
+ARCHITECTURE = "architecture.py"
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ def start_run(folder: Path, fixed: dict[str, Any], recorded: dict[str, Any]) -> 
                 )
             if changed:
                 say(f"{folder} held a run with other settings that saved nothing. Starting anew.")
-                for name in (METRICS, TOKENIZER_NAME):
+                for name in (METRICS, TOKENIZER_NAME, ARCHITECTURE):
                     (folder / name).unlink(missing_ok=True)
                 is_new = True
         if is_new:
@@ -119,3 +121,13 @@ def _versions() -> dict[str, str]:
     libraries = ("jax", "flax", "optax", "orbax-checkpoint")
     versions = {name: importlib.metadata.version(name) for name in libraries}
     return {"nanochat-jax": __version__, "python": platform.python_version(), **versions}
+
+
+def steps_logged(folder: Path) -> int:
+    """How far a run has come, from the end of its metrics alone."""
+    try:
+        with (folder / METRICS).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
+            return json.loads(file.read().split(b"\n")[-2])["step"]
+    except (OSError, ValueError, IndexError):
+        return 0

@@ -4,7 +4,8 @@ import dataclasses
 import tomllib
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -48,10 +49,17 @@ def preset(name: str) -> PretrainConfig:
 
 
 def override_from_file(config: Config, path: Path) -> Config:
+    with reading_toml(path) as changes:
+        return override(config, changes)
+
+
+@contextmanager
+def reading_toml(path: Path) -> Iterator[dict[str, Any]]:
+    """The file's content. A mistake that is found while using it gets the file's name."""
     with open_text(path) as file:
         text = file.read()
     try:
-        return override(config, tomllib.loads(text))
+        yield tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from None
     except UserError as error:
@@ -107,6 +115,9 @@ def _convert(value: Any, kind: Any, name: str) -> Any:
             hint = suggestion(str(value), typing.get_args(kind))
             raise UserError(f"{name} can't be {value!r}. {hint}")
         return value
+    if typing.get_origin(kind) is tuple:
+        values = value if isinstance(value, list | tuple) else [value]
+        return tuple(_convert(item, typing.get_args(kind)[0], name) for item in values)
     if type(value) is kind:
         return value
     try:

@@ -2,17 +2,23 @@
 
 import csv
 import io
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from nanochat_jax.errors import UserError
-from nanochat_jax.files import read_versioned, write_atomically, write_versioned
-from nanochat_jax.runs import DESCRIPTION, RESULT, Run
+from nanochat_jax.files import claim_folder, read_versioned, write_atomically, write_versioned
+from nanochat_jax.runs import DESCRIPTION, Run
 
 FORMAT_VERSION = 1
 PLAN = "sweep.json"
 TABLE = "results.csv"
+STARTER_DATA = "starter-data"
+# Capped logits keep a run that blew up finite, so this also counts as diverged.
+WORSE_THAN_GUESSING = 1.05
 
 Status = Literal["waiting", "finished", "diverged", "out_of_memory", "failed"]
 # The ways to count N, and the column of each.
@@ -23,11 +29,10 @@ COUNTS = {"without_tables": "params", "all": "params_all", "layers": "params_lay
 class Point:
     index: int
     variant: str
-    size: str  # as it was asked for, or "" for the model in the settings
+    setting: str  # the size and horizon that it shares with other variants and seeds
     budget: float | None
-    horizon: int | None  # the tokens that were asked for
-    data: list[str]  # each as DIR or DIR=WEIGHT
-    config: dict[str, Any]  # a whole PretrainConfig
+    added: bool  # by the sweep itself, to bracket a minimum
+    config: dict[str, Any]  # model, train and seed
     params: dict[str, int]  # by each of COUNTS
     steps: int
     tokens: int
@@ -39,11 +44,20 @@ class Point:
         return f"{self.config['model']['depth']}x{self.config['model']['width']}"
 
     @property
-    def setting(self) -> str:
-        """What the point shares with its counterparts in other variants and seeds."""
-        length = f"{self.budget:.3g} FLOPs" if self.budget else f"{self.horizon or 0:,} tokens"
-        parts = [f"size {self.size}"] * bool(self.size) + [length] * bool(self.budget or self.horizon)
-        return ", ".join(parts)
+    def size(self) -> int:
+        return self.params["without_tables"]
+
+    @property
+    def seed(self) -> int:
+        return self.config["seed"]
+
+    @property
+    def key(self) -> tuple[str, str, int]:
+        return self.variant, self.setting, self.seed
+
+    @property
+    def label(self) -> str:
+        return ", ".join(filter(None, (self.variant, self.setting, f"seed {self.seed}")))
 
 
 @dataclass(frozen=True)
@@ -58,6 +72,13 @@ class Sweep:
             raise UserError(f"{folder} is not a sweep: it has no {PLAN}. Name a sweep's --out.")
         plan = read_versioned(folder / PLAN, FORMAT_VERSION)
         return cls(folder, plan["spec"], [Point(**point) for point in plan["points"]])
+
+    @staticmethod
+    @contextmanager
+    def locked(folder: Path) -> Iterator[None]:
+        """Held only while the plan or the table is written, so that processes can share a sweep."""
+        with claim_folder(folder, PLAN, STARTER_DATA, wait=True):
+            yield
 
     def save(self) -> None:
         plan = {"spec": self.spec, "points": [asdict(point) for point in self.points]}
@@ -86,29 +107,41 @@ class Sweep:
         write_versioned(self.failure_path(point), FORMAT_VERSION, failure)
 
     def status(self, point: Point) -> Status:
-        if (self.run_folder(point) / RESULT).exists():
-            return "finished"
+        if result := self.result(point):
+            guessing = math.log(point.config["model"]["vocab_size"])
+            return "finished" if result["val_loss"] < WORSE_THAN_GUESSING * guessing else "diverged"
         return failure["status"] if (failure := self.failure(point)) else "waiting"
+
+    def is_settled(self, point: Point) -> bool:
+        """Other failures may pass with more memory or a fix, so they are tried again."""
+        return self.status(point) in ("finished", "diverged")
 
     def rows(self) -> list[dict[str, Any]]:
         """A row for each point. A finished one has what its run recorded, not what was planned."""
         rows = []
         for point in self.points:
-            result = self.result(point) or {}
+            status = self.status(point)
+            result = (status == "finished" and self.result(point)) or {}
+            sets = result.get("val_sets", {})
             rows.append(
-                {"point": point.index, "status": self.status(point), "variant": point.variant}
-                | {"setting": point.setting, "shape": point.shape, "seed": point.config["seed"]}
+                {"point": point.index, "status": status, "variant": point.variant}
+                | {"setting": point.setting, "shape": point.shape, "seed": point.seed}
                 | {column: point.params[count] for count, column in COUNTS.items()}
                 | {"budget": point.budget}
                 | {k: result.get(k, getattr(point, k)) for k in ("tokens", "flops", "epochs")}
                 | {"loss": result.get("val_loss"), "bpb": result.get("val_bpb")}
                 | {"seconds": result.get("train_seconds"), "synthetic": result.get("synthetic")}
+                | {f"bpb_{name}": sets[name]["val_bpb"] for name in sets if len(sets) > 1}
             )
         return rows
 
     def write_table(self) -> None:
         rows, text = self.rows(), io.StringIO()
-        writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+        writer = csv.DictWriter(text, columns_of(rows), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
         write_atomically(self.folder / TABLE, text.getvalue())
+
+
+def columns_of(rows: list[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))

@@ -33,7 +33,9 @@ def main(arguments: list[str]) -> None:
     from nanochat_jax.inference.trained import load
     from nanochat_jax.runs import Run
 
-    chat = Chat(load(flags.run, flags.device, flags.dtype), flags.sampling, flags.system)
+    chat = Chat(
+        load(flags.run, flags.device, flags.dtype, flags.architecture), flags.sampling, flags.system
+    )
     if Run.open(flags.run).is_base:
         say("This is a base model: it has seen no conversations. `nanochat sft` teaches it.")
     if flags.prompt:

@@ -44,6 +44,8 @@ class RunFlags:
     """auto: an accelerator if JAX finds one."""
     dtype: Dtype = "auto"
     """Type of the computation. auto: bfloat16 on accelerators with it."""
+    architecture: Path | None = None
+    """The Python file of a run that has an architecture of its own. It is run."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +70,11 @@ def parse_layered(flags: type[T], command: str, arguments: list[str], config: An
     """Parses `flags` with a config beside them: `config`, then --config's file, then the flags."""
     if path := peek("--config", arguments):
         config = settings.override_from_file(config, Path(path))
+    return parse_over(flags, command, arguments, config)
+
+
+def parse_over(flags: type[T], command: str, arguments: list[str], config: Any) -> tuple[T, Any]:
+    """Parses `flags`, and flags that change `config`."""
     # Flags are parsed over a config without a horizon, so that any one they give replaces it.
     blank = {name: None for name in settings.HORIZONS if hasattr(config.train, name)}
     shown = dataclasses.replace(config, train=dataclasses.replace(config.train, **blank))

@@ -23,7 +23,7 @@ def main(arguments: list[str]) -> None:
     from nanochat_jax.inference.text import generate, stream, text_prompt
     from nanochat_jax.inference.trained import load
 
-    model = load(flags.run, flags.device, flags.dtype)
+    model = load(flags.run, flags.device, flags.dtype, flags.architecture)
     if flags.json:
         print_json(asdict(generate(model, flags.prompt, flags.sampling)))
         return

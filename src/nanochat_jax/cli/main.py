@@ -20,6 +20,10 @@ COMMANDS = {
     "score": "Measure how well a run predicts each document in a file.",
     "chat": "Talk to a run in the terminal.",
     "serve": "Serve a run over HTTP, with a chat page.",
+    "sweep": "Train a family of models, for a scaling law or an ablation.",
+    "fit": "Fit scaling laws to a sweep, or to any table of runs.",
+    "report": "Draw a sweep, a table or runs as one HTML page, with figures.",
+    "check": "Test an architecture of your own for leaks and dead weights.",
 }
 OUT_OF_MEMORY = (
     "There isn't enough memory. In training, lower --system.micro-batch-rows; "

@@ -10,8 +10,8 @@ from nanochat_jax.config import PretrainConfig
 class Flags:
     """Train a base model on prepared data. The same command again resumes."""
 
-    data: Path
-    """A folder that `nanochat prepare` wrote."""
+    data: list[str]
+    """A folder that `nanochat prepare` wrote, or a mixture of them, each as DIR=WEIGHT."""
     out: Path
     """The folder of the run."""
     preset: str | None = None

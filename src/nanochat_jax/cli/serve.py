@@ -18,4 +18,11 @@ def main(arguments: list[str]) -> None:
 
     from nanochat_jax.server.run import serve
 
-    serve(flags.run, flags.host, flags.port, flags.device, flags.dtype)
+    serve(
+        flags.run,
+        flags.host,
+        flags.port,
+        flags.device,
+        flags.dtype,
+        architecture=flags.architecture,
+    )

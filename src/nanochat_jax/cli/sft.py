@@ -17,6 +17,8 @@ class Flags:
     """The folder of the new run."""
     val: Path | None = None
     """Conversations for validation. None: 2% of the data."""
+    architecture: Path | None = None
+    """The Python file of a first run that has an architecture of its own. It is run."""
     config: Path | None = None
     """A TOML file of settings. Flags override it."""
     json: Switch = False
@@ -29,7 +31,7 @@ def main(arguments: list[str]) -> None:
     from nanochat_jax.stages.sft import sft
     from nanochat_jax.stages.supervised import summary
 
-    result = sft(flags.init, flags.data, flags.out, config, flags.val)
+    result = sft(flags.init, flags.data, flags.out, config, flags.val, flags.architecture)
     if flags.json:
         print_json(result)
     else:

@@ -96,11 +96,14 @@ class Rows:
         self._block = functools.lru_cache(maxsize=2)(self._pack_block)
 
     def batch(self, step: int, rows: int) -> Batch:
-        inputs = np.zeros((rows, self.context), np.int32)
-        targets = np.full((rows, self.context), NO_TARGET, np.int32)
+        return self.between(step * rows, (step + 1) * rows)
+
+    def between(self, first: int, end: int) -> Batch:
+        inputs = np.zeros((end - first, self.context), np.int32)
+        targets = np.full_like(inputs, NO_TARGET)
         tokens, supervised = self.documents.tokens, self.documents.supervised
-        for row in range(rows):
-            block, index = self._locate(step * rows + row)
+        for row in range(end - first):
+            block, index = self._locate(first + row)
             column = 0
             for start, length in self._block(block)[index]:
                 place, following = (

@@ -14,8 +14,8 @@ from nanochat_jax.fitting.samples import CONFIDENCE, Values
 from nanochat_jax.fitting.table import Row, Table, column
 
 
-def compare(table: Table, baseline: str) -> dict[str, Any]:
-    has_bpb = not np.isnan(column(table.rows, "bpb")).any()
+def compare(table: Table, baseline: str, loss: str) -> dict[str, Any]:
+    has_bpb = loss == "loss" and not np.isnan(column(table.rows, "bpb")).any()
     rows = [replace(row, loss=row.bpb) for row in table.rows] if has_bpb else table.rows
     base = [row for row in rows if row.variant == baseline]
     variants = []
@@ -27,7 +27,7 @@ def compare(table: Table, baseline: str) -> dict[str, Any]:
                 found["verdict"] = f"diverged in {table.diverged[name]} of its runs"
             variants.append({"variant": name, **found, "multiplier": _multiplier(base, own)})
     return {
-        "unit": "bits per byte" if has_bpb else "loss",
+        "unit": "bits per byte" if has_bpb else loss,
         "baseline": baseline,
         "baseline_mean": float(column(base, "loss").mean()),
         "variants": variants,

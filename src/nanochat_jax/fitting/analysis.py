@@ -47,10 +47,8 @@ def analyse(source: Path, options: FitOptions) -> Analysis:
     table = load_table(source, options)
     finished = [name for name in table.variants if any(row.variant == name for row in table.rows)]
     baseline = finished[0] if options.baseline is None else options.baseline
-    require(
-        baseline in finished,
-        f"{source} has no finished run of the variant {baseline!r}. {suggestion(baseline, finished)}",
-    )
+    hint = suggestion(baseline, finished)
+    require(baseline in finished, f"{source} has no finished run of {baseline!r}. {hint}")
     rows = [row for row in table.rows if row.variant == baseline]
     found = _fit(table, options, rows)
     found.held_out = _hold_out(found)
@@ -59,7 +57,7 @@ def analyse(source: Path, options: FitOptions) -> Analysis:
         recounted = [replace(row, params=row.counts[name]) for row in rows]
         found.conventions[name] = _fit(table, options, recounted).frontiers
     if len(table.variants) > 1:
-        found.ablation = compare(table, baseline)
+        found.ablation = compare(table, baseline, options.loss)
     found.warnings = table.warnings + _doubts(found)
     return found
 
@@ -101,7 +99,7 @@ def _hold_out(found: Analysis) -> list[tuple[Row, float]]:
     """Fits the law without the largest fifth of the runs, in whole budgets, and predicts them."""
     if not found.law:
         return []
-    groups, held = list(isoflop.by_budget(found.rows).values()), []
+    groups, held = list(isoflop.by_budget(found.rows).values()), list[Row]()
     while len(held) < max(1, int(HELD_OUT_SHARE * len(found.rows))):
         held += groups.pop()
     rest = [row for group in groups for row in group]

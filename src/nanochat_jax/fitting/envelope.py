@@ -30,7 +30,10 @@ def envelope(rows: list[Row], draws: int) -> Envelope | None:
     ends = [end for _, curve in curves for end in (curve.flops[0], curve.flops[-1])]
     grid = np.geomspace(min(ends), max(ends), GRID)
     losses = np.array(
-        [np.interp(np.log(grid), *np.log(curve), left=np.inf, right=np.inf) for _, curve in curves]
+        [
+            np.interp(np.log(grid), np.log(c.flops), np.log(c.losses), np.inf, np.inf)
+            for _, c in curves
+        ]
     )
     sizes = np.array([row.params for row, _ in curves])
     costs = np.array([row.flops / row.tokens for row, _ in curves])

@@ -8,7 +8,14 @@ from jaxtyping import Float
 from scipy.interpolate import Akima1DInterpolator
 
 from nanochat_jax.fitting.options import FitOptions
-from nanochat_jax.fitting.samples import Frontier, PowerLaw, Samples, Values, group_close, noise_like
+from nanochat_jax.fitting.samples import (
+    Frontier,
+    PowerLaw,
+    Samples,
+    Values,
+    group_close,
+    noise_like,
+)
 from nanochat_jax.fitting.table import Row, column
 
 SAME_BUDGET = 0.03
@@ -72,7 +79,9 @@ def frontier(bracketed: list[Profile], draws: int) -> Frontier:
         fitted = np.array([best(budget)[0] for budget in flops])
         shape, rng = (draws, len(flops)), np.random.default_rng(0)
         noise = noise_like(np.log(values / fitted), len(flops) - 2, shape, rng)
-        return PowerLaw.through(flops, np.vstack([values, fitted * np.exp(np.clip(noise, -99, 99))]))
+        return PowerLaw.through(
+            flops, np.vstack([values, fitted * np.exp(np.clip(noise, -99, 99))])
+        )
 
     return Frontier(
         line(np.array([profile.best_params[0] for profile in bracketed])),

@@ -29,7 +29,7 @@ class FitOptions:
     budgets: tuple[float, ...] = ()
     """The FLOPs of the IsoFLOP curves, for runs that are only within 15% of them."""
     baseline: str | None = None
-    """The variant that the others are compared with, and that laws are fitted to. None: the first."""
+    """The variant to compare the others with, and to fit laws to. None: the first."""
     tied: bool = False
     """Fit one exponent for both N and D."""
     minima: Literal["akima", "parabola"] = "akima"
@@ -43,7 +43,11 @@ class FitOptions:
 
     def __post_init__(self) -> None:
         optimal = () if self.optimal is None else (self.optimal,)
-        for flag, values in (("predict", self.predict), ("optimal", optimal), ("budgets", self.budgets)):
+        for flag, values in (
+            ("predict", self.predict),
+            ("optimal", optimal),
+            ("budgets", self.budgets),
+        ):
             require(all(0 < v < math.inf for v in values or ()), f"--{flag} takes numbers above 0.")
         require(self.drop_highest >= 0, "--drop-highest must be 0 or more.")
         require(

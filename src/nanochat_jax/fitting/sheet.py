@@ -80,7 +80,9 @@ class Sheet:
                 )
             number = math.nan if cell.lower() in MISSING else _reading(cell, mark or ".")
             if number is None:
-                raise UserError(f"{place}: {cell!r} is not a number. Correct it, or remove the row.")
+                raise UserError(
+                    f"{place}: {cell!r} is not a number. Correct it, or remove the row."
+                )
             numbers.append(number)
         return numbers
 
@@ -92,7 +94,9 @@ class Sheet:
         column, compare, wanted = match[1].strip(), COMPARISONS[match[2]], match[3].strip()
         cells, number = self.texts(column), _reading(wanted, ".")
         if compare in (operator.eq, operator.ne):
-            same = [c == wanted or (number is not None and _reading(c, ".") == number) for c in cells]
+            same = [
+                c == wanted or (number is not None and _reading(c, ".") == number) for c in cells
+            ]
             kept = [compare(is_same, True) for is_same in same]
         elif number is None:
             raise UserError(f"--where {condition!r} needs a number after {match[2]}.")
@@ -118,7 +122,7 @@ class Sheet:
 def _split(path: Path, text: str, delimiter: str) -> dict[int, list[str]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
-        rows = {reader.line_num: [cell.strip() for cell in row] for row in reader}
+        rows = {reader.line_num: [cell.strip() for cell in row] for row in reader}  # noqa: B035
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: {error}. Close its quote.") from None
     return {line: row for line, row in rows.items() if any(row)}

@@ -14,7 +14,7 @@ from nanochat_jax.fitting.options import FitOptions
 from nanochat_jax.fitting.samples import Values
 from nanochat_jax.fitting.sheet import Sheet
 from nanochat_jax.runs import Run
-from nanochat_jax.sweeps import COUNTS, Sweep
+from nanochat_jax.sweeps import COUNTS, Sweep, columns_of
 
 CURVE_POINTS = 25
 MEANINGS = {
@@ -90,16 +90,22 @@ def load_table(source: Path, options: FitOptions) -> Table:
     else:
         rows = list(by_line.values())
     if options.drop_highest:
-        require(options.drop_highest < len(rows), f"--drop-highest leaves none of {len(rows)} runs.")
+        require(
+            options.drop_highest < len(rows), f"--drop-highest leaves none of {len(rows)} runs."
+        )
         dropped = np.argsort(column(rows, "loss"))[-options.drop_highest :]
         rows = [row for i, row in enumerate(rows) if i not in dropped]
 
     variants = _labels(sheet, "variant")
     return Table(
         rows=rows,
-        meanings={c: MEANINGS[c] if is_ours and c in MEANINGS else f"the column {c}" for c in counts},
+        meanings={
+            c: MEANINGS[c] if is_ours and c in MEANINGS else f"the column {c}" for c in counts
+        },
         variants=list(dict.fromkeys(variants)),
-        diverged=Counter(v for v, s in zip(variants, statuses.values(), strict=True) if s == "diverged"),
+        diverged=Counter(
+            v for v, s in zip(variants, statuses.values(), strict=True) if s == "diverged"
+        ),
         synthetic="True" in _labels(sheet, "synthetic"),
         warnings=warnings,
     )
@@ -159,8 +165,9 @@ def _labels(sheet: Sheet, name: str) -> list[str]:
 
 def _as_sheet(sweep: Sweep) -> Sheet:
     rows = sweep.rows()
-    cells = {row["point"]: ["" if v is None else str(v) for v in row.values()] for row in rows}
-    return Sheet(sweep.folder, list(rows[0]), cells)
+    names = columns_of(rows)
+    cells = {r["point"]: ["" if r.get(n) is None else str(r[n]) for n in names] for r in rows}
+    return Sheet(sweep.folder, names, cells)
 
 
 def _training_curve(sweep: Sweep, index: int, row: Row) -> Curve | None:

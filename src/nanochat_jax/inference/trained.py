@@ -11,6 +11,7 @@ from nanochat_jax.config import Device, Dtype, ModelConfig
 from nanochat_jax.console import say
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.devices import compute_dtype, select_device
+from nanochat_jax.model.architectures import admit_for
 from nanochat_jax.model.params import Params, param_shapes
 from nanochat_jax.runs import Run
 
@@ -29,9 +30,12 @@ class TrainedModel:
         return next(iter(jax.tree.leaves(self.params)[0].devices()))
 
 
-def load(folder: Path, device: Device = "auto", dtype: Dtype = "auto") -> TrainedModel:
-    """The model at a run's newest checkpoint."""
+def load(
+    folder: Path, device: Device = "auto", dtype: Dtype = "auto", architecture: Path | None = None
+) -> TrainedModel:
+    """The model at a run's newest checkpoint. A run with its own architecture needs that named."""
     run = Run.open(folder)
+    admit_for(run, architecture)
     step, chosen = checkpoints.latest_step(folder), select_device(device)
     if step < (steps := run.description["recipe"]["steps"]):
         say(f"{folder} is unfinished: using step {step:,} of {steps:,}.")

@@ -3,7 +3,7 @@
 from collections import Counter
 from fnmatch import fnmatchcase
 
-from nanochat_jax.config import ModelConfig
+from nanochat_jax.config import ModelConfig, require
 from nanochat_jax.errors import UserError
 from nanochat_jax.model.params import param_shapes
 
@@ -11,8 +11,8 @@ GROUPS = {
     "matrices": ["blocks.*.kernel"],
     "head": ["head.kernel"],
     "embedding": ["embedding.table"],
-    "value_tables": ["value_tables.*.table"],
-    "resid_scales": ["resid_scales"],
+    "value_tables": ["*.table"],
+    "resid_scales": ["resid_scales", "*gain", "*bias"],
     "x0_scales": ["x0_scales"],
     "smear_backout": ["smear_gate.kernel", "smear_scale", "backout_scale"],
 }
@@ -23,7 +23,8 @@ def group_of(name: str) -> str:
         if any(fnmatchcase(name, pattern) for pattern in patterns):
             return group
     raise UserError(
-        f"The parameter {name} fits no optimizer group. Add its name to GROUPS in {__name__}."
+        f"The parameter {name} fits no optimizer group. Make it a Linear inside a block or a "
+        f"Table, end its name in gain or bias, or add it to GROUPS in {__name__}."
     )
 
 
@@ -31,6 +32,10 @@ def parameter_counts(config: ModelConfig) -> Counter[str]:
     """The number of weights in each group, padding included."""
     counts: Counter[str] = Counter()
     for name, shape in param_shapes(config).items():
+        require(
+            group_of(name) != "matrices" or shape.ndim == 2,
+            f"{name} has the shape {shape.shape}, and Muon takes matrices. Split it into Linears.",
+        )
         counts[group_of(name)] += shape.size
     return counts
 

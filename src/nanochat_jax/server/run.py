@@ -26,10 +26,11 @@ def serve(
     device: Device = "auto",
     dtype: Dtype = "auto",
     any_port: bool = False,
+    architecture: Path | None = None,
 ) -> None:
     """With `any_port`, a port that is taken gives way to a free one."""
     with _bind(host, port, any_port) as listener:
-        app = app_for(run, device, dtype)
+        app = app_for(run, device, dtype, architecture)
         address, port = listener.getsockname()[:2]
         if not ipaddress.ip_address(address).is_loopback:
             say(f"Warning: anyone who can reach {address} can use this model. There is no key.")
@@ -40,8 +41,10 @@ def serve(
             uvicorn.Server(config).run([listener])
 
 
-def app_for(folder: Path, device: Device = "auto", dtype: Dtype = "auto") -> FastAPI:
-    run, engine = Run.open(folder), Engine(load(folder, device, dtype), ROWS)
+def app_for(
+    folder: Path, device: Device = "auto", dtype: Dtype = "auto", architecture: Path | None = None
+) -> FastAPI:
+    run, engine = Run.open(folder), Engine(load(folder, device, dtype, architecture), ROWS)
     engine.warm_up()
     card = {
         "id": folder.resolve().name,

@@ -21,9 +21,9 @@ from nanochat_jax.config import (
 from nanochat_jax.console import duration, printable, say
 from nanochat_jax.data import store
 from nanochat_jax.data.conversations import Message, chat_prompt, render
-from nanochat_jax.data.hub import HubUnavailable
 from nanochat_jax.data.prepare import prepare, summary
 from nanochat_jax.data.sources import open_source
+from nanochat_jax.data.starter import choose_text
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.files import claim_folder, read_versioned, write_atomically, write_versioned
 from nanochat_jax.inference.engine import Engine
@@ -69,7 +69,8 @@ def _run(out: Path, data: str | None, scale: float, device: Device) -> dict[str,
     pretrain_steps, sft_steps = (max(1, round(scale * n)) for n in (PRETRAIN_STEPS, SFT_STEPS))
 
     say("== 1 of 4: preparing the text")
-    say(summary(prepare([data or choose_text(out / "data")], out / "data", vocab_size=VOCAB_SIZE)))
+    source = data or choose_text(out / "data", DEFAULT_TEXT)
+    say(summary(prepare([source], out / "data", vocab_size=VOCAB_SIZE)))
 
     say("\n== 2 of 4: pretraining")
     train = TrainConfig(steps=pretrain_steps, batch_tokens=BATCH_TOKENS)
@@ -101,24 +102,6 @@ def _run(out: Path, data: str | None, scale: float, device: Device) -> dict[str,
     report |= _try_out(model, task)
     say(f"The demo took {duration(time.monotonic() - started)}.\n")
     return report
-
-
-def choose_text(folder: Path) -> str:
-    """A demo that has begun keeps its text, even if the hub has come or gone since."""
-    if (folder / store.MANIFEST).exists():
-        sources = read_versioned(folder / store.MANIFEST, store.FORMAT_VERSION)["sources"]
-        require(
-            sources in ([DEFAULT_TEXT], ["synthetic"]),
-            f"{folder.parent} holds a demo on {sources[0]}. "
-            "Repeat its --data, or choose a new --out.",
-        )
-        return sources[0]
-    try:
-        open_source(DEFAULT_TEXT)
-    except HubUnavailable as error:
-        say(f"{error} Using built-in synthetic stories instead.")
-        return "synthetic"
-    return DEFAULT_TEXT
 
 
 def _conversations(task: StoryTask, tokenizer: Tokenizer, tokens: int) -> Iterator[list[Message]]:

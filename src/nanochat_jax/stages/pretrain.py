@@ -1,5 +1,6 @@
 """Pretraining: prepared text in, a base model out."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,20 +9,25 @@ import jax
 import optax
 
 from nanochat_jax.config import PretrainConfig
-from nanochat_jax.data.packing import Rows
-from nanochat_jax.data.store import PreparedData
+from nanochat_jax.data.mixture import MixedRows, Mixture
 from nanochat_jax.devices import select_device
+from nanochat_jax.model.architectures import admit
 from nanochat_jax.model.params import init_params
 from nanochat_jax.stages.supervised import EPOCHS_WORTH_A_WARNING, Job, run_job
 from nanochat_jax.training.recipe import pretraining_recipe
 from nanochat_jax.training.step import TrainState
 
 
-def pretrain(data: Path, out: Path, config: PretrainConfig) -> dict[str, Any]:
-    """Trains a new model into the run `out`, or resumes it, and returns its result."""
-    prepared = PreparedData.open(data)
-    manifest, tokenizer = prepared.manifest, prepared.tokenizer
-    model = config.model.resolve(tokenizer.vocab_size)
+def pretrain(
+    data: Path | Sequence[str | Path], out: Path, config: PretrainConfig
+) -> dict[str, Any]:
+    """Trains a new model into the run `out`, or resumes it, and returns its result.
+
+    `data` is a folder of prepared data, or a mixture: a list of them, each as "DIR=WEIGHT".
+    """
+    mixture = Mixture.open([data] if isinstance(data, str | Path) else data)
+    tokenizer = mixture.tokenizer
+    model = admit(config.model).resolve(tokenizer.vocab_size)
     select_device(config.device)
     recipe = pretraining_recipe(model, config.train)
 
@@ -31,27 +37,27 @@ def pretrain(data: Path, out: Path, config: PretrainConfig) -> dict[str, Any]:
             return TrainState(params, jax.jit(optimizer.init)(params))
 
     warnings = []
-    passes = recipe.steps * recipe.batch_tokens / manifest["train"]["tokens"]
+    passes = mixture.passes(recipe.steps * recipe.batch_tokens)
     if passes > EPOCHS_WORTH_A_WARNING:
         warnings.append(
-            f"The horizon is {passes:,.1f} times the {manifest['train']['tokens']:,} training "
-            "tokens, so the data repeats. Prepare more text, or lower --train.tokens."
+            f"The horizon takes {passes:,.1f} passes over a set of training tokens, so the data "
+            "repeats. Prepare more text, or lower --train.tokens."
         )
     job = Job(
         model=model,
         recipe=recipe,
         tokenizer=tokenizer,
-        rows=Rows(prepared.train, model.context, config.seed),
-        val=prepared.val,
+        rows=MixedRows(mixture, model.context, config.seed),
+        val={name: part.data.val for name, part in zip(mixture.names, mixture.parts, strict=True)},
         first_state=first_state,
         sample_prompt=[tokenizer.control.bos],
         identity={
             "stage": "pretrain",
             "train": asdict(config.train),
-            "data_fingerprint": manifest["fingerprint"],
+            "data_fingerprint": mixture.fingerprint,
         },
-        data={key: manifest[key] for key in ("sources", "train", "val")},
-        synthetic=manifest["synthetic"],
+        data=mixture.describe(),
+        synthetic=mixture.is_synthetic,
         warnings=warnings,
     )
     return run_job(job, out, config)

@@ -11,6 +11,7 @@ from nanochat_jax.config import SftConfig, require
 from nanochat_jax.data.chat_data import load_chat_data
 from nanochat_jax.data.packing import Documents, Rows
 from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.model.architectures import admit_for
 from nanochat_jax.runs import DESCRIPTION, Run
 from nanochat_jax.stages.supervised import EPOCHS_WORTH_A_WARNING, Job, run_job
 from nanochat_jax.training.loop import restore_state
@@ -18,11 +19,17 @@ from nanochat_jax.training.recipe import Recipe, finetuning_recipe
 
 
 def sft(
-    init: Path, data: Sequence[Path], out: Path, config: SftConfig, val: Path | None = None
+    init: Path,
+    data: Sequence[Path],
+    out: Path,
+    config: SftConfig,
+    val: Path | None = None,
+    architecture: Path | None = None,
 ) -> dict[str, Any]:
     """Fine-tunes the run `init` into the run `out`, or resumes that, and returns its result."""
     require(bool(data), "Name at least one file of conversations with --data.")
     base = Run.open(init)
+    admit_for(base, architecture)
     step, earlier = checkpoints.latest_step(init), Recipe(**base.description["recipe"])
     model, tokenizer = base.model, Tokenizer.load(init)
     conversations = load_chat_data(data, val, tokenizer, model.context)
@@ -43,7 +50,7 @@ def sft(
         recipe=recipe,
         tokenizer=tokenizer,
         rows=rows,
-        val=conversations.val,
+        val={"conversations": conversations.val},
         # The optimizer's moments carry over, as upstream's do.
         first_state=lambda optimizer, device: restore_state(base, step, optimizer, device),
         sample_prompt=_first_prompt(conversations.val),

@@ -13,17 +13,19 @@ import optax
 from nanochat_jax import checkpoints
 from nanochat_jax.config import JobConfig, ModelConfig, Sampling
 from nanochat_jax.console import Progress, duration, say
+from nanochat_jax.data.mixture import MixedRows
 from nanochat_jax.data.packing import Documents, Rows
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.devices import compute_dtype, select_device
 from nanochat_jax.evaluation.likelihood import Likelihood, validate
-from nanochat_jax.files import TOKENIZER_NAME
+from nanochat_jax.files import TOKENIZER_NAME, write_atomically
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.text import complete
 from nanochat_jax.inference.trained import TrainedModel
+from nanochat_jax.model import architectures
 from nanochat_jax.model.counts import flops_per_token, parameter_counts
 from nanochat_jax.model.params import param_shapes
-from nanochat_jax.runs import RESULT, Run, start_run
+from nanochat_jax.runs import ARCHITECTURE, RESULT, Run, start_run
 from nanochat_jax.training.loop import Stage, train
 from nanochat_jax.training.optimizer import build_optimizer
 from nanochat_jax.training.recipe import Recipe
@@ -40,8 +42,8 @@ class Job:
     model: ModelConfig
     recipe: Recipe
     tokenizer: Tokenizer
-    rows: Rows
-    val: Documents
+    rows: Rows | MixedRows
+    val: dict[str, Documents]  # by the name of each set
     first_state: Callable[[optax.GradientTransformationExtraArgs, jax.Device], TrainState]
     sample_prompt: list[int]
     identity: dict[str, Any]  # the stage, its settings and its inputs: a resume must match them
@@ -56,11 +58,12 @@ def run_job(job: Job, out: Path, config: JobConfig) -> dict[str, Any]:
     dtype = compute_dtype(device, config.system.dtype)
     rows, asked = job.recipe.batch_tokens // job.model.context, config.system.micro_batch_rows
     micro_batch_rows(job.model, rows, asked, device)  # refuse before the folder exists
-    if len(job.val.tokens) < FEW_VAL_TOKENS:
+    if sum(len(held_out.tokens) for held_out in job.val.values()) < FEW_VAL_TOKENS:
         few = f"Validation has under {FEW_VAL_TOKENS:,} tokens, so its loss is rough. See --val."
         job = replace(job, warnings=[*job.warnings, few])
     fixed = job.identity | {"model": asdict(job.model), "seed": config.seed}
     recorded = {"recipe": asdict(job.recipe), "data": job.data, "synthetic": job.synthetic}
+    recorded["flops_per_token"] = flops_per_token(job.model)
     with start_run(out, fixed, recorded) as run:
         if result := run.result():
             say(f"{out} has already finished.")
@@ -69,6 +72,8 @@ def run_job(job: Job, out: Path, config: JobConfig) -> dict[str, Any]:
             return result
         if not (out / TOKENIZER_NAME).exists():
             job.tokenizer.save(out)
+        if own := architectures.find(job.model):
+            write_atomically(out / ARCHITECTURE, own.source)
         # The stored recipe, so that a rule that has changed since can't bend a resumed run.
         job = replace(job, recipe=Recipe(**run.description["recipe"]))
         rows = job.recipe.batch_tokens // job.model.context
@@ -128,21 +133,27 @@ def _train(
 
 def _evaluate(
     run: Run, job: Job, model: TrainedModel, step: int, most_tokens: int | None, sample: bool
-) -> Likelihood:
-    val = validate(model, job.val, most_tokens)
-    record: dict[str, Any] = _val_figures(val)
+) -> dict[str, Any]:
+    by_set = {name: validate(model, held_out, most_tokens) for name, held_out in job.val.items()}
+    # Pooled without the mixture's weights, so that runs on different mixtures compare.
+    val = sum(by_set.values(), Likelihood())
+    figures = _val_figures(val)
+    figures["val_sets"] = {name: _val_figures(part) for name, part in by_set.items()}
+    record = dict(figures)
     bits = "" if val.bits_per_byte is None else f", {val.bits_per_byte:.4f} bits per byte"
     say(
         f"Step {step:,}, validation on {val.tokens:,} tokens: loss {val.loss:.4f}, "
         f"perplexity {val.perplexity:.2f}{bits}"
     )
+    if len(by_set) > 1:
+        say("  " + "; ".join(f"{name}: loss {part.loss:.4f}" for name, part in by_set.items()))
     if sample:
         sampling = Sampling(max_tokens=SAMPLE_TOKENS, seed=step)
         text = complete(Engine(model), [job.sample_prompt], sampling)[0].text
         record["sample"] = job.tokenizer.decode(job.sample_prompt[1:]) + text
         say(f"  {'Synthetic-text sample' if job.synthetic else 'Sample'}: {record['sample']!r}")
     run.log("val" if most_tokens else "final", step, **record)
-    return val
+    return figures
 
 
 def _val_figures(val: Likelihood) -> dict[str, Any]:
@@ -158,7 +169,7 @@ def _epochs(job: Job, step: int) -> float:
     return job.rows.epochs(step * job.recipe.batch_tokens // job.model.context)
 
 
-def _result(run: Run, job: Job, val: Likelihood) -> dict[str, Any]:
+def _result(run: Run, job: Job, val: dict[str, Any]) -> dict[str, Any]:
     records, recipe = run.metrics(), job.recipe
     steps = [record for record in records if record["kind"] == "train"]
     tokens = recipe.steps * recipe.batch_tokens
@@ -170,7 +181,7 @@ def _result(run: Run, job: Job, val: Likelihood) -> dict[str, Any]:
         "targets": sum(record["targets"] for record in steps),
         "epochs": _epochs(job, recipe.steps),
         "flops": tokens * flops_per_token(job.model),
-        **_val_figures(val),
+        **val,
         "compile_seconds": next((r["seconds"] for r in records if r["kind"] == "compile"), None),
         "step_seconds": statistics.median(record["seconds"] for record in steps) if steps else None,
         "train_seconds": sum(record["seconds"] for record in steps),

@@ -67,15 +67,19 @@ class Recipe:
         return max(0, step - (self.steps - self.decay_steps)) / max(1, self.decay_steps)
 
 
-def pretraining_recipe(model: ModelConfig, train: TrainConfig) -> Recipe:
+def horizon_and_batch(model: ModelConfig, train: TrainConfig) -> tuple[int, int]:
+    """Both in tokens."""
     # A horizon in steps has no size in tokens before there is a batch, so the dial's stands in.
     horizon = train.tokens or int(train.tokens_per_parameter * scaling_parameters(model))
     if train.flops:
         horizon = int(train.flops / flops_per_token(model))
     batch = train.batch_tokens or _derive_batch(model, train, max(1, horizon))
     _require_whole_rows(batch, model)
-    if train.steps:
-        horizon = train.steps * batch
+    return train.steps * batch if train.steps else horizon, batch
+
+
+def pretraining_recipe(model: ModelConfig, train: TrainConfig) -> Recipe:
+    horizon, batch = horizon_and_batch(model, train)
     steps = horizon // batch
     require(
         steps > 0,

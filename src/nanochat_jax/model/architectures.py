@@ -1,0 +1,106 @@
+"""Architectures of a researcher's own, each one Python file with a `class Model(GPT)`.
+
+A stored run holds only the hash of that file. The hash leads to code only once the user has named
+a file with that content in this process, so opening a run can't run anything.
+"""
+
+import hashlib
+import sys
+import traceback
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from nanochat_jax.config import ModelConfig, require
+from nanochat_jax.errors import UserError
+from nanochat_jax.model.gpt import GPT
+from nanochat_jax.runs import ARCHITECTURE, Run
+
+HASH_PREFIX = "sha256:"
+
+
+class Architecture(NamedTuple):
+    path: Path
+    source: bytes
+    model: type[GPT]
+
+
+_named: dict[str, Architecture] = {}  # by hash
+
+
+def admit(config: ModelConfig) -> ModelConfig:
+    """Runs the file that a user's settings name, and puts its hash in place of its path."""
+    if config.architecture is None or config.architecture.startswith(HASH_PREFIX):
+        return config
+    return replace(config, architecture=_load(Path(config.architecture)))
+
+
+def admit_for(run: Run, file: Path | None) -> None:
+    """Runs `file`, if it is the one that `run` was trained with."""
+    wanted = run.model.architecture
+    if file:
+        require(wanted is not None, f"{run.folder} is a plain GPT. Leave out --architecture.")
+        require(
+            _hash(_read(file)) == wanted,
+            f"{file} is not the file that {run.folder} was trained with. "
+            f"The run keeps a copy of that: {run.folder / ARCHITECTURE}.",
+        )
+        _load(file)
+    require(
+        wanted is None or file is not None,
+        f"{run.folder} has an architecture of its own, which is Python code. Read it, and if you "
+        f"trust it, pass --architecture {run.folder / ARCHITECTURE}.",
+    )
+
+
+def find(config: ModelConfig) -> Architecture | None:
+    if config.architecture is None:
+        return None
+    require(
+        config.architecture in _named,
+        f"No file that was named holds the architecture {config.architecture}. Give its path.",
+    )
+    return _named[config.architecture]
+
+
+@contextmanager
+def blamed_on(path: Path) -> Iterator[None]:
+    """Turns a failure in the researcher's code into a message with its line."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        place = f"{path}, line {lines[-1]}" if lines else str(path)
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{place}: {type(error).__name__}: {reason}") from error
+
+
+def _load(path: Path) -> str:
+    source = _read(path)
+    key = _hash(source)
+    if key not in _named:
+        # The very bytes that were hashed are run, and not a second reading or a cached .pyc.
+        module = types.ModuleType(f"architecture_{key.removeprefix(HASH_PREFIX)}")
+        module.__file__, sys.modules[module.__name__] = str(path), module
+        with blamed_on(path):
+            exec(compile(source, path, "exec"), vars(module))
+        model = vars(module).get("Model")
+        if not (isinstance(model, type) and issubclass(model, GPT)):
+            raise UserError(f"{path} must define `class Model(GPT)`. See examples/swiglu.py.")
+        _named[key] = Architecture(path, source, model)
+    return key
+
+
+def _read(path: Path) -> bytes:
+    require(path.is_file(), f"{path} is not a file. An architecture is one Python file.")
+    return path.read_bytes()
+
+
+def _hash(source: bytes) -> str:
+    return HASH_PREFIX + hashlib.sha256(source).hexdigest()

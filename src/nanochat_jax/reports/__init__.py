@@ -1,0 +1,1 @@
+"""Pages and figures, drawn from stored files. Nothing here imports JAX."""

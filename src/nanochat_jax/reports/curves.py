@@ -1,0 +1,105 @@
+"""The figures and tables of one or more runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from nanochat_jax.console import duration
+from nanochat_jax.fitting.samples import Values
+from nanochat_jax.reports import style
+from nanochat_jax.runs import Run
+
+CURVE_POINTS = 120
+DASHES = ["-", "--", ":", "-."]
+AXIS_NAMES = {"steps": "steps", "flops": "training FLOPs", "seconds": "seconds of training"}
+SCORES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "parameters": ("parameters", "{:,}".format),
+    "tokens": ("tokens", "{:,}".format),
+    "flops": ("FLOPs", "{:.3g}".format),
+    "epochs": ("epochs", "{:.2f}".format),
+    "train_seconds": ("time", duration),
+    "val_loss": ("validation loss", "{:.4f}".format),
+    "val_bpb": ("bits per byte", "{:.4f}".format),
+}
+
+
+def loss_figure(runs: dict[str, Run]) -> Figure | None:
+    """Lines are the training loss, averaged over stretches of steps, and dots are validations."""
+    figure, all_axes = style.panels(3, height=3.6)
+    lines: dict[str, Line2D] = {}
+    for place, (name, run) in enumerate(runs.items()):
+        records = run.metrics()
+        if not (steps := [record for record in records if record["kind"] == "train"]):
+            continue
+        dash, colour = divmod(place, len(style.COLOURS))
+        look: Any = {"color": style.COLOURS[colour], "linestyle": DASHES[dash % len(DASHES)]}
+        losses = np.array([record["loss"] for record in steps])
+        stretches = _stretches(len(steps))
+        means = [losses[stretch].mean() for stretch in stretches]
+        checks = [r for r in records if r["kind"] in ("val", "final") and r["step"] <= len(steps)]
+        for axes, x in zip(all_axes, _places(run, steps), strict=True):
+            if x is not None:
+                (lines[name],) = axes.plot([x[s].mean() for s in stretches], means, **look)
+                dots = [x[r["step"] - 1] for r in checks], [r["val_loss"] for r in checks]
+                axes.plot(*dots, "o", color=look["color"], markeredgecolor="white", markersize=6)
+    if not lines:
+        return None
+    for axes, (key, name) in zip(all_axes, AXIS_NAMES.items(), strict=True):
+        if not axes.lines:
+            figure.delaxes(axes)
+            continue
+        style.log_axis(axes, "x", name, is_flops=key == "flops")
+        style.log_axis(axes, "y", "loss, in nats per token")
+    labels = [style.label(name) for name in lines]
+    figure.legend(lines.values(), labels, loc="outside upper center", ncols=3)
+    figure.set_figheight(3.6 + 0.2 * (len(lines) // 3))
+    return figure
+
+
+def _stretches(steps: int) -> list[slice]:
+    """Even on a logarithmic axis."""
+    ends = np.unique(np.geomspace(1, steps, CURVE_POINTS).round().astype(int)).tolist()
+    return [slice(*pair) for pair in zip([0, *ends], ends, strict=False)]
+
+
+def _places(run: Run, steps: list[dict[str, Any]]) -> list[Values | None]:
+    """Where each step lies on each of the axes."""
+    result, cost = run.result(), run.description.get("flops_per_token")
+    cost = cost or (result["flops"] / result["tokens"] if result else None)
+    tokens = np.array([record["tokens"] for record in steps], float)
+    seconds = np.cumsum([record["seconds"] for record in steps])
+    return [np.arange(1.0, len(steps) + 1), tokens * cost if cost else None, seconds]
+
+
+def score_table(runs: dict[str, Run]) -> list[list[str]]:
+    table = [["run", "stage", "shape", "steps", *(title for title, _ in SCORES.values())]]
+    for name, run in runs.items():
+        result, planned = run.result() or {}, run.description["recipe"]["steps"]
+        done = max((record["step"] for record in run.metrics()), default=0)
+        steps = f"{planned:,}" if result else f"{done:,} of {planned:,}"
+        scores = [
+            "–" if result.get(k) is None else show(result[k]) for k, (_, show) in SCORES.items()
+        ]
+        shape = f"{run.model.depth}x{run.model.width}"
+        table.append([name, run.description["stage"], shape, steps, *scores])
+    return table
+
+
+def difference_table(runs: dict[str, Run]) -> list[list[str]]:
+    """The settings that aren't the same in all the runs."""
+    settings = [
+        {key: run.description[key] for key in ("seed", "data_fingerprint")}
+        | {f"model.{key}": value for key, value in vars(run.model).items()}
+        | {f"recipe.{k}": v for k, v in run.description["recipe"].items() if k != "rates"}
+        for run in runs.values()
+    ]
+    rows = [[key, *(_shown(own.get(key)) for own in settings)] for key in settings[0]]
+    rows = [row for row in rows if len(set(row[1:])) > 1]
+    return [["setting", *runs], *rows] if rows else []
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,87 @@
+"""The look that all figures share, and how they are saved."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from nanochat_jax.console import printable
+from nanochat_jax.fitting.summary import short
+
+PANEL_INCHES = (4.4, 3.4)
+LONGEST_LABEL = 60
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333"]
+STYLE: Any = {
+    "font.size": 9,
+    "legend.fontsize": 8,
+    "legend.frameon": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#eeeeee",
+    "lines.linewidth": 1.4,
+    "lines.markersize": 4,
+    "savefig.dpi": 200,
+    "pdf.fonttype": 42,  # journals refuse the default, Type 3
+    "svg.hashsalt": "",  # the same figure gives the same file
+    "text.parse_math": False,  # a $ in a variant's name is a $
+}
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    with mpl.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("once", "Glyph")
+        yield
+
+
+def panels(count: int, height: float = PANEL_INCHES[1]) -> tuple[Figure, list[Axes]]:
+    figure = Figure((max(5.6, PANEL_INCHES[0] * count), height), layout="constrained")
+    return figure, list(figure.subplots(1, count, squeeze=False)[0])
+
+
+def shades(count: int) -> list[Any]:
+    """For things in order, such as budgets."""
+    return list(mpl.colormaps["viridis"](np.linspace(0.88, 0, count)))
+
+
+def label(text: str) -> str:
+    text = " ".join(printable(text).split())
+    half = LONGEST_LABEL // 2
+    return text if len(text) <= LONGEST_LABEL else f"{text[:half]}…{text[-half:]}"
+
+
+def log_axis(axes: Axes, which: str, name: str, is_flops: bool = False) -> None:
+    """Call it after drawing, since the ticks depend on the range."""
+    axes.set(**{f"{which}scale": "log", f"{which}label": name})
+    axis: Axis = getattr(axes, f"{which}axis")
+    low, high = axis.get_view_interval()
+    if high / low < 4:
+        axis.set_major_locator(MaxNLocator(5))
+    else:
+        steps = (1, 2, 5) if high / low < 60 else (1, 3) if high / low < 1000 else (1,)
+        axis.set_major_locator(LogLocator(subs=steps, numticks=8))
+    axis.set_major_formatter(FuncFormatter(lambda x, _: flops(x) if is_flops else short(x)))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def flops(count: float) -> str:
+    return f"{count:.3g}".replace("e+0", "e").replace("e+", "e")
+
+
+def render(figure: Figure, kind: str) -> bytes:
+    file = io.BytesIO()
+    undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+    figure.savefig(file, format=kind, metadata=undated.get(kind))
+    return file.getvalue()

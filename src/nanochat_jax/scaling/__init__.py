@@ -1,0 +1,1 @@
+"""Plans sweeps and runs their points."""

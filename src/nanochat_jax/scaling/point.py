@@ -1,0 +1,67 @@
+"""A sweep's child process, which trains one point or times a few steps.
+
+It reads one line of JSON, and then stops, saving first, when its input closes. So however the
+sweep ends, no training goes on behind it.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from nanochat_jax import settings
+from nanochat_jax.config import ModelConfig, PretrainConfig
+from nanochat_jax.errors import Diverged, Interrupted, UserError, is_out_of_memory
+from nanochat_jax.files import LOCK_NAME
+
+SAVING_SECONDS = 120
+
+
+def main() -> None:
+    task = json.loads(sys.stdin.readline())
+    if task["cores"]:
+        os.sched_setaffinity(0, task["cores"])  # before JAX sizes its thread pool
+    threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
+    try:
+        outcome = {"status": "finished", "value": _work(task)}
+    except Interrupted:
+        outcome = {"status": "waiting"}
+    except Diverged as error:
+        outcome = {"status": "diverged", "message": str(error).partition(". That")[0] + "."}
+    except UserError as error:
+        outcome = {"status": "failed", "message": str(error)}
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        outcome = {"status": "out_of_memory", "message": "Lower --system.micro-batch-rows."}
+    print("\n" + json.dumps(outcome), flush=True)
+
+
+def _work(task: dict[str, Any]) -> Any:
+    from nanochat_jax.model.architectures import admit
+    from nanochat_jax.scaling.timing import time_steps
+    from nanochat_jax.stages.pretrain import pretrain
+
+    admit(ModelConfig(architecture=task["architecture"]))
+    config = settings.override(PretrainConfig(), task["config"])
+    if "out" not in task:
+        return time_steps(config)
+    out = Path(task["out"])
+    if out.exists():  # the child of a sweep that was killed may still be saving
+        with filelock.FileLock(out / LOCK_NAME, timeout=SAVING_SECONDS):
+            pass
+    pretrain(task["data"], out, config)
+
+
+def _stop_with_the_sweep() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    main()
