@@ -1,3 +1,4 @@
+import csv
 import json
 import sys
 
@@ -8,6 +9,7 @@ from nanochat_jax.config import ModelConfig, MonitorConfig, PretrainConfig, Trai
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.params import bind, param_shapes
+from nanochat_jax.runs import Run
 
 COMMAND = [sys.executable, "-m", "nanochat_jax"]
 TINY = ModelConfig(depth=2, width=32, heads=2, kv_heads=1, context=64)
@@ -17,6 +19,7 @@ TINY_FLAGS = [
 ]
 QUIET = MonitorConfig(val_every=0, samples=False)
 REPLIES = {"hi": "Hello 🙂!", "tag": "<b>bold</b>", "bye": "So long."}
+BUDGETS = [1e17, 1e18, 1e19, 1e20, 1e21]
 
 
 def tiny(monitor=QUIET, seed=0, **train):
@@ -68,3 +71,34 @@ def assert_same_bits(first, second):
     assert jax.tree.structure(first) == jax.tree.structure(second)
     for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
         assert np.asarray(a).tobytes() == np.asarray(b).tobytes()
+
+
+def write_csv(path, rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def law(params, tokens):
+    return 1.7 + 400 / params**0.3 + 1500 / tokens**0.4
+
+
+def isoflop_rows():
+    """Seven sizes at each budget, which are neither centred on the best nor alike in that."""
+    rows = []
+    for place, budget in enumerate(BUDGETS):
+        near_best = 0.1 * (budget / 6) ** (4 / 7) * 1.1 ** (place % 3)
+        for n in near_best * 1.8 ** np.arange(-3, 4):
+            d = budget / 6 / n
+            rows.append({"budget": budget, "params": n, "tokens": d, "loss": law(n, d)})
+    return rows
+
+
+def plant_result(sweep, point, loss):
+    """Makes a point look finished, without training it."""
+    folder = sweep.run_folder(point)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "run.json").write_text('{"format_version": 1}')
+    Run.open(folder).finish({"val_loss": loss, "val_bpb": loss / np.log(2)})

@@ -17,6 +17,16 @@ def test_a_million_tokens_break_upstreams_rule_and_not_the_small_one():
     assert small.weight_decay < 1 and small.lr_scale > 2 * upstream.lr_scale
 
 
+@pytest.mark.parametrize(
+    ("tokens", "batch", "lr_scale"),
+    [(5e4, 128, 0.354), (4e5, 256, 0.5), (6e5, 384, 0.612), (8e5, 512, 0.7), (9e6, 6144, 0.7)],
+)
+def test_the_small_rule_keeps_about_1500_steps(tokens, batch, lr_scale):
+    model = ModelConfig(depth=2, context=64).resolve(256)
+    recipe = pretraining_recipe(model, TrainConfig(tokens=int(tokens)))
+    assert (recipe.batch_tokens, recipe.lr_scale) == (batch, pytest.approx(lr_scale, abs=1e-3))
+
+
 def test_a_horizon_in_flops_is_the_same_as_in_tokens():
     by_flops = pretraining_recipe(D12, TrainConfig(flops=1e9 * flops_per_token(D12)))
     assert by_flops == pretraining_recipe(D12, TrainConfig(tokens=10**9))

@@ -108,7 +108,7 @@ def _setting_names(config: Any, prefix: str) -> list[str]:
 
 
 def _convert(value: Any, kind: Any, name: str) -> Any:
-    if typing.get_origin(kind) is types.UnionType:
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
         return None if value is None else _convert(value, typing.get_args(kind)[0], name)
     if typing.get_origin(kind) is Literal:
         if value not in typing.get_args(kind):

@@ -38,7 +38,7 @@ class Flags:
 
 
 def main(arguments: list[str]) -> None:
-    flags, spec = _parse(arguments)
+    flags, spec = parse_spec(arguments)
     out = flags.out or (quick.OUT if flags.quick else None)
     if out is None:
         raise UserError("Name the sweep's folder with --out, or try --quick.")
@@ -58,7 +58,7 @@ def main(arguments: list[str]) -> None:
         sys.exit(1)
 
 
-def _parse(arguments: list[str]) -> tuple[Flags, SweepSpec]:
+def parse_spec(arguments: list[str]) -> tuple[Flags, SweepSpec]:
     if arguments and not arguments[0].startswith("-"):
         arguments = ["--config", *arguments]
     spec = quick.quick_spec() if "--quick" in arguments else SweepSpec()

@@ -66,13 +66,16 @@ def _fit(table: Table, options: FitOptions, rows: list[Row]) -> Analysis:
     found, draws = Analysis(table, options, rows), options.bootstrap
     found.variables = tuple(name for name in ("params", "tokens") if _levels(rows, name) > 1)
     found.law = _law(rows, found.variables, options.tied, draws)
-    if len(found.variables) < 2:
-        return found
-
     found.envelope = envelope(rows, draws)
     if found.envelope:
         found.frontiers["envelope"] = found.envelope.frontier
-    found.profiles = isoflop.profiles(rows, options)
+    if len(found.variables) < 2:
+        return found
+
+    # In a full grid of N and D, runs share a budget only by chance.
+    is_grid = _levels(rows, "params") * _levels(rows, "tokens") <= _distinct(rows, found.variables)
+    if options.budgets or not is_grid:
+        found.profiles = isoflop.profiles(rows, options)
     minima = found.bracketed
     if len(minima) >= 2:
         found.frontiers["isoflop"] = isoflop.frontier(minima, draws)

@@ -45,20 +45,22 @@ def _skeleton(config: ModelConfig, dtype: DTypeLike) -> tuple[Any, list[str], li
 
 
 def _build(config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> GPT:
-    if own := architectures.find(config):
-        with architectures.blamed_on(own.path):
-            return own.model(config, dtype, rngs)
-    return GPT(config, dtype, rngs)
+    if not (own := architectures.find(config)):
+        return GPT(config, dtype, rngs)
+    with architectures.blamed_on(own.path):
+        model = own.model(config, dtype, rngs)
+    for path, held in nnx.iter_graph(model):
+        require(
+            isinstance(held, nnx.Param) or not isinstance(held, nnx.Variable | jax.Array),
+            f"{own.path}: the model holds {'.'.join(map(str, path))}, which is no nnx.Param. "
+            "It can keep only weights, so make it one, or compute it in __call__.",
+        )
+    return model
 
 
 def _by_name(model: GPT) -> dict[str, Any]:
-    weights = {}
-    for path, held in jax.tree.leaves_with_path(model, lambda x: isinstance(x, nnx.Variable)):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        require(
-            isinstance(held, nnx.Param),
-            f"The model holds {name}, which is no nnx.Param, and every array in it is trained. "
-            "Make it one, or compute it in __call__.",
-        )
-        weights[name] = jax.tree.leaves(held)[0]
-    return weights
+    # The last part of each path is the `.value` inside an nnx.Param.
+    return {
+        jax.tree_util.keystr(path[:-1], simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(model)
+    }

@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +37,10 @@ def main() -> None:
     except UserError as error:
         outcome = {"status": "failed", "message": str(error)}
     except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        outcome = {"status": "out_of_memory", "message": "Lower --system.micro-batch-rows."}
+        traceback.print_exc()
+        outcome = {"status": "failed", "message": f"{type(error).__name__}: {error}"[:300]}
+        if is_out_of_memory(error):
+            outcome = {"status": "out_of_memory", "message": "Lower --system.micro-batch-rows."}
     print("\n" + json.dumps(outcome), flush=True)
 
 

@@ -38,7 +38,7 @@ def sweep(
             point in asked, f"There is no point {point}: they go from {asked[0]} to {asked[-1]}."
         )
     if not dry_run:
-        plan = _extend(out, planner, planner.points)
+        plan = extend(out, planner, planner.points)
 
     def pending() -> list[Point]:
         wanted = (p for p in plan.points if planner.wants(p) and point in (None, p.index))
@@ -61,7 +61,7 @@ def sweep(
         if point is not None:
             break
         known = len(planner.notes)
-        plan = _extend(out, planner, planner.brackets(Sweep.open(out)))
+        plan = extend(out, planner, planner.brackets(Sweep.open(out)))
         estimates = _estimates(planner, [p for p in pending() if p.index not in tried], clock)
         if not estimates:
             _say_notes(planner.notes[known:])
@@ -100,7 +100,7 @@ def _merged(out: Path, planner: Planner, points: list[Point]) -> Sweep:
     return Sweep(out, stored.spec | {"variants": variants | fixed["variants"]}, merged)
 
 
-def _extend(out: Path, planner: Planner, points: list[Point]) -> Sweep:
+def extend(out: Path, planner: Planner, points: list[Point]) -> Sweep:
     with Sweep.locked(out):
         plan = _merged(out, planner, points)
         plan.save()

@@ -85,4 +85,4 @@ class Child:
         for line in reversed(lines):
             if line.startswith('{"status"'):
                 return json.loads(line)
-        return {"status": "failed", "message": lines[-1] if lines else f"Exit status {code}."}
+        return {"status": "failed", "message": f"It ended with exit status {code}."}

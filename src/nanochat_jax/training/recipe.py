@@ -16,9 +16,10 @@ BATCH_EXPONENT = 0.383
 
 # The small rule, for horizons at which the dial leaves too few steps and too much decay.
 SMALL_BELOW_TOKENS = 100_000_000
-SMALL_LEAST_STEPS = 500
-SMALL_LEAST_BATCH = 1024
+SMALL_STEPS = 1500
+SMALL_LEAST_BATCH = 128
 SMALL_LR_SCALE = 0.7
+SMALL_LR_BATCH = 1024  # below about half of this, rates fall as √batch to stay stable
 SMALL_DECAY = 0.05
 
 PLAIN_ADAM_DECAY = 0.1
@@ -90,7 +91,8 @@ def pretraining_recipe(model: ModelConfig, train: TrainConfig) -> Recipe:
     rule = _rule_for(train, horizon)
     lr_scale = math.sqrt(batch / REFERENCE_BATCH)
     if rule == "small":
-        lr_scale, decay = max(lr_scale, SMALL_LR_SCALE), SMALL_DECAY
+        lr_scale = max(lr_scale, min(SMALL_LR_SCALE, math.sqrt(batch / SMALL_LR_BATCH)))
+        decay = SMALL_DECAY
     else:
         decay = REFERENCE_DECAY * lr_scale * _reference_horizon(model, train) / horizon
     if train.optimizer == "adamw":
@@ -158,11 +160,13 @@ def _rule_for(train: TrainConfig, horizon: int) -> str:
 
 def _derive_batch(model: ModelConfig, train: TrainConfig, horizon: int) -> int:
     ideal = REFERENCE_BATCH * (horizon / _reference_horizon(model, train)) ** BATCH_EXPONENT
-    batch = 2 ** round(math.log2(ideal))
+    rows = max(1, round(2 ** round(math.log2(ideal)) / model.context))
     if _rule_for(train, horizon) == "small":
-        enough_steps = 2 ** math.floor(math.log2(horizon / SMALL_LEAST_STEPS))
-        batch = min(batch, max(enough_steps, SMALL_LEAST_BATCH))
-    return max(1, round(batch / model.context)) * model.context
+        # Whole octaves would put steps into a sweep's curves, and any count wouldn't divide well.
+        wanted = max(horizon / SMALL_STEPS, SMALL_LEAST_BATCH) / model.context
+        counts = (first * 2**power for first in (1, 3) for power in range(rows.bit_length() + 1))
+        rows = min(rows, min(counts, key=lambda count: abs(math.log(count / wanted))))
+    return rows * model.context
 
 
 def _reference_horizon(model: ModelConfig, train: TrainConfig) -> float:

@@ -1,0 +1,68 @@
+"""How often do the fit's 95% intervals hold the truth, on planted laws with noise?
+
+python benchmarks/coverage.py [--laws 200]
+"""
+
+import argparse
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from nanochat_jax.console import Progress, aligned
+from nanochat_jax.fitting.fit import fit
+from nanochat_jax.fitting.options import FitOptions
+
+ACCEPTED = (0.90, 0.99)
+# The sizes and the horizons of each design's grid.
+DESIGNS = {"64 runs": (8, 8), "25 runs": (5, 5), "16 runs": (4, 4), "8 sizes": (8, 1)}
+
+
+def covered(seed: int, sizes: int, horizons: int, path: Path, draws: int) -> dict[str, bool]:
+    """Plants a law, adds 0.2% to 1% of noise, and fits it from a CSV as a user would."""
+    rng = np.random.default_rng(seed)
+    floor, (alpha, beta) = rng.uniform(1, 2.5), rng.uniform(0.25, 0.55, 2)
+    a, b = rng.uniform(1, 3) * 1e6**alpha, rng.uniform(1, 3) * 1e7**beta
+
+    def law(params: float | np.ndarray, tokens: float | np.ndarray) -> float | np.ndarray:
+        return floor + a / params**alpha + b / tokens**beta
+
+    grid = np.meshgrid(np.geomspace(1e6, 1e9, sizes), np.geomspace(1e7, 1e10, horizons))
+    params, tokens = (axis.ravel() for axis in grid)
+    losses = law(params, tokens) * np.exp(rng.normal(0, rng.uniform(0.002, 0.01), len(params)))
+    table = np.column_stack([params, tokens, losses])
+    np.savetxt(path, table, delimiter=",", header="params,tokens,loss", comments="")
+
+    beyond = (3e9, 3e10 if horizons > 1 else 1e7)
+    result = fit(path, FitOptions(predict=beyond, bootstrap=draws))
+    intervals = result["intervals"] | {"prediction": result["prediction"]["interval"]}
+    truths = {"E": law(np.inf, np.inf if horizons > 1 else 1e7), "A": a, "alpha": alpha}
+    truths["prediction"] = law(*beyond)
+    if horizons > 1:
+        truths |= {"B": b, "beta": beta, "a": beta / (alpha + beta)}
+        intervals |= result["frontiers"]["parametric"]["intervals"]
+    return {name: intervals[name][0] <= x <= intervals[name][1] for name, x in truths.items()}
+
+
+def coverage(laws: int, sizes: int, horizons: int, draws: int = 1000) -> dict[str, float]:
+    hits: Counter[str] = Counter()
+    with tempfile.TemporaryDirectory() as folder, Progress() as progress:
+        for seed in range(laws):
+            found = covered(seed, sizes, horizons, Path(folder, "runs.csv"), draws)
+            hits.update({name: int(hit) for name, hit in found.items()})
+            progress.show(f"{sizes} × {horizons}: law {seed + 1} of {laws}")
+    return {name: count / laws for name, count in hits.items()}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--laws", type=int, default=200)
+    laws = parser.parse_args().laws
+    shares = {design: coverage(laws, *grid) for design, grid in DESIGNS.items()}
+    names = ["E", "A", "alpha", "B", "beta", "a", "prediction"]
+    rows = [[d, *(f"{s[n]:.1%}" if n in s else "" for n in names)] for d, s in shares.items()]
+    print(aligned([["", *names], *rows]))
+    low, high = ACCEPTED
+    sys.exit(not all(low <= share <= high for s in shares.values() for share in s.values()))

@@ -1,0 +1,119 @@
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from helpers import COMMAND, TINY, TINY_FLAGS, conversation, write_jsonl
+
+from nanochat_jax.model.counts import parameter_counts
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "swiglu.py"
+SMALL = ["--model.depth", 1, "--model.context", 20, "--json"]
+# An MLP that returns EXPRESSION, where y is the sound result.
+PLANTED = """
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from nanochat_jax.model.gpt import GPT, MLP
+
+class Planted(MLP):
+    def __init__(self, config, rngs):
+        super().__init__(config, rngs)
+        self.gain = nnx.Param(jnp.ones(config.width))
+
+    def __call__(self, x):
+        y = super().__call__(x)
+        gain = self.gain[...][None, None]
+        return EXPRESSION
+
+class Model(GPT):
+    def __init__(self, config, dtype, rngs):
+        super().__init__(config, dtype, rngs)
+        self.blocks[0].mlp = Planted(config, rngs)
+"""
+# Each is hidden in a fresh model, where y is zero.
+FAULTS = {
+    "gain * y": set(),
+    "gain * y + 0.01 * jnp.roll(y, -1, axis=1)": {"causal", "cache"},
+    "gain * (y - y.mean(1, keepdims=True))": {"causal", "cache"},
+    "gain * y + y.mean(0, keepdims=True)": {"causal"},
+    "gain * y + jnp.pad(y, ((0, 0), (1, 0), (0, 0)))[:, :-1]": {"cache"},
+    "gain * y * (1 + 0.1 * jnp.arange(x.shape[1])[None, :, None])": {"cache"},
+    "y": {"gradients"},
+    "gain * jax.lax.stop_gradient(y)": {"gradients"},
+    "gain * y + jnp.sqrt(0 * y)": {"gradients"},
+}
+
+
+def planted(folder, expression):
+    (folder / "mine.py").write_text(PLANTED.replace("EXPRESSION", expression))
+    return folder / "mine.py"
+
+
+def test_the_example_passes(cli):
+    status, output, _ = cli("check", EXAMPLE)
+    assert status == 0 and [line[:2] for line in output.splitlines()] == ["ok"] * 3
+
+
+@pytest.mark.parametrize(("expression", "failing"), FAULTS.items())
+def test_a_planted_fault_fails_its_checks_and_no_others(expression, failing, tmp_path, cli):
+    status, output, _ = cli("check", planted(tmp_path, expression), *SMALL)
+    assert {name for name, found in json.loads(output).items() if not found["passed"]} == failing
+    assert status == bool(failing)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("EXPRESSION", "y +", "SyntaxError"),
+        ("EXPRESSION", "unknown", "mine.py, line 15: NameError"),
+        ("class Model", "class Other", "must define `class Model(GPT)`"),
+        ("self.gain", "self.knob", "knob fits no optimizer group"),
+        ("nnx.Param(jnp.ones(config.width))", "jnp.ones(3)", "gain, which is no nnx.Param"),
+    ],
+)
+def test_a_mistake_in_the_file_gets_one_message(old, new, message, tmp_path, cli):
+    (tmp_path / "mine.py").write_text(PLANTED.replace(old, new))
+    status, _, errors = cli("check", tmp_path / "mine.py", *SMALL)
+    assert status == 2 and message in errors
+
+
+def test_a_run_trains_its_architecture_and_opens_only_when_that_is_named(data, tmp_path, cli):
+    mark, file, run = tmp_path / "was-run", tmp_path / "mine.py", tmp_path / "run"
+    file.write_text(f"{EXAMPLE.read_text()}\nopen({str(mark)!r}, 'w').close()\n")
+    flags = [*TINY_FLAGS, "--train.steps", 20, "--monitor.no-samples", "--json"]
+    _, output, _ = cli(
+        "pretrain", "--data", data, "--out", run, "--model.architecture", file, *flags
+    )
+    result, plain = json.loads(output), parameter_counts(TINY.resolve(256)).total()
+    assert result["parameters"] == plain + 2 * (3 * 32 * 85 - 2 * 32 * 128)
+    assert result["val_loss"] < 3.5
+    mark.unlink()
+
+    talks = write_jsonl(tmp_path / "talks.jsonl", [{"messages": conversation("a", "b")}])
+    sft = ["sft", "--init", run, "--data", talks, "--val", talks, "--out", tmp_path / "chat"]
+    for command in (["generate", run], ["chat", run], ["score", run, talks], sft):
+        status, _, errors = cli(*command)
+        assert status == 2 and f"--architecture {run / 'architecture.py'}" in errors
+    status, _, errors = cli("generate", run, "--architecture", EXAMPLE)
+    assert status == 2 and "is not the file" in errors
+
+    # In a new process, which hasn't seen the file. A path in place of the hash leads nowhere.
+    forged = shutil.copytree(run, tmp_path / "forged")
+    description = json.loads((run / "run.json").read_text())
+    description["model"]["architecture"] = str(file)
+    (forged / "run.json").write_text(json.dumps(description))
+    for command, expected in (
+        (["generate", run], 2),
+        (["generate", forged], 2),
+        (["report", run], 0),
+    ):
+        assert subprocess.run([*COMMAND, *command], capture_output=True).returncode == expected
+    assert not mark.exists()
+
+    named = ["--architecture", run / "architecture.py", "--temperature", "0", "--max-tokens", "5"]
+    done = subprocess.run([*COMMAND, "generate", run, *named, "--json"], capture_output=True)
+    assert len(json.loads(done.stdout)["ids"]) == 5 and mark.exists()
+    assert cli(*sft, *named[:2], "--monitor.no-samples")[0] == 0
+    assert (tmp_path / "chat" / "architecture.py").read_text() == file.read_text()

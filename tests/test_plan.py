@@ -1,0 +1,186 @@
+"""What a sweep plans. Nothing here trains."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+from helpers import plant_result
+
+from nanochat_jax.cli.sweep import parse_spec
+from nanochat_jax.config import ModelConfig
+from nanochat_jax.data.prepare import prepare
+from nanochat_jax.errors import UserError
+from nanochat_jax.model.counts import flops_per_token
+from nanochat_jax.scaling import workers
+from nanochat_jax.scaling.ladder import RUNGS, count_all_ways
+from nanochat_jax.scaling.plan import Planner
+from nanochat_jax.scaling.sweep import extend
+from nanochat_jax.scaling.timing import SETUP_SECONDS, Clock
+
+
+@pytest.fixture
+def plan(data):
+    def make(flags, *more):
+        arguments = [*flags.split(), *more]
+        return Planner(parse_spec(["--data", str(data), "--model.context", "64", *arguments])[1])
+
+    return make
+
+
+def test_the_ladder_starts_small_and_has_no_wide_gap():
+    model = ModelConfig(vocab_size=256)
+    sizes = [shape.rough_size(model) for shape in RUNGS]
+    assert sizes[0] < 11_000 and all(1 < b / a < 2 for a, b in itertools.pairwise(sizes))
+    assert all(shape.of(model).resolve(256).width == shape.width for shape in RUNGS)
+
+
+def test_the_three_counts():
+    counts = count_all_ways(ModelConfig(depth=2, width=32, heads=2).resolve(256))
+    layers = 2 * 12 * 32**2 + 12 * 2
+    rest = 32 * 256 + 24 + 6
+    assert counts == {
+        "layers": layers,
+        "without_tables": layers + rest,
+        "all": layers + rest + 2 * 32 * 256,
+    }
+
+
+def test_scale_n_trains_each_size_on_the_same_tokens(plan):
+    planner = plan("--sizes 20k 1.1e5 3x96 --tokens 384000")
+    assert planner.kind == "scale_n"
+    assert [(p.shape, p.tokens) for p in planner.points] == [
+        (s, 384_000) for s in ("2x24", "2x64", "3x96")
+    ]
+
+
+def test_scale_d_derives_each_batch_from_its_own_horizon(plan):
+    planner = plan("--sizes 2x32 --tokens 384000 1536000 6144000 --seeds 2 --seed 5")
+    assert planner.kind == "scale_d"
+    found = [(p.tokens // p.steps, p.steps, p.seed) for p in planner.points]
+    assert found == [(batch, 1500, seed) for batch in (256, 1024, 4096) for seed in (5, 6)]
+
+
+def test_scale_c_spends_each_budget_to_within_a_step(plan):
+    planner = plan("--budgets 1e11 1e12")
+    assert planner.kind == "scale_c" and len({p.key for p in planner.points}) == 10
+    for point in planner.points:
+        assert 0 <= point.budget - point.flops < point.flops / point.steps
+        assert point.flops == point.tokens * flops_per_token(ModelConfig(**point.config["model"]))
+
+
+def test_a_size_that_a_budget_cannot_train_is_left_out_aloud(plan):
+    planner = plan("--budgets 1e9 --sizes 2x16 3x96")
+    assert [p.shape for p in planner.points] == ["2x16"] and "3x96" in planner.notes[0]
+
+
+def test_one_rule_holds_for_the_whole_sweep(plan):
+    for tokens, rule in (("1e7 1e9", "small"), ("2e8 1e9", "upstream")):
+        points = plan(f"--sizes 2x32 --tokens {tokens}").points
+        assert {point.config["train"]["rule"] for point in points} == {rule}
+
+
+def test_a_file_and_flags_make_the_same_grid(plan, tmp_path):
+    (tmp_path / "sweep.toml").write_text(
+        """sizes = 30000\nseeds = 3\ntrain.steps = 50
+        [grid]\ntrain.lr_scale = [0.5, 1]
+        [variants.plain]\nmodel.smear = false\n"model.qk_norm" = "off"\n"""
+    )
+    from_file = plan("--seeds 2 --config", str(tmp_path / "sweep.toml"))
+    from_flags = plan(
+        "--sizes 30k --seeds 2 --train.steps 50 --grid train.lr-scale=.5,1.0 "
+        "--variants plain:model.smear=False,model.qk_norm=off"
+    )
+    assert from_file.points == from_flags.points and len(from_file.points) == 8
+    last = from_file.points[-1]
+    assert (last.variant, last.seed, last.steps) == ("plain, train.lr_scale=1.0", 1, 50)
+    assert (last.config["model"]["smear"], last.config["train"]["lr_scale"]) == (False, 1)
+
+
+def test_a_grid_of_sizes_and_horizons_is_one_variant(plan):
+    points = plan("--model.depth 2 --grid model.width=16,32 train.tokens=1e5,2e5").points
+    assert {p.variant for p in points} == {"baseline"} and len({p.setting for p in points}) == 4
+
+
+def test_mixtures_are_a_key_and_all_validate_on_the_same_text(plan, data, tmp_path):
+    prepare(["synthetic:30"], tmp_path, tokenizer="bytes")
+    planner = plan("--sizes 2x16 --tokens 1e5 --grid", f"data={data},{tmp_path}=3+{data}=1")
+    shares = [[(p.folder, p.share) for p in v.mixture.parts] for v in planner.variants.values()]
+    assert shares == [[(data, 1), (tmp_path, 0)], [(data, 0.25), (tmp_path, 0.75)]]
+    assert planner.points[1].epochs > 2 * planner.points[0].epochs
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--kind scale_c", "takes budgets"),
+        ("--sizes 20k 50k", "--tokens"),
+        ("--sizes big --tokens 1e5", "is not a size"),
+        ("--tokens 1e5 --budgets 1e9", "not both"),
+        ("--budgets nan", "1 or more"),
+        ("--seeds 0", "1 or more"),
+        ("--grid train.lr_scal=1,2", "Did you mean train.lr_scale"),
+        ("--grid model.smear=maybe", "true or false"),
+        ("--grid model=1", "is a section"),
+        ("--grid train.lr_scale", "KEY=VALUE"),
+        ("--variants model.smear=false", "needs a name"),
+        ("--budgets 1e11 --grid model.depth=2,3", "can't vary"),
+        ("--grid model.smear=true --variants a:model.smear=false", "both set"),
+        ("--sizes 2x18 --tokens 1e5 --model.heads 2", r"width \(18\) must be"),
+        ("--budgets 10", "No point is left"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_runs(plan, flags, message):
+    with pytest.raises(UserError, match=message):
+        plan(flags)
+
+
+def test_a_sweep_grows_without_renumbering_and_refuses_other_settings(plan, tmp_path):
+    first = plan("--sizes 2x16 2x24 --tokens 1e5 --variants a:model.smear=false")
+    before = extend(tmp_path, first, first.points).points
+    more = plan("--sizes 2x16 2x24 --tokens 1e5 --seeds 2 --system.micro-batch-rows 1")
+    after = extend(tmp_path, more, more.points).points
+    assert after[:4] == before and [(p.index, p.seed) for p in after[4:]] == [(4, 1), (5, 1)]
+    assert [p.index for p in after if more.wants(p)] == [0, 1, 4, 5]
+    for change in ("--train.lr-scale 2", "--variants a:model.backout=false"):
+        other = plan(f"--sizes 2x32 --tokens 1e5 {change}")
+        with pytest.raises(UserError, match="other settings"):
+            extend(tmp_path, other, other.points)
+
+
+@pytest.mark.parametrize(
+    ("best", "bracket", "added"),
+    [(50e3, 3, []), (100e3, 3, ["2x64", "3x80"]), (28e3, 3, ["2x24"]), (1e9, 1, ["2x64"])],
+)
+def test_sizes_are_added_until_the_minimum_is_bracketed(plan, tmp_path, best, bracket, added):
+    planner = plan(f"--budgets 2e10 --sizes 2x32 2x40 2x48 --bracket {bracket} --seeds 2")
+    new = planner.points
+    while new:
+        sweep = extend(tmp_path, planner, new)
+        assert planner.brackets(sweep) == []  # not while points are waiting
+        for point in sweep.points:
+            plant_result(sweep, point, 2 - min(point.size / best, best / point.size))
+        new = planner.brackets(sweep)
+    assert [p.shape for p in sweep.points if p.added and p.seed == 1] == added
+
+
+def test_bracketing_stops_short_of_repeating_the_data(plan, tmp_path):
+    planner = plan("--budgets 1e11 --sizes 2x32 2x40 2x48")
+    sweep = extend(tmp_path, planner, planner.points)
+    for point in sweep.points:
+        plant_result(sweep, point, 1 + point.size / 1e6)
+    assert planner.brackets(sweep) == [] and "epochs" in planner.notes[-1]
+
+
+def test_the_estimate_follows_the_timed_speeds(plan):
+    point = replace(plan("--sizes 2x16 --tokens 1e5").points[0], tokens=10**6, flops=10**12)
+    timed = [{"flops_per_token": c, "flops_per_second": s} for c, s in ((1e7, 4e10), (1e5, 1e10))]
+    assert Clock(timed).seconds(point, 0) == pytest.approx(SETUP_SECONDS + 50)
+
+
+def test_each_worker_gets_its_own_cores_or_gpu(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 4, 5}, raising=False)
+    assert [slot.cores for slot in workers.slots(2, "cpu")] == [[0, 1], [4, 5]]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
+    assert [s.environment["CUDA_VISIBLE_DEVICES"] for s in workers.slots(2, "gpu")] == ["2", "5"]
+    with pytest.raises(UserError, match="a GPU each"):
+        workers.slots(3, "gpu")
