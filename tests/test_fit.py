@@ -227,6 +227,7 @@ def test_the_text_shows_the_law_and_the_prediction(tmp_path, cli):
         "params,tokens,loss\n1500000,2e9,2.5\n",
         "\ufeff# my runs\n\nParams ; Tokens ; LOSS\r\n1.500.000;2e9;2,5\r\n",
         'params\ttokens\tloss\t\n"1,500,000"\t2B\t2.5\t\n',
+        "name,params,tokens,loss\na,1.5e6,2e9,2.5\nTotal,1.5e6,2e9,2.5\n",
         "loss,flops,params\n2.5,1.8e16,1.5M",
     ],
 )

@@ -15,9 +15,11 @@ from nanochat_jax.errors import UserError
 from nanochat_jax.inference.trained import load
 from nanochat_jax.runs import Run
 from nanochat_jax.stages.pretrain import pretrain
+from nanochat_jax.sweeps import Sweep
 
 STORED = FIXTURES / "format-1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
+EXPECTED_SWEEP = json.loads((STORED / "expected-sweep.json").read_text())
 
 
 def test_a_stored_run_gives_the_logits_that_it_gave_then():
@@ -49,3 +51,18 @@ def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "run.json").write_text('{"format_version": 2}')
     with pytest.raises(UserError, match="format version 2"):
         Run.open(tmp_path)
+
+
+def test_a_stored_sweep_opens_fits_and_grows(tmp_path, cli):
+    out = shutil.copytree(STORED / "sweep", tmp_path / "sweep")
+    assert Sweep.open(out).rows() == EXPECTED_SWEEP["rows"]
+    found = json.loads(cli("fit", out, "--json")[1])["ablation"]["variants"]
+    assert [v["difference"] for v in found] == pytest.approx(EXPECTED_SWEEP["differences"])
+    assert cli("report", out, out / "runs/000")[0] == 2
+    assert cli("report", out, "--formats")[0] == cli("report", out / "runs/000")[0] == 0
+
+    flags = [*EXPECTED_SWEEP["flags"], "--data", STORED / "data", "--out", out]
+    assert cli("sweep", *flags, "--seeds", 2, "--point", 3)[0] == 0
+    grown = Sweep.open(out).rows()
+    assert grown[:3] == EXPECTED_SWEEP["rows"]
+    assert grown[3]["loss"] == pytest.approx(grown[0]["loss"], abs=0.2)

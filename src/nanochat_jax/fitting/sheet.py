@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import math
 import operator
 import re
@@ -16,6 +17,7 @@ from nanochat_jax.files import open_text
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 50  # rows, which leaves room for a title or comments
 MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "inf"}
+SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average", "median"}
 SUFFIXES = {"k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 COMPARISONS = {
     "<=": operator.le,
@@ -107,6 +109,16 @@ class Sheet:
             raise UserError(f"No row of {self.path} meets {condition!r}. {column} holds: {seen}.")
         rows = {n: row for (n, row), keep in zip(self.rows.items(), kept, strict=True) if keep}
         return replace(self, rows=rows)
+
+    def summary_lines(self) -> list[int]:
+        """The rows that a spreadsheet puts under its table, such as a total."""
+        lines = itertools.takewhile(
+            lambda line: _key(self.rows[line][0]).strip(":") in SUMMARIES,
+            reversed(self.rows),
+        )
+        # A word that many rows have is a name, such as that of a variant which takes a mean.
+        names = [row[0] for row in self.rows.values()]
+        return [line for line in lines if names.count(self.rows[line][0]) == 1]
 
     def _with_even_rows(self) -> Self:
         width = len(self.columns)

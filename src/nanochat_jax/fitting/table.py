@@ -64,12 +64,15 @@ def load_table(source: Path, options: FitOptions) -> Table:
     sweep = Sweep.open(source) if source.is_dir() else None
     sheet = _as_sheet(sweep) if sweep else Sheet.read(source, options.loss)
     require(bool(sheet.rows), f"{source} has a header and no rows. Add a row for each run.")
+    summaries = sheet.summary_lines()
+    warnings = [f"Left out line {n}, which is the table's {sheet.rows[n][0]}." for n in summaries]
+    sheet = replace(sheet, rows={n: row for n, row in sheet.rows.items() if n not in summaries})
     for condition in options.where:
         sheet = sheet.where(condition)
     counts = [options.params or "params", *options.other_counts]
     is_ours = all(map(sheet.has, COUNTS.values()))
     counts = list(dict.fromkeys(counts + list(COUNTS.values()) * is_ours))
-    by_line, warnings = _rows(sheet, options, counts), []
+    by_line = _rows(sheet, options, counts)
 
     statuses = dict(zip(sheet.rows, _labels(sheet, "status"), strict=True))
     missing = [line for line in sheet.rows if line not in by_line]

@@ -66,7 +66,7 @@ def _isoflop(found: Analysis) -> Figure | None:
             column(profile.rows, "params"), column(profile.rows, "loss"), "o", color=colour
         )
         if not profile.edge:
-            star = {"color": colour, "markersize": 11, "markeredgecolor": "white", "zorder": 3}
+            star = {"color": colour, "markersize": 11, "mec": "black", "mew": 0.5, "zorder": 3}
             axes[0].plot(profile.best_params[0], profile.best_loss[0], "*", **star)
             for other in axes[1:]:
                 other.plot(profile.flops, profile.best_loss[0], "*", **star)

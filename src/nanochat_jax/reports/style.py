@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
 
 from nanochat_jax.console import printable
 from nanochat_jax.fitting.summary import short
@@ -68,7 +68,8 @@ def log_axis(axes: Axes, which: str, name: str, is_flops: bool = False) -> None:
     axis: Axis = getattr(axes, f"{which}axis")
     low, high = axis.get_view_interval()
     if high / low < 4:
-        axis.set_major_locator(MaxNLocator(5))
+        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axis.set_minor_locator(NullLocator())
     else:
         steps = (1, 2, 5) if high / low < 60 else (1, 3) if high / low < 1000 else (1,)
         axis.set_major_locator(LogLocator(subs=steps, numticks=8))
