@@ -190,13 +190,39 @@ def test_differences_are_paired_by_seed_as_in_a_t_test(fitted):
     assert fitted(rows, baseline="bad")["ablation"]["variants"][0]["verdict"] == "better"
 
 
+def test_runs_whose_seeds_do_not_pair_up_get_welchs_interval(fitted):
+    base, other = [2.0, 2.02, 2.01, 2.05], [1.9, 1.91, 1.95]
+    rows = [row | {"seed": ""} for row in variant_rows("a", base) + variant_rows("b", other)]
+    expected = stats.ttest_ind(other, base, equal_var=False).confidence_interval()
+    assert fitted(rows)["ablation"]["variants"][0]["interval"] == pytest.approx(list(expected))
+
+
+def test_variants_with_other_validation_texts_get_no_verdict(fitted):
+    rows = variant_rows("a", [2, 2.1], val_bytes=100) + variant_rows("b", [1, 1.1], val_bytes=90)
+    assert fitted(rows)["ablation"]["variants"][0]["verdict"] == "validated on other text"
+
+
+def test_budgets_may_be_labels_or_partly_blank_or_loose(fitted):
+    rows = isoflop_rows()
+    labelled = [row | {"budget": 1 + BUDGETS.index(row["budget"])} for row in rows]
+    for table in (labelled, [rows[0] | {"budget": ""}, *rows[1:]]):
+        minima = fitted(table)["minima"]
+        assert [m["flops"] for m in minima] == pytest.approx(BUDGETS)
+        assert [m["runs"] for m in minima] == [7] * 5
+    loose = [
+        r | {"budget": "", "tokens": r["tokens"] * (1 + i % 7 / 50)} for i, r in enumerate(rows)
+    ]
+    assert warned(fitted(loose), "pass --budgets 1.06e+17")
+    assert len(fitted(loose, budgets=tuple(BUDGETS))["minima"]) == 5
+
+
 def test_the_multiplier_is_the_compute_that_a_variant_saves(fitted):
     rows = []
     for name, gain in (("base", 1), ("fast", 1.5)):
         for tokens in (1e6, 3e6, 1e7):
             losses = [level * (gain * tokens) ** -0.1 for level in (10, 10.1, 10.2)]
             rows += variant_rows(name, losses, tokens=tokens)
-    multiplier = fitted(rows)["ablation"]["variants"][0]["multiplier"]
+    multiplier = fitted(rows[1:])["ablation"]["variants"][0]["multiplier"]
     assert [multiplier["value"], *multiplier["interval"]] == pytest.approx([1.5] * 3)
     assert not multiplier["extrapolated"]
 
@@ -228,6 +254,8 @@ def test_the_text_shows_the_law_and_the_prediction(tmp_path, cli):
         "\ufeff# my runs\n\nParams ; Tokens ; LOSS\r\n1.500.000;2e9;2,5\r\n",
         'params\ttokens\tloss\t\n"1,500,000"\t2B\t2.5\t\n',
         "name,params,tokens,loss\na,1.5e6,2e9,2.5\nTotal,1.5e6,2e9,2.5\n",
+        'params,tokens,loss,gpus\n1.5e6,2e9,2.500,"0,1"\n',
+        "params,tokens,loss,status\n1.5e6,2e9,2.5,done\n1e6,1e9,7,Running\n",
         "loss,flops,params\n2.5,1.8e16,1.5M",
     ],
 )

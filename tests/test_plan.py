@@ -184,3 +184,42 @@ def test_each_worker_gets_its_own_cores_or_gpu(monkeypatch):
     assert [s.environment["CUDA_VISIBLE_DEVICES"] for s in workers.slots(2, "gpu")] == ["2", "5"]
     with pytest.raises(UserError, match="a GPU each"):
         workers.slots(3, "gpu")
+
+
+def test_a_repeated_flag_adds_to_its_list(plan):
+    flags = "--sizes 2x16 --tokens 1e5 --variants a:model.smear=false --sizes=2x24 --seeds 1"
+    planner = plan(flags + " --variants b:model.rope=false")
+    assert list(planner.variants) == ["baseline", "a", "b"] and len(planner.points) == 6
+
+
+def test_a_grids_points_are_the_same_in_another_order_and_beside_variants(plan):
+    first = plan("--sizes 2x16 --grid train.lr_scale=1,2 model.smear=true")
+    second = plan(
+        "--sizes 2x16 --grid model.smear=true train.lr_scale=2,1 --variants a:model.rope=false"
+    )
+    assert all(point in second.points for point in first.points)
+
+
+def test_one_size_at_several_budgets_is_no_isoflop_search(plan):
+    assert plan("--sizes 2x16 --budgets 1e10 3e10").kind == "grid"
+
+
+def test_what_makes_a_comparison_unfair_is_said(plan, data, tmp_path):
+    prepare(["synthetic:30"], tmp_path, vocab_size=300)
+    for flags, words in (
+        (f"--tokens 1e5 --grid data={data},{tmp_path}", "different texts"),
+        ("--variants wide:model.mlp_ratio=8", "other amounts of text"),
+        ("--model.depth 3", "take the place of model.depth"),
+    ):
+        (note,) = set(plan(f"--sizes 2x16 {flags}").notes)
+        assert words in note
+
+
+def test_a_size_that_was_added_gets_later_seeds_too(plan, tmp_path):
+    flags = "--budgets 2e10 --sizes 2x32 2x40 2x48 --bracket 1"
+    one, two = plan(flags), plan(f"{flags} --seeds 2")
+    sweep = extend(tmp_path, one, one.points)
+    for point in sweep.points:
+        plant_result(sweep, point, 1e4 / point.size)
+    sweep = extend(tmp_path, two, one.brackets(sweep) + two.points)
+    assert [(point.shape, point.seed) for point in two.brackets(sweep)] == [("2x64", 1)]

@@ -131,6 +131,7 @@ class Sweep:
                 | {k: result.get(k, getattr(point, k)) for k in ("tokens", "flops", "epochs")}
                 | {"loss": result.get("val_loss"), "bpb": result.get("val_bpb")}
                 | {"seconds": result.get("train_seconds"), "synthetic": result.get("synthetic")}
+                | {"val_bytes": self.spec["variants"][point.variant]["val_bytes"]}
                 | {f"bpb_{name}": sets[name]["val_bpb"] for name in sets if len(sets) > 1}
             )
         return rows

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import typing
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -63,6 +64,7 @@ class ReadingFlags:
 
 
 def parse(flags: type[T], command: str, arguments: list[str]) -> T:
+    arguments = _gathered(arguments, _list_flags(flags))
     return tyro.cli(flags, args=arguments, prog=f"nanochat {command}", registry=_registry)
 
 
@@ -102,6 +104,35 @@ def peek(flag: str, arguments: list[str]) -> str | None:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value))
+
+
+def _list_flags(flags: Any) -> set[str]:
+    names = set()
+    for name, kind in typing.get_type_hints(flags).items():
+        if dataclasses.is_dataclass(kind):
+            names |= _list_flags(kind)
+        elif typing.get_origin(kind) is list or ... in typing.get_args(kind):
+            names.add(f"--{name.replace('_', '-')}")
+    return names
+
+
+def _gathered(arguments: list[str], list_flags: set[str]) -> list[str]:
+    """Joins the values of a list's flag that is given twice. tyro would keep only the last."""
+    groups: list[list[str]] = [[]]
+    seen: dict[str, list[str]] = {}
+    current = groups[0]
+    for word in arguments:
+        flag, _, value = word.partition("=")
+        if (flag := flag.replace("_", "-")) in list_flags:
+            if flag not in seen:
+                groups.append(seen.setdefault(flag, [flag]))
+            current = seen[flag]
+            current += [value] * bool(value)
+        elif word.startswith("--"):
+            groups.append(current := [word])
+        else:
+            current.append(word)
+    return [word for group in groups for word in group]
 
 
 def _changes(before: Any, after: Any) -> dict[str, Any]:

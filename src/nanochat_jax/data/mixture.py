@@ -63,8 +63,13 @@ class Mixture:
     def fingerprint(self) -> str:
         if len(self.parts) == 1:
             return self.parts[0].fingerprint
-        text = " ".join(f"{part.fingerprint}={part.share}" for part in self.parts)
+        text = " ".join(sorted(f"{part.fingerprint}={part.share}" for part in self.parts))
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    @property
+    def val_bytes(self) -> int:
+        """Tells validation texts apart, whatever the tokenizer."""
+        return sum(part.data.manifest["val"]["bytes"] for part in self.parts)
 
     @property
     def names(self) -> list[str]:
@@ -88,7 +93,7 @@ class MixedRows:
     """Takes the sets' rows in turn, so that any stretch of rows has nearly the exact shares."""
 
     def __init__(self, mixture: Mixture, context: int, seed: int) -> None:
-        used = [part for part in mixture.parts if part.share]
+        used = sorted((p for p in mixture.parts if p.share), key=lambda part: part.fingerprint)
         self._rows = [Rows(part.data.train, context, seed) for part in used]
         # Each set's share of the rows that the sets before it left.
         self._shares = [p.share / sum(q.share for q in used[i:]) for i, p in enumerate(used)]

@@ -144,6 +144,12 @@ def _doubts(found: Analysis) -> list[str]:
             f"{alone} of the runs are on no IsoFLOP curve, which takes "
             f"{isoflop.FEWEST_SIZES} sizes at one budget."
         )
+    if len(variables) == 2 and not found.profiles and (loose := isoflop.loose_budgets(rows)):
+        budgets = " ".join(f"{budget:.3g}" for budget in loose)
+        doubts.append(f"No IsoFLOP curves were found. If these are some, pass --budgets {budgets}.")
+    for name, frontier in found.frontiers.items():
+        if not 0 < frontier.params.exponent[0] < 1:
+            doubts.append(f"The {name} exponent is outside 0 to 1, so don't rely on it.")
     if found.profiles and len(found.bracketed) < FEWEST_MINIMA:
         doubts.append(
             f"Too few bracketed budgets for a sound IsoFLOP frontier: {len(found.bracketed)}. "

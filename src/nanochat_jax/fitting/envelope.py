@@ -11,6 +11,8 @@ from nanochat_jax.fitting.table import Curve, Row, column
 GRID = 300
 SAME_SIZE = 0.02
 FEWEST_CURVES = 4
+FEWEST_WINNERS = 3
+MOST = 0.8
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Envelope:
 
 
 def envelope(rows: list[Row], draws: int) -> Envelope | None:
-    """None unless at least two sizes are each the best for a while. The draws resample curves."""
+    """None unless at least three sizes are each the best for a while. The draws resample curves."""
     curves = _curves(rows)
     if len(curves) < FEWEST_CURVES:
         return None
@@ -49,10 +51,14 @@ def envelope(rows: list[Row], draws: int) -> Envelope | None:
     everyone, rng = np.arange(len(curves)), np.random.default_rng(0)
     if (estimate := lines(everyone)) is None:
         return None
-    redone = [lines(np.unique(rng.choice(everyone, len(everyone)))) for _ in range(draws)]
-    fits = np.array([estimate, *(fit for fit in redone if fit is not None)])
-    frontier = Frontier(*(PowerLaw(fits[:, 1, i], fits[:, 0, i]) for i in range(2)))
     places, winners = _winners(losses, sizes)
+    if len(set(sizes[winners])) < FEWEST_WINNERS:
+        return None
+    redone = [lines(np.unique(rng.choice(everyone, len(everyone)))) for _ in range(draws)]
+    usable = [fit for fit in redone if fit is not None]
+    # An interval from only the draws that worked would be too narrow.
+    fits = np.array([estimate, *usable * (len(usable) >= MOST * draws)])
+    frontier = Frontier(*(PowerLaw(fits[:, 1, i], fits[:, 0, i]) for i in range(2)))
     return Envelope(curves, grid[places], sizes[winners], np.exp(losses[winners, places]), frontier)
 
 
@@ -69,11 +75,13 @@ def _curves(rows: list[Row]) -> list[tuple[Row, Curve]]:
     """Training curves, or where there are none, the final losses of each size's runs."""
     if any(row.curve for row in rows):
         return [(row, row.curve) for row in rows if row.curve and len(row.curve.flops) > 1]
-    groups, curves = group_close(column(rows, "params"), SAME_SIZE), []
+    groups, curves, used = group_close(column(rows, "params"), SAME_SIZE), [], 0
     for group in np.unique(groups):
         alike = [row for row, g in zip(rows, groups, strict=True) if g == group]
         flops, which = np.unique(column(alike, "flops"), return_inverse=True)
         if len(flops) > 1:
             means = np.bincount(which, column(alike, "loss")) / np.bincount(which)
             curves.append((alike[0], Curve(flops, means)))
-    return curves
+            used += len(alike)
+    # Where few sizes recur, those that do would win for want of rivals.
+    return curves if used >= MOST * len(rows) else []

@@ -41,13 +41,15 @@ class Profile:
 def by_budget(rows: list[Row], named: tuple[float, ...] = ()) -> dict[float, list[Row]]:
     """In rising order. A run that is near none of the `named` budgets is in no group."""
     flops, budgets = column(rows, "flops"), column(rows, "budget")
-    if named:
-        distances = np.abs(np.log(flops[:, None] / np.array(named)))
-        is_near = distances.min(1) <= np.log1p(NEAR_NAMED_BUDGET)
-        budgets = np.where(is_near, np.array(named)[distances.argmin(1)], np.nan)
-    elif np.isnan(budgets).any():
+    if not named and np.isnan(budgets).all():
         groups = group_close(flops, SAME_BUDGET)
         budgets = np.array([np.median(flops[groups == group]) for group in groups])
+    else:
+        known = np.array(named) if named else np.unique(budgets[~np.isnan(budgets)])
+        distances = np.abs(np.log(flops[:, None] / known))
+        is_near = distances.min(1) <= np.log1p(NEAR_NAMED_BUDGET)
+        nearest = np.where(is_near, known[distances.argmin(1)], np.nan if named else flops)
+        budgets = np.where(np.isnan(budgets) | bool(named), nearest, budgets)
     return {
         float(budget): [row for row, b in zip(rows, budgets, strict=True) if b == budget]
         for budget in np.unique(budgets[~np.isnan(budgets)])
@@ -61,11 +63,19 @@ def profiles(rows: list[Row], options: FitOptions) -> list[Profile]:
         for budget, group in by_budget(rows, options.budgets).items()
         if len({row.params for row in group}) >= FEWEST_SIZES
     }
-    is_declared = bool(options.budgets) or not np.isnan(column(rows, "budget")).any()
+    is_declared = bool(options.budgets) or not np.isnan(column(rows, "budget")).all()
     if not is_declared and sum(map(len, groups.values())) < 0.8 * len(rows):
         return []
     rng = np.random.default_rng(0)
     return [_profile(budget, group, options, rng) for budget, group in groups.items()]
+
+
+def loose_budgets(rows: list[Row]) -> list[float]:
+    """The middles of the runs' FLOPs, if those fall into clusters too wide to be taken as given."""
+    flops = np.sort(column(rows, "flops"))
+    clusters = np.split(flops, np.flatnonzero(flops[1:] > 1.4 * flops[:-1]) + 1)
+    is_tight = all(len(c) >= FEWEST_SIZES and c[-1] < 1.3 * c[0] for c in clusters)
+    return [float(np.median(cluster)) for cluster in clusters if is_tight]
 
 
 def frontier(bracketed: list[Profile], draws: int) -> Frontier:

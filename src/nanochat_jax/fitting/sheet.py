@@ -35,6 +35,7 @@ class Sheet:
     path: Path
     columns: list[str]
     rows: dict[int, list[str]]  # by line number
+    delimiter: str = ","
 
     @classmethod
     def read(cls, path: Path, known_column: str) -> Self:
@@ -47,7 +48,7 @@ class Sheet:
             for line, header in list(rows.items())[:HEADER_WITHIN]:
                 if _key(known_column) in map(_key, header):
                     body = {n: row for n, row in rows.items() if n > line and row != header}
-                    return cls(path, header, body)._with_even_rows()
+                    return cls(path, header, body, delimiter)._with_even_rows()
                 widest = max(widest, header, key=len)
         if not widest:
             raise UserError(f"{path} is empty. It needs a header, and a row for each run.")
@@ -69,9 +70,10 @@ class Sheet:
     def numbers(self, column: str) -> list[float]:
         """NaN where a cell is empty, or says that it has no value."""
         cells = dict(zip(self.rows, self.texts(column), strict=True))
-        mark = _decimal_mark(cells.values()) or _decimal_mark(
-            cell for row in self.rows.values() for cell in row
-        )
+        mark = _decimal_mark(cells.values())
+        # Other columns may settle a comma. A point marks thousands only among semicolons.
+        if mark is None and (self.delimiter == ";" or any("," in c for c in cells.values())):
+            mark = _decimal_mark(cell for row in self.rows.values() for cell in row)
         numbers = []
         for line, cell in cells.items():
             place = f"{self.path}, line {line}, column {column!r}"

@@ -17,6 +17,7 @@ from nanochat_jax.runs import Run
 from nanochat_jax.sweeps import COUNTS, Sweep, columns_of
 
 CURVE_POINTS = 25
+UNFINISHED = {"diverged", "failed", "crashed", "killed", "running", "waiting", "out_of_memory"}
 MEANINGS = {
     "params": "the layers and the head, without lookup tables",
     "params_all": "all parameters",
@@ -40,6 +41,7 @@ class Row:
     counts: dict[str, float]  # N by each column that counts it
     budget: float  # NaN if none was named
     bpb: float  # likewise
+    val_bytes: float  # likewise
     variant: str
     setting: str
     seed: str
@@ -72,9 +74,9 @@ def load_table(source: Path, options: FitOptions) -> Table:
     counts = [options.params or "params", *options.other_counts]
     is_ours = all(map(sheet.has, COUNTS.values()))
     counts = list(dict.fromkeys(counts + list(COUNTS.values()) * is_ours))
+    statuses = dict(zip(sheet.rows, map(str.lower, _labels(sheet, "status")), strict=True))
     by_line = _rows(sheet, options, counts)
-
-    statuses = dict(zip(sheet.rows, _labels(sheet, "status"), strict=True))
+    by_line = {line: row for line, row in by_line.items() if statuses[line] not in UNFINISHED}
     missing = [line for line in sheet.rows if line not in by_line]
     if missing and sweep:
         tally = Counter(statuses[line].replace("_", " ") for line in missing)
@@ -82,7 +84,8 @@ def load_table(source: Path, options: FitOptions) -> Table:
         warnings.append(f"Left out {len(missing)} of {len(sheet.rows)} points: {reasons}.")
     elif missing:
         lines = ", ".join(map(str, missing[:10])) + ", …" * (len(missing) > 10)
-        warnings.append(f"Left out {len(missing)} of the rows for a missing value: line {lines}.")
+        reason = "a missing value or their status"
+        warnings.append(f"Left out {len(missing)} of the rows for {reason}: line {lines}.")
     require(bool(by_line), f"{source} has no finished run to fit. {' '.join(warnings)}")
 
     if sweep:
@@ -97,6 +100,11 @@ def load_table(source: Path, options: FitOptions) -> Table:
             options.drop_highest < len(rows), f"--drop-highest leaves none of {len(rows)} runs."
         )
         dropped = np.argsort(column(rows, "loss"))[-options.drop_highest :]
+        if len({row.variant for row in rows}) > 1:
+            losers = ", ".join(rows[i].variant for i in dropped)
+            warnings.append(
+                f"--drop-highest flatters the variants that it took runs from: {losers}."
+            )
         rows = [row for i, row in enumerate(rows) if i not in dropped]
 
     variants = _labels(sheet, "variant")
@@ -136,8 +144,10 @@ def _rows(sheet: Sheet, options: FitOptions, counts: list[str]) -> dict[int, Row
             )
         tokens = flops / (6 * params)
     flops = 6 * params * tokens if flops is None else flops
-    extras = [optional(None, name) for name in ("budget", "bpb")]
-    budgets, bpbs = (np.full(len(params), math.nan) if x is None else x for x in extras)
+    extras = [optional(None, name) for name in ("budget", "bpb", "val_bytes")]
+    budgets, bpbs, texts = (np.full(len(params), math.nan) if x is None else x for x in extras)
+    if (np.abs(budgets / flops - 1) > 0.2).any():  # the column only labels the budgets
+        budgets = np.array([np.median(flops[budgets == b]) if b > 0 else b for b in budgets])
     labels = zip(*(_labels(sheet, name) for name in ("variant", "setting", "seed")), strict=True)
     rows = {}
     for i, (line, (variant, setting, seed)) in enumerate(zip(sheet.rows, labels, strict=True)):
@@ -147,7 +157,9 @@ def _rows(sheet: Sheet, options: FitOptions, counts: list[str]) -> dict[int, Row
             setting = f"{params[i]:.3g} parameters, {tokens[i]:.3g} tokens"
         if np.isfinite([*values, *counted.values()]).all():
             n, d, c, loss = values
-            rows[line] = Row(n, d, c, loss, counted, budgets[i], bpbs[i], variant, setting, seed)
+            rows[line] = Row(
+                n, d, c, loss, counted, budgets[i], bpbs[i], texts[i], variant, setting, seed
+            )
     return rows
 
 
@@ -186,9 +198,9 @@ def _training_curve(sweep: Sweep, index: int, row: Row) -> Curve | None:
 
 def _join_curves(named: list[tuple[str, Row]]) -> list[Row]:
     """Each run's last row, with all of its rows as the curve."""
-    runs: dict[tuple[str, float], list[Row]] = {}
+    runs: dict[tuple[str, str, str, float], list[Row]] = {}
     for name, row in sorted(named, key=lambda pair: pair[1].flops):
-        runs.setdefault((name, row.params), []).append(row)
+        runs.setdefault((name, row.variant, row.seed, row.params), []).append(row)
     return [
         replace(rows[-1], curve=Curve(column(rows, "flops"), column(rows, "loss")))
         for rows in runs.values()

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from nanochat_jax import settings
-from nanochat_jax.config import PretrainConfig, require
+from nanochat_jax.config import ModelConfig, PretrainConfig, require
 from nanochat_jax.data.mixture import Mixture
 from nanochat_jax.errors import UserError
 from nanochat_jax.model.architectures import admit
@@ -49,6 +49,12 @@ class Planner:
         is_small = min(horizon_and_batch(c.model, c.train)[0] for c in configs) < SMALL_BELOW_TOKENS
         self.rule = rule or ("small" if is_small else "upstream")
         self.points = [p for label in self.variants for c in cells for p in self._points(label, *c)]
+        if is_small and self.rule != "small" and spec.base.train.rule == "auto":
+            self.notes.append(
+                "The sweep began with the upstream rule and keeps it, though that suits runs "
+                "under 100M tokens badly. Give those a new --out."
+            )
+        self._note_surprises()
         self._keys = {point.key for point in self.points}
         require(bool(self.points), f"No point is left to run. {' '.join(self.notes[:1])}")
 
@@ -61,6 +67,7 @@ class Planner:
                 "changes": {k: v for k, v in named.items() if k != "model.architecture"},
                 "architecture": variant.config.model.architecture,
                 "data": variant.mixture.fingerprint,
+                "val_bytes": variant.mixture.val_bytes,
             }
         model = asdict(replace(base.model, architecture=None))
         return {
@@ -90,7 +97,18 @@ class Planner:
         for point in sweep.points:
             if self.kind == "scale_c" and point.budget and self.wants(point):
                 curves.setdefault((point.variant, point.budget), []).append(point)
-        return [point for curve in curves.values() for point in self._bracket(sweep, curve)]
+        return [
+            point
+            for curve in curves.values()
+            for point in self._missing_seeds(curve) or self._bracket(sweep, curve)
+        ]
+
+    def _missing_seeds(self, curve: list[Point]) -> list[Point]:
+        """For sizes that were added while the sweep had fewer seeds."""
+        keys = {point.key for point in curve}
+        added = {point.setting: point for point in curve if point.added}.values()
+        copies = [replace(p, config=p.config | {"seed": s}) for p in added for s in self._seeds]
+        return [point for point in copies if point.key not in keys]
 
     def _bracket(self, sweep: Sweep, curve: list[Point]) -> list[Point]:
         label, budget = curve[0].variant, curve[0].budget
@@ -134,6 +152,26 @@ class Planner:
             self.kind != "scale_n" or bool(axes.tokens or self.spec.base.train.tokens),
             "scale_n trains every size on the same data. Say how much with --tokens.",
         )
+
+    def _note_surprises(self) -> None:
+        axes, model, train = self.spec.axes, self.spec.base.model, self.spec.base.train
+        has_shape = (model.depth, model.width) != (ModelConfig.depth, ModelConfig.width)
+        if has_shape and (axes.sizes or self.kind == "scale_c"):
+            self.notes.append("The sweep's sizes take the place of model.depth and model.width.")
+        if (axes.tokens or axes.budgets) and (train.steps or train.tokens or train.flops):
+            self.notes.append("The sweep's horizons take the place of the one under train.")
+        if len({variant.mixture.val_bytes for variant in self.variants.values()}) > 1:
+            self.notes.append(
+                "The variants validate on different texts, so their losses won't compare. "
+                "Prepare the sets with the same --tokenizer, or the same --val."
+            )
+        first = {p.setting: p for p in reversed(self.points)}
+        for p in self.points:
+            if not p.budget and abs(p.tokens / first[p.setting].tokens - 1) > 0.05:
+                self.notes.append(
+                    f"{p.variant} trains on other amounts of text than {first[p.setting].variant}. "
+                    "If that isn't meant, give --tokens or --budgets."
+                )
 
     def _cells(self) -> list[tuple[str, Shape | None, Changes]]:
         """The label, the shape and the horizon of each point that every variant and seed gets."""

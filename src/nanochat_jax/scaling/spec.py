@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -68,7 +69,9 @@ class Axes:
             "scale_n": "several sizes and one horizon, as in --sizes 30k 100k 300k --tokens 1e6",
             "scale_d": "several horizons and one size, as in --tokens 2e5 6e5 2e6 --sizes 100k",
         }
-        kind: Any = self.kind or next(name for name, fits in fitting.items() if fits)
+        is_one_model = bool(self.budgets) and len(self.sizes) == 1
+        inferred = "grid" if is_one_model else next(name for name, fits in fitting.items() if fits)
+        kind: Any = self.kind or inferred
         require(fitting[kind], f"{kind} takes {needs.get(kind)}.")
         return kind
 
@@ -91,7 +94,7 @@ class SweepSpec:
             for key in changes.keys() & self.grid.keys():
                 raise UserError(f"The grid and the variant {name} both set {key}. Keep one.")
             for label, cell in product(grid):
-                parts = [name] * bool(self.variants or not grid) + [label] * bool(label)
+                parts = [name] * (name != BASELINE or not grid) + [label] * bool(label)
                 labelled[", ".join(parts)] = changes | cell
         return labelled
 
@@ -102,7 +105,9 @@ class SweepSpec:
 
 def product(grid: dict[str, list[Any]]) -> Iterator[tuple[str, Changes]]:
     for values in itertools.product(*grid.values()):
-        cell = dict(zip(grid, values, strict=True))
+        cell = dict(
+            sorted(zip(grid, values, strict=True))
+        )  # so that the order can't change a label
         yield ", ".join(f"{key}={_shown(value)}" for key, value in cell.items()), cell
 
 
@@ -146,6 +151,7 @@ def with_flags(spec: SweepSpec, grid: Sequence[str], variants: Sequence[str]) ->
     columns = {}
     for text in grid:
         key, values = _assignment(text, "--grid train.lr_scale=0.5,1")
+        require(key not in columns, f"--grid has {key} twice. List its values once, with commas.")
         columns[key] = [_value(key, value) for value in values.split(",")]
     named = {}
     for text in variants:
@@ -153,6 +159,7 @@ def with_flags(spec: SweepSpec, grid: Sequence[str], variants: Sequence[str]) ->
         example = "--variants no_smear:model.smear=false"
         pairs = [_assignment(change or text, example) for change in changes.split(",")]
         require(bool(name and changes), f"{text!r} needs a name first, as in {example}.")
+        require(name not in named, f"Two variants are named {name}. Rename one.")
         named[name] = {key: _value(key, value) for key, value in pairs}
     return _extended(spec, columns, named)
 
@@ -208,5 +215,5 @@ def _value(key: str, text: str) -> Any:
 
 def _shown(value: Any) -> str:
     if isinstance(value, tuple):
-        return "+".join(value)
+        return "+".join(map(os.path.normpath, value))
     return str(value).lower() if isinstance(value, bool) else str(value)

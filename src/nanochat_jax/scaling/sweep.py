@@ -9,7 +9,7 @@ from nanochat_jax.config import require
 from nanochat_jax.console import aligned, duration, say
 from nanochat_jax.files import differences
 from nanochat_jax.scaling import workers as pool
-from nanochat_jax.scaling.plan import Planner
+from nanochat_jax.scaling.plan import FEWEST_STEPS, Planner
 from nanochat_jax.scaling.runner import run_points
 from nanochat_jax.scaling.spec import SweepSpec
 from nanochat_jax.scaling.timing import Clock
@@ -28,7 +28,7 @@ def sweep(
     point: int | None = None,
     workers: int | None = None,
 ) -> dict[str, Any]:
-    """Runs the points that `out` doesn't have yet, or only `point`, and returns them all."""
+    """Runs the points that `out` doesn't have yet, or only `point`, and returns those asked for."""
     slots = pool.slots(workers if point is None else 1, spec.base.device)
     planner = Planner(spec, Sweep.open(out).spec["rule"] if (out / PLAN).exists() else None)
     plan = _merged(out, planner, planner.points)
@@ -47,8 +47,11 @@ def sweep(
     clock = _clock(planner, pending(), slots) if point is None else None
     estimates = _estimates(planner, pending(), clock)
     seconds = max(sum(estimates.values()) / len(slots), *estimates.values(), 0.0) if clock else None
-    planner.notes += _repeats(plan.points)
-    _show(plan, estimates, point)
+    shown = [p for p in plan.points if planner.wants(p) and point in (None, p.index)]
+    planner.notes += _doubts(shown)
+    _show(plan, shown, estimates)
+    if point is None and planner.kind == "scale_c" and spec.axes.bracket:
+        say(f"A budget whose best size is at an edge gets up to {spec.axes.bracket} more.")
     if clock and seconds:
         where = f"{len(slots)} worker{'s' * (len(slots) > 1)} on {clock.timed[0]['device']}"
         say(f"The {len(estimates)} to run should take about {duration(seconds)}, with {where}.")
@@ -67,7 +70,8 @@ def sweep(
             _say_notes(planner.notes[known:])
             break
         say(f"Adding {len(estimates)} to bracket the minima.")
-    rows = (plan if dry_run else Sweep.open(out)).rows()
+    plan = plan if dry_run else Sweep.open(out)
+    rows = [row for row in plan.rows() if planner.wants(plan.points[row["point"]])]
     warnings = list(dict.fromkeys(planner.notes))
     return {
         "kind": planner.kind,
@@ -89,6 +93,8 @@ def _merged(out: Path, planner: Planner, points: list[Point]) -> Sweep:
         for label, variant in shared.items()
         for key in variants[label]["changes"].keys() - variant["changes"].keys()
     ]
+    if any(".val_bytes was" in change for change in changed):
+        changed = ["its data has changed, and every point must validate on the same sets"]
     require(
         not changed,
         f"{out} holds a sweep with other settings: {'; '.join(changed)}. "
@@ -140,52 +146,30 @@ def _estimates(planner: Planner, points: list[Point], clock: Clock | None) -> di
     return {p.index: clock.seconds(p, val_tokens(p)) if clock else 0.0 for p in points}
 
 
-def _repeats(points: list[Point]) -> list[str]:
-    if not (repeating := [point for point in points if point.epochs > 1]):
-        return []
-    return [
-        f"These points repeat data, up to {max(p.epochs for p in repeating):.1f} times, and "
-        f"repeats count for less than new text: {', '.join(str(p.index) for p in repeating)}."
-    ]
+def _doubts(points: list[Point]) -> list[str]:
+    doubts = []
+    if repeating := [point for point in points if point.epochs > 1]:
+        doubts.append(
+            f"These points repeat data, up to {max(p.epochs for p in repeating):.1f} times, and "
+            f"repeats count for less than new text: {', '.join(str(p.index) for p in repeating)}."
+        )
+    if brief := [str(point.index) for point in points if point.steps < FEWEST_STEPS]:
+        doubts.append(f"These points take under {FEWEST_STEPS} steps: {', '.join(brief)}.")
+    return doubts
 
 
-def _show(plan: Sweep, estimates: dict[int, float], only: int | None) -> None:
-    table = [
-        [
-            "point",
-            "variant",
-            "shape",
-            "seed",
-            "parameters",
-            "tokens",
-            "steps",
-            "FLOPs",
-            "epochs",
-            "",
-        ]
-    ]
-    for p in plan.points:
-        if only in (None, p.index):
-            state = (
-                duration(s) if (s := estimates.get(p.index)) else plan.status(p).replace("_", " ")
-            )
-            sizes = [f"{count:,}" for count in (p.size, p.tokens, p.steps)]
-            table.append(
-                [
-                    str(p.index),
-                    p.variant,
-                    p.shape,
-                    str(p.seed),
-                    *sizes,
-                    f"{p.flops:.2e}",
-                    f"{p.epochs:.2f}",
-                    state,
-                ]
-            )
+def _show(plan: Sweep, points: list[Point], estimates: dict[int, float]) -> None:
+    table = [["point", "variant", "shape", "seed", "parameters", "tokens", "steps", "FLOPs"]]
+    table[0] += ["epochs", ""]
+    for p in points:
+        state = duration(s) if (s := estimates.get(p.index)) else plan.status(p).replace("_", " ")
+        sizes = [f"{count:,}" for count in (p.size, p.tokens, p.steps)]
+        costs = [f"{p.flops:.2e}", f"{p.epochs:.2f}", state]
+        table.append([str(p.index), p.variant, p.shape, str(p.seed), *sizes, *costs])
     say(aligned(table))
     say(
-        f"{len(plan.points)} points and {sum(p.flops for p in plan.points):.2e} FLOPs in all. "
-        "Parameters are counted without lookup tables."
+        f"{len(points)} of the sweep's {len(plan.points)} points, with "
+        f"{sum(p.flops for p in points):.2e} FLOPs. Parameters are counted without lookup tables."
     )
 
 
