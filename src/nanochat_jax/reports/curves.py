@@ -28,7 +28,7 @@ SCORES: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 def loss_figure(runs: dict[str, Run]) -> Figure | None:
     """Lines are the training loss, averaged over stretches of steps, and dots are validations."""
-    figure, all_axes = style.panels(3, height=3.6)
+    figure, all_axes = style.panels(3)
     lines: dict[str, Line2D] = {}
     for place, (name, run) in enumerate(runs.items()):
         records = run.metrics()
@@ -55,7 +55,7 @@ def loss_figure(runs: dict[str, Run]) -> Figure | None:
         style.log_axis(axes, "y", "loss, in nats per token")
     labels = [style.label(name) for name in lines]
     figure.legend(lines.values(), labels, loc="outside upper center", ncols=3)
-    figure.set_figheight(3.6 + 0.2 * (len(lines) // 3))
+    figure.set_size_inches(9.6, 3.2 + 0.2 * (len(lines) // 3))
     return figure
 
 

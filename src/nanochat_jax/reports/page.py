@@ -28,7 +28,8 @@ figcaption { color: #555; font-size: .9rem; }
 table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums; }
 th, td { padding: .25rem .7rem; text-align: left; border-bottom: 1px solid #e4e4e4; }
 th { border-color: #888; }
-.number { text-align: right; white-space: nowrap; }
+.number { text-align: right; }
+td.number { white-space: nowrap; }
 .warning { background: #fff6df; border-left: 4px solid #e69f00; padding: .4rem .8rem; }
 pre { white-space: pre-wrap; background: #f5f5f5; padding: .6rem .8rem; margin-top: 0; }
 </style>

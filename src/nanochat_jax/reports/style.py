@@ -67,8 +67,8 @@ def log_axis(axes: Axes, which: str, name: str, is_flops: bool = False) -> None:
     axes.set(**{f"{which}scale": "log", f"{which}label": name})
     axis: Axis = getattr(axes, f"{which}axis")
     low, high = axis.get_view_interval()
-    if high / low < 4:
-        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    if high / low < (10 if which == "y" else 4):
+        axis.set_major_locator(MaxNLocator(8 if which == "y" else 5, steps=[1, 2, 5, 10]))
         axis.set_minor_locator(NullLocator())
     else:
         steps = (1, 2, 5) if high / low < 60 else (1, 3) if high / low < 1000 else (1,)
