@@ -8,6 +8,8 @@ BIN := $(VENV)/bin
 # Python compiles the few modules that get imported, which takes a minute less than all of them.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check \
 	--constraint constraints.txt
+# Some container images set this, and each point of a sweep would then compile them again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo sweep test lint install
 
