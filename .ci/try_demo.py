@@ -17,7 +17,7 @@ with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as demo:
         else:
             sys.exit("The demo ended without serving its page.")
         fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
-        for name, expected in (("", b"<title>"), ("chat.js", b"fetch("), ("style.css", b"body")):
+        for name, expected in {"": b"<title>", "page/api.js": b"fetch("}.items():
             assert expected in fetch(address[1] + name, timeout=60).read(), name
         body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 9})
         request = urllib.request.Request(

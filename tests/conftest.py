@@ -55,14 +55,14 @@ def base(tmp_path_factory, data):
 
 @pytest.fixture(scope="session")
 def chat(tmp_path_factory, base):
-    """A run that has learned the replies in `helpers.REPLIES` by heart."""
-    from helpers import QUIET, REPLIES, conversation
+    """A run that has learned the replies in `helpers.REPLIES` by heart, and one sum."""
+    from helpers import QUIET, REPLIES, SUM, conversation
 
     from nanochat_jax.config import FinetuneConfig, SftConfig
     from nanochat_jax.stages.sft import sft
 
     folder = tmp_path_factory.mktemp("chat")
-    pairs = list(REPLIES.items())
+    pairs = [*REPLIES.items(), ("sum", SUM)]
     talks = [conversation(*pair) for pair in pairs]
     talks += [conversation(*first, *second) for first in pairs for second in pairs]
     file = folder / "talk.jsonl"

@@ -1,12 +1,13 @@
 import csv
 import json
 import sys
+from dataclasses import replace
 
 import jax
 import numpy as np
 
 from nanochat_jax.config import ModelConfig, MonitorConfig, PretrainConfig, TrainConfig
-from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.data.tokenizer import CONTROL_COUNT, Tokenizer
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.params import bind, param_shapes
 from nanochat_jax.runs import Run
@@ -19,6 +20,12 @@ TINY_FLAGS = [
 ]
 QUIET = MonitorConfig(val_every=0, samples=False)
 REPLIES = {"hi": "Hello 🙂!", "tag": "<b>bold</b>", "bye": "So long."}
+SUM = [
+    {"type": "text", "text": "So "},
+    {"type": "python", "text": "6*7"},
+    {"type": "python_output", "text": "42"},
+    {"type": "text", "text": "!"},
+]
 BUDGETS = [1e17, 1e18, 1e19, 1e20, 1e21]
 
 
@@ -48,6 +55,11 @@ def random_params(config, seed=0):
 def random_model(config=TINY, vocab_size=256):
     config = config.resolve(vocab_size)
     return TrainedModel(config, random_params(config), Tokenizer.for_bytes())
+
+
+ENDLESS = random_model(replace(TINY, context=160, short_window=16))
+# The control tokens get the logit 0, so that greedy text never ends by itself.
+ENDLESS.params["head.kernel"] = ENDLESS.params["head.kernel"].at[:, -CONTROL_COUNT:].set(0)
 
 
 def full_logits(config, params, ids, dtype="float32"):

@@ -4,11 +4,12 @@ import subprocess
 import sys
 
 import pytest
-from helpers import REPLIES, TINY_FLAGS, write_jsonl
+from helpers import REPLIES, SUM, TINY_FLAGS, conversation, write_jsonl
 from test_prepare import texts
 
 from nanochat_jax import console
 from nanochat_jax.cli.main import COMMANDS
+from nanochat_jax.data.conversations import read_conversations
 from nanochat_jax.runs import Run
 
 
@@ -68,6 +69,19 @@ def test_terminal_chat(cli, chat, monkeypatch):
     assert replies[-1] == REPLIES["bye"]
     assert "Shorten it" in messages and "The 4 oldest messages" in messages
     assert "synthetic" in messages
+
+
+def test_terminal_chat_shows_saves_and_loads_its_history(cli, chat, monkeypatch, tmp_path):
+    file = tmp_path / "my chats.jsonl"
+    lines = [f"/save {file}", "hi", f"/save {file}", "/reset", "sum", f"/save {file}", "/histroy"]
+    lines += [f"/save {tmp_path}/no/x.jsonl", "/reset", f"/load {file}", "/history"]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+    status, output, messages = cli("chat", chat, "--temperature", 0)
+    assert status == 0 and "user: sum\nassistant: So [calculator: 6*7][= 42]!\n" in output
+    saved = [conversation("hi", REPLIES["hi"]), conversation("sum", SUM)]
+    assert list(read_conversations(file)) == saved
+    for expected in ("nothing to save", "Did you mean /history?", "Name another file"):
+        assert expected in messages
 
 
 def test_a_line_that_is_not_utf_8_is_refused_and_the_chat_goes_on(cli, chat, monkeypatch):

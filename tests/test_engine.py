@@ -1,85 +1,172 @@
+import random
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
-from helpers import TINY, full_logits, random_model
+from helpers import ENDLESS, SUM, conversation, full_logits, log_softmax
 
-from nanochat_jax.config import Sampling
+from nanochat_jax.config import EngineConfig, Sampling
+from nanochat_jax.data.conversations import chat_prompt
+from nanochat_jax.data.store import PreparedData
 from nanochat_jax.errors import PromptTooLong, UserError
-from nanochat_jax.inference import engine as engine_module
+from nanochat_jax.inference import runner
 from nanochat_jax.inference.engine import Engine
-from nanochat_jax.inference.sampling import RowSampling, sample
 from nanochat_jax.inference.text import complete
+from nanochat_jax.inference.trained import load
 
-MODEL = random_model(replace(TINY, context=160, short_window=16))
-BOS = MODEL.tokenizer.control.bos
-# A head that gives the control tokens the logit 0, so that greedy text never ends by itself.
-MODEL.params["head.kernel"] = MODEL.params["head.kernel"].at[:, BOS:].set(0)
+BOS = ENDLESS.tokenizer.control.bos
+THREE_ROWS = EngineConfig(rows=3)
 
 
 def prompt(length):
     return [BOS, *np.random.default_rng(length).integers(0, BOS, length - 1).tolist()]
 
 
-@pytest.mark.parametrize("length", [1, 64, 65, 160])
+def logits_before(model, ids, reply):
+    return full_logits(model.config, model.params, ids + reply)[len(ids) - 1 : -1]
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(name, seconds, **details):
+        if "compile" in name:
+            events.append(name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("length", [1, 32, 33, 160])
 def test_greedy_text_equals_the_full_pass_across_chunks_and_past_the_context(length):
-    sampling = Sampling(temperature=0, max_tokens=400 - length)
-    [reply] = complete(Engine(MODEL), [prompt(length)], sampling)
+    sampling = Sampling(temperature=0, max_tokens=400 - length, logprobs=0)
+    [reply] = complete(Engine(ENDLESS), [prompt(length)], sampling)
     assert (len(reply.ids), reply.finish_reason) == (400 - length, "length")
-    logits = full_logits(MODEL.config, MODEL.params, prompt(length) + reply.ids)[length - 1 : -1]
-    chosen = logits[np.arange(len(logits)), reply.ids]
-    np.testing.assert_allclose(chosen, logits.max(-1), atol=1e-4)
-    assert reply.text == MODEL.tokenizer.decode(reply.ids)
+    exact = log_softmax(logits_before(ENDLESS, prompt(length), reply.ids))
+    np.testing.assert_allclose(exact[np.arange(len(exact)), reply.ids], exact.max(-1), atol=1e-4)
+    reported = [output.logprobs.chosen for output in reply.outputs]
+    np.testing.assert_allclose(reported, exact.max(-1), atol=1e-4)
+    assert reply.text == ENDLESS.tokenizer.decode(reply.ids)
 
 
-def test_requests_that_share_the_engine_get_what_they_would_alone():
-    requests = [
-        (
-            prompt(length),
-            Sampling(temperature=length % 3 / 2, max_tokens=5 + length % 23, seed=length),
-        )
-        for length in (3, 150, 20, 70, 1, 131, 9)
-    ]
-    alone = [complete(Engine(MODEL), [ids], sampling)[0].ids for ids, sampling in requests]
-    engine, together = Engine(MODEL, rows=3), {}
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_mix_on_trained_weights_gives_each_request_what_it_gets_alone(
+    base, data, seed, compilations
+):
+    model, rng = load(base), random.Random(seed)
+    text = PreparedData.open(data).train.tokens[:300].tolist()
+    engine = Engine(model, EngineConfig(rows=6, pages=20, page_size=8, chunk=8))
     engine.warm_up()
-    compiled = engine_module._forward._cache_size()
-    cancelled = engine.add(prompt(5), Sampling(temperature=0))
-    for tick in range(1000):
-        if tick % 2 and requests:
-            together[engine.add(*requests.pop(0))] = []
-        if tick == 6:
-            engine.cancel(cancelled)
+    compilations.clear()
+    asked, got, cancelled = {}, defaultdict(list), set()
+    while len(asked) < 40 or engine.busy:
+        if len(asked) < 40 and rng.random() < 0.2:
+            ids = [BOS, *text[rng.choice([1, 1, 90, rng.randrange(200)]) :][: rng.randrange(64)]]
+            sampling = Sampling(temperature=0, max_tokens=rng.randint(1, 120), logprobs=0)
+            if rng.random() < 0.4:
+                knobs = {"top_k": rng.choice([0, 5, 99]), "top_p": rng.choice([1, 0.9])}
+                knobs |= {"presence_penalty": rng.choice([0, 1]), "seed": rng.randrange(99)}
+                sampling = replace(sampling, temperature=1, **knobs)
+            asked[engine.add(ids, sampling)] = ids, sampling
+        if rng.random() < 0.02 and (live := [request for request in asked if request in engine]):
+            cancelled.add(victim := rng.choice(live))
+            engine.cancel(victim)
         for output in engine.step():
-            assert output.request != cancelled or tick < 6
-            if output.request != cancelled and output.token is not None:
-                together[output.request].append(output.token)
-    assert list(together.values()) == alone and not engine.busy
-    assert engine_module._forward._cache_size() == compiled
+            assert output.request not in cancelled
+            got[output.request].append(output)
+    totals = engine.scheduler.totals
+    assert cancelled and totals.preemptions and totals.reused_tokens
+    assert engine.scheduler.pool.free == 20 and not compilations
+
+    alone = Engine(model, EngineConfig(rows=1, share_prefixes=False))
+    for request, (ids, sampling) in asked.items():
+        expected = complete(alone, [ids], sampling)[0].outputs
+        expected = expected[: len(got[request])] if request in cancelled else expected
+        assert [o.token for o in got[request]] == [o.token for o in expected]
+        # A small model often picks the same token from the wrong keys. These would move.
+        chosen = [[o.logprobs.chosen for o in outputs] for outputs in (got[request], expected)]
+        np.testing.assert_allclose(*chosen, atol=1e-4)
+
+
+def test_the_count_of_compilations_sees_one(compilations):
+    jax.jit(lambda x: x + 1)(np.ones(3))
+    assert compilations
+
+
+def test_attention_reads_no_page_that_is_unused_or_outside_its_window():
+    sampling = Sampling(temperature=0, max_tokens=30, logprobs=0)
+    [expected] = complete(Engine(ENDLESS, THREE_ROWS), [prompt(100)], sampling)
+    engine, outputs = Engine(ENDLESS, THREE_ROWS), []
+    engine.add(prompt(100), sampling)
+    while not outputs:
+        outputs += engine.step()
+    held = engine.scheduler.running[0].pages
+    for layer, pages in enumerate(engine._runner._pages):
+        first = max(0, 100 - ENDLESS.config.window(layer)) // 16
+        assert first == (5, 0)[layer]
+        # Masking wouldn't hide a NaN, since 0 × NaN is NaN.
+        poisoned = np.setdiff1d(np.arange(1, engine.layout.pages + 1), held[first:])
+        engine._runner._pages[layer] = pages._replace(values=pages.values.at[poisoned].set(np.nan))
+    for _ in range(11):  # to the end of the last page that it holds
+        outputs += engine.step()
+    assert [o.logprobs for o in outputs] == [o.logprobs for o in expected.outputs[:12]]
+
+
+def test_penalties_count_what_was_generated_and_not_the_prompt():
+    sampling = Sampling(temperature=0, max_tokens=60, presence_penalty=0.7, frequency_penalty=0.4)
+    [reply] = complete(Engine(ENDLESS), [prompt(150)], sampling)
+    assert max(Counter(reply.ids).values()) > 1
+    for place, logits in enumerate(logits_before(ENDLESS, prompt(150), reply.ids)):
+        counts = np.bincount(reply.ids[:place], minlength=256) if place else np.zeros(256)
+        assert reply.ids[place] == (logits - 0.7 * (counts > 0) - 0.4 * counts).argmax()
 
 
 def test_16_samples_of_flat_logits_have_independent_first_tokens():
-    flat = replace(MODEL, params=MODEL.params | {"head.kernel": 0 * MODEL.params["head.kernel"]})
-    sampling = Sampling(temperature=1, max_tokens=1, seed=0)
-    replies = complete(Engine(flat, rows=3), [[BOS]] * 16, sampling)
+    head = {"head.kernel": 0 * ENDLESS.params["head.kernel"]}
+    flat, sampling = replace(ENDLESS, params=ENDLESS.params | head), Sampling(max_tokens=1, seed=0)
+    replies = complete(Engine(flat, THREE_ROWS), [[BOS]] * 16, replace(sampling, top_k=0))
     assert len({tuple(reply.ids) for reply in replies}) >= 13
 
 
-@pytest.mark.parametrize(("temperature", "top_k"), [(1, 0), (0.5, 0), (2, 3), (1, 1), (1, 99)])
-def test_sampling_follows_the_distribution(temperature, top_k):
-    logits, draws = np.array([1, -1, 2, 0, 0.001], np.float32), 20_000
-    settings = RowSampling.of([(temperature, top_k, 7)] * draws)
-    tokens = jax.jit(sample)(np.tile(logits, (draws, 1)), settings, np.arange(draws))
-    weights = np.exp(logits / temperature) * (logits >= np.sort(logits)[-min(top_k, 5)])
-    frequencies = np.bincount(tokens, minlength=5) / draws
-    np.testing.assert_allclose(frequencies, weights / weights.sum(), atol=0.012)
-    assert not frequencies[weights == 0].any()
+def test_the_model_goes_on_from_the_calculators_result(chat):
+    model = load(chat)
+    ids, _ = chat_prompt(conversation("sum"), model.tokenizer, 64)
+    [reply] = complete(Engine(model), [ids], Sampling(temperature=0, logprobs=0), tools=True)
+    assert reply.parts == SUM
+    exact = log_softmax(logits_before(model, ids, reply.ids))
+    for output, row in zip(reply.tokens, exact, strict=True):
+        expected = None if output.forced else pytest.approx(row[output.token], abs=1e-4)
+        assert (output.logprobs and output.logprobs.chosen) == expected
 
 
-def test_prompts_that_the_device_would_mangle_are_refused():
+def test_bfloat16_follows_float32():
+    sampling = Sampling(temperature=0, max_tokens=40, logprobs=0)
+    [reply] = complete(Engine(replace(ENDLESS, dtype="bfloat16")), [prompt(50)], sampling)
+    exact = log_softmax(logits_before(ENDLESS, prompt(50), reply.ids))[np.arange(40), reply.ids]
+    assert np.abs([output.logprobs.chosen for output in reply.outputs] - exact).mean() < 0.1
+
+
+def test_a_failed_step_ends_the_running_requests_and_keeps_those_that_wait(monkeypatch):
+    engine, sampling = Engine(ENDLESS), Sampling(temperature=0, max_tokens=5)
+    [expected] = complete(engine, [prompt(40)], sampling)
+    running, waiting = engine.add(prompt(9), sampling), engine.add(prompt(40), sampling)
+    engine.step()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(runner, "_step", lambda *_: 1 / 0)
+        engine.step()
+    assert running not in engine and waiting in engine
+    assert [output.token for _ in range(5) for output in engine.step()] == expected.ids
+
+
+def test_what_the_device_would_mangle_is_refused():
     with pytest.raises(PromptTooLong, match="161 tokens"):
-        Engine(MODEL).add(prompt(161), Sampling())
+        Engine(ENDLESS).add(prompt(161), Sampling())
     for ids in ([], [256], [-1]):
         with pytest.raises(UserError, match="from 0 to 255"):
-            Engine(MODEL).add(ids, Sampling())
+            Engine(ENDLESS).add(ids, Sampling())
+    with pytest.raises(UserError, match="can need 11 pages"):
+        Engine(ENDLESS, EngineConfig(pages=10))

@@ -9,7 +9,7 @@ from helpers import full_logits, log_softmax, random_params
 
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.errors import UserError
-from nanochat_jax.model.attention import PADDING, empty_cache
+from nanochat_jax.model.cache import PADDING, private_cache
 from nanochat_jax.model.counts import group_of
 from nanochat_jax.model.gpt import NO_TOKEN
 from nanochat_jax.model.loss import CHUNK_TOKENS, token_nats
@@ -140,7 +140,7 @@ def cached_logits(config, params, ids, chunk):
 
     columns = np.stack([ids, [NO_TOKEN, *ids[:-1]], np.arange(len(ids))])
     columns = np.pad(columns, ((0, 0), (0, -len(ids) % chunk)), constant_values=PADDING)
-    cache, pieces = empty_cache(config, 1, chunk, "float32"), []
+    cache, pieces = private_cache(config, 1, len(ids), 8), []
     for start in range(0, len(ids), chunk):
         logits, cache = feed(params, cache, *columns[:, start : start + chunk])
         pieces.append(logits)

@@ -3,16 +3,24 @@ import io
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nanochat_jax.cli.flags import Inline, RunFlags, parse
-from nanochat_jax.config import Sampling
+from nanochat_jax.config import Sampling, require
 from nanochat_jax.console import printable, say
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import UserError, suggestion
 from nanochat_jax.files import is_unicode
 
 if TYPE_CHECKING:
-    from nanochat_jax.inference.text import Chat
+    from nanochat_jax.inference.chat import Chat
+
+COMMANDS = ("/history", "/reset", "/save", "/load", "/help", "/quit")
+HELP = (
+    "/history shows the chat, /reset starts a new one, and /save FILE and /load FILE keep it.\n"
+    "Ctrl-C stops a reply, and /quit or Ctrl-D leaves."
+)
+PART_FORMATS = {"text": "{}", "python": "[calculator: {}]", "python_output": "[= {}]"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +36,9 @@ class Flags(RunFlags):
 
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "chat", arguments)
+    require(flags.sampling.logprobs is None, "--logprobs is for `nanochat generate --json`.")
 
-    from nanochat_jax.inference.text import Chat
+    from nanochat_jax.inference.chat import Chat
     from nanochat_jax.inference.trained import load
     from nanochat_jax.runs import Run
 
@@ -41,18 +50,22 @@ def main(arguments: list[str]) -> None:
     if flags.prompt:
         _answer(chat, flags.prompt)
         return
-    say("/reset starts a new chat, Ctrl-C stops a reply, and /quit or Ctrl-D leaves.")
+    chat.engine.warm_up()
+    say(HELP)
     for line in _typed_lines():
         if line == "/quit":
             return
-        if line == "/reset":
-            chat.reset()
-            say("New chat.")
-            continue
         try:
-            _answer(chat, line)
+            if line.startswith("/") and not line.startswith("//"):
+                _command(chat, line)
+            else:
+                _answer(chat, line.removeprefix("/"))
         except UserError as error:
             say(str(error))
+        except OSError as error:
+            if error.filename is None:
+                raise
+            say(f"{error.filename}: {error.strerror}. Name another file.")
         except KeyboardInterrupt:
             print()
         print()
@@ -72,9 +85,38 @@ def _typed_lines() -> Iterator[str]:
                 yield line
 
 
+def _command(chat: "Chat", line: str) -> None:
+    from nanochat_jax.data.conversations import parts_of
+
+    match line.split(maxsplit=1):
+        case ["/history"]:
+            for message in chat.messages:
+                print(f"{message['role']}: {_shown(parts_of(message))}")
+        case ["/reset"]:
+            chat.reset()
+            say("New chat.")
+        case ["/save", name]:
+            chat.save(Path(name).expanduser())
+            say(f"Added this chat to {name}.")
+        case ["/load", name]:
+            chat.load(Path(name).expanduser())
+            say(f"Going on from the last chat in {name}, of {len(chat.messages)} messages.")
+        case [word, *_] if word in COMMANDS:
+            say(HELP)
+        case [word, *_]:
+            say(f"{word} is no command. {suggestion(word, COMMANDS)} To send it, start with //.")
+
+
+def _shown(parts: list[dict[str, str]]) -> str:
+    return printable("".join(PART_FORMATS[part["type"]].format(part["text"]) for part in parts))
+
+
 def _answer(chat: "Chat", message: str) -> None:
-    for output in chat.send(message):
-        print(printable(output.text), end="", flush=True)
+    from nanochat_jax.inference.text import Completion
+
+    with contextlib.closing(chat.send(message)) as outputs:
+        for output in outputs:
+            print(_shown(Completion([output]).parts), end="", flush=True)
     print(flush=True)
     if output.finish_reason == "length":
         say("(The reply reached --max-tokens.)")

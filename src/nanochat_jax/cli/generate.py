@@ -1,7 +1,7 @@
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from nanochat_jax.cli.flags import Inline, RunFlags, Switch, parse, print_json
-from nanochat_jax.config import Sampling
+from nanochat_jax.config import Sampling, require
 from nanochat_jax.console import printable
 
 
@@ -18,6 +18,7 @@ class Flags(RunFlags):
 
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "generate", arguments)
+    require(flags.json or flags.sampling.logprobs is None, "--logprobs needs --json. Add it.")
 
     from nanochat_jax.inference.engine import Engine
     from nanochat_jax.inference.text import generate, stream, text_prompt
@@ -25,7 +26,12 @@ def main(arguments: list[str]) -> None:
 
     model = load(flags.run, flags.device, flags.dtype, flags.architecture)
     if flags.json:
-        print_json(asdict(generate(model, flags.prompt, flags.sampling)))
+        reply = generate(model, flags.prompt, flags.sampling)
+        logprobs = [output.logprobs._asdict() for output in reply.tokens if output.logprobs]
+        print_json(
+            {"ids": reply.ids, "text": reply.text, "finish_reason": reply.finish_reason}
+            | {"logprobs": None if flags.sampling.logprobs is None else logprobs}
+        )
         return
     unshown = flags.prompt
     for output in stream(Engine(model), text_prompt(flags.prompt, model.tokenizer), flags.sampling):

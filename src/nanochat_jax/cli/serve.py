@@ -1,16 +1,16 @@
 from dataclasses import dataclass
 
-from nanochat_jax.cli.flags import RunFlags, parse
+from nanochat_jax.cli.flags import Inline, RunFlags, parse
+from nanochat_jax.config import EngineConfig
+from nanochat_jax.server.options import ServerConfig
 
 
 @dataclass(frozen=True, kw_only=True)
 class Flags(RunFlags):
-    """Serve a run over HTTP, with a chat page."""
+    """Serve a run over HTTP, with OpenAI's routes and a chat page."""
 
-    host: str = "127.0.0.1"
-    """The address to listen on. The default takes connections from this machine only."""
-    port: int = 8000
-    """0 takes any free port."""
+    server: Inline[ServerConfig] = ServerConfig()
+    engine: Inline[EngineConfig] = EngineConfig()
 
 
 def main(arguments: list[str]) -> None:
@@ -18,11 +18,4 @@ def main(arguments: list[str]) -> None:
 
     from nanochat_jax.server.run import serve
 
-    serve(
-        flags.run,
-        flags.host,
-        flags.port,
-        flags.device,
-        flags.dtype,
-        architecture=flags.architecture,
-    )
+    serve(flags.run, flags.server, flags.engine, flags.device, flags.dtype, flags.architecture)

@@ -1,5 +1,6 @@
 """The chat format: messages to token ids, with a mask of what the assistant must learn."""
 
+import bisect
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,7 +47,7 @@ def render(messages: Sequence[Message], tokenizer: Tokenizer) -> Rendered:
             preamble = ""
         else:
             add([control.assistant_start], False)
-            for part in _parts(message):
+            for part in parts_of(message):
                 ids = tokenizer.encode(part["text"])
                 if part["type"] == "python":
                     ids = [control.python_start, *ids, control.python_end]
@@ -66,20 +67,21 @@ def chat_prompt(
         raise UserError("messages: the last one must be the user's.")
     system = [message for message in messages if message["role"] == "system"]
     turns = messages[len(system) :]
-    kept: tuple[list[int], int] | None = None
-    for start in reversed(range(len(turns))):
-        if turns[start]["role"] != "user" and start > 0:
-            continue
-        ids = [*render([*system, *turns[start:]], tokenizer).ids, tokenizer.control.assistant_start]
-        if len(ids) > context:
-            break
-        kept = ids, start
-    if kept is None:
+    starts = [place for place, turn in enumerate(turns) if turn["role"] == "user" or place == 0]
+
+    def prompt(start: int) -> list[int]:
+        return [
+            *render([*system, *turns[start:]], tokenizer).ids,
+            tokenizer.control.assistant_start,
+        ]
+
+    if (length := len(prompt(starts[-1]))) > context:
         raise PromptTooLong(
             f"The last message{' with the system message' * bool(system)} makes a prompt of "
-            f"{len(ids):,} tokens, and the model's context is {context:,}. Shorten it."
+            f"{length:,} tokens, and the model's context is {context:,}. Shorten it."
         )
-    return kept
+    start = starts[bisect.bisect_left(starts, True, key=lambda at: len(prompt(at)) <= context)]
+    return prompt(start), start
 
 
 def read_conversations(path: Path) -> Iterator[list[Message]]:
@@ -95,29 +97,33 @@ def check_messages(messages: Sequence[Any], place: str) -> None:
     previous = None
     for number, message in enumerate(messages, 1):
         where = f"{place}, message {number}"
-        role = message.get("role") if isinstance(message, dict) else None
-        if not isinstance(role, str) or role not in PART_TYPES:
-            raise UserError(f"{where}: the role must be system, user or assistant, not {role!r}.")
-        if role == "system" and previous not in (None, "system"):
+        check_message(message, where)
+        if message["role"] == "system" and previous not in (None, "system"):
             raise UserError(f"{where}: a system message can only come first. Move it there.")
-        if not isinstance(message.get("content"), str | list):
-            raise UserError(f"{where}: the content must be text or a list of parts.")
-        for part in _parts(message):
-            is_known = isinstance(part, dict) and part.get("type") in PART_TYPES[role]
-            if not (is_known and isinstance(part.get("text"), str)):
-                types = " or ".join(PART_TYPES[role])
-                raise UserError(f'{where}: each part needs a "text", and the "type" {types}.')
-            if not is_unicode(part["text"]):
-                raise UserError(f"{where}: the text has half a surrogate pair. Remove it.")
-        previous = role
+        previous = message["role"]
     if not any(message["role"] == "user" for message in messages):
         raise UserError(f"{place}: a conversation needs a message from the user.")
 
 
-def _parts(message: Message) -> list[dict[str, str]]:
+def check_message(message: Any, where: str) -> None:
+    role = message.get("role") if isinstance(message, dict) else None
+    if not isinstance(role, str) or role not in PART_TYPES:
+        raise UserError(f"{where}: the role must be system, user or assistant, not {role!r}.")
+    if not isinstance(message.get("content"), str | list):
+        raise UserError(f"{where}: the content must be text or a list of parts.")
+    for part in parts_of(message):
+        is_known = isinstance(part, dict) and part.get("type") in PART_TYPES[role]
+        if not (is_known and isinstance(part.get("text"), str)):
+            types = " or ".join(PART_TYPES[role])
+            raise UserError(f'{where}: each part needs a "text", and the "type" {types}.')
+        if not is_unicode(part["text"]):
+            raise UserError(f"{where}: the text has half a surrogate pair. Remove it.")
+
+
+def parts_of(message: Message) -> list[dict[str, str]]:
     content = message["content"]
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _text(message: Message) -> str:
-    return "".join(part["text"] for part in _parts(message))
+    return "".join(part["text"] for part in parts_of(message))

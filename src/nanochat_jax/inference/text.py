@@ -1,37 +1,71 @@
 """Whole replies from the engine, for callers that wait for them."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
 
 from nanochat_jax.config import Sampling
-from nanochat_jax.data.conversations import Message, chat_prompt
+from nanochat_jax.data.conversations import Message
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.inference.engine import Engine, FinishReason, Output
+from nanochat_jax.inference.engine import Engine
+from nanochat_jax.inference.reply import FinishReason, Output
 from nanochat_jax.inference.trained import TrainedModel
 
 
 @dataclass
 class Completion:
-    """What was generated, without the prompt or the ending token."""
+    """What was generated. Only `outputs` has the ending token."""
 
-    ids: list[int] = field(default_factory=list)
-    text: str = ""
-    finish_reason: FinishReason | None = None
+    outputs: list[Output] = field(default_factory=list)
 
-    def add(self, output: Output) -> None:
-        if output.token is not None:
-            self.ids.append(output.token)
-        self.text += output.text
-        self.finish_reason = output.finish_reason
+    @property
+    def tokens(self) -> list[Output]:
+        return [output for output in self.outputs if output.kind != "end"]
+
+    @property
+    def ids(self) -> list[int]:
+        return [output.token for output in self.tokens]
+
+    @property
+    def text(self) -> str:
+        """The prose, without calls to the calculator or their results."""
+        return "".join(output.text for output in self.outputs)
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.outputs[-1].finish_reason if self.outputs else None
+
+    @property
+    def parts(self) -> list[dict[str, str]]:
+        """Prose, calls and results in their order, as the parts of a message."""
+        parts: list[dict[str, str]] = []
+        for output in self.outputs:
+            if output.text and parts and parts[-1]["type"] == "text":
+                parts[-1]["text"] += output.text
+            elif output.text:
+                parts.append({"type": "text", "text": output.text})
+            if output.tool_text:
+                kind = "python_output" if output.forced else "python"
+                parts.append({"type": kind, "text": output.tool_text})
+        return parts
+
+    @property
+    def has_calls(self) -> bool:
+        return any(output.tool_text for output in self.outputs)
+
+    @property
+    def message(self) -> Message:
+        return {"role": "assistant", "content": self.parts if self.has_calls else self.text}
 
 
 def text_prompt(text: str, tokenizer: Tokenizer) -> list[int]:
     return [tokenizer.control.bos, *tokenizer.encode(text)]
 
 
-def stream(engine: Engine, prompt: list[int], sampling: Sampling) -> Iterator[Output]:
+def stream(
+    engine: Engine, prompt: list[int], sampling: Sampling, tools: bool = False
+) -> Generator[Output, None, None]:
     """The tokens of one request, on an engine that has no other."""
-    request = engine.add(prompt, sampling)
+    request = engine.add(prompt, sampling, tools)
     try:
         while engine.busy:
             yield from engine.step()
@@ -39,44 +73,22 @@ def stream(engine: Engine, prompt: list[int], sampling: Sampling) -> Iterator[Ou
         engine.cancel(request)
 
 
-def complete(engine: Engine, prompts: Sequence[list[int]], sampling: Sampling) -> list[Completion]:
-    """Prompt i takes the seed plus i, so that equal prompts get independent samples."""
-    seed = sampling.draw_seed()
+def complete(
+    engine: Engine, prompts: Sequence[list[int]], sampling: Sampling, tools: bool = False
+) -> list[Completion]:
+    """Equal prompts get independent samples, and are read only once."""
+    for prompt in prompts:
+        engine.check(prompt)
     completions = {
-        engine.add(prompt, replace(sampling, seed=seed + index)): Completion()
+        engine.add(prompt, sampling.for_sample(index), tools): Completion()
         for index, prompt in enumerate(prompts)
     }
     while engine.busy:
         for output in engine.step():
-            completions[output.request].add(output)
+            completions[output.request].outputs.append(output)
     return list(completions.values())
 
 
 def generate(model: TrainedModel, prompt: str, sampling: Sampling) -> Completion:
     """Continues plain text, after a bos."""
     return complete(Engine(model), [text_prompt(prompt, model.tokenizer)], sampling)[0]
-
-
-class Chat:
-    """A conversation that keeps its history, and drops old turns when they no longer fit."""
-
-    def __init__(self, model: TrainedModel, sampling: Sampling, system: str | None = None) -> None:
-        self._engine, self._sampling = Engine(model), sampling
-        self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
-        self.reset()
-
-    def reset(self) -> None:
-        self.messages = list(self._opening)
-        self.dropped = 0  # old messages that the last prompt left out
-
-    def send(self, text: str) -> Iterator[Output]:
-        """Streams the reply. A refused message leaves the history as it was."""
-        model, asked = self._engine.model, {"role": "user", "content": text}
-        prompt, self.dropped = chat_prompt(
-            [*self.messages, asked], model.tokenizer, model.config.context
-        )
-        reply = {"role": "assistant", "content": ""}
-        self.messages += [asked, reply]
-        for output in stream(self._engine, prompt, self._sampling):
-            reply["content"] += output.text
-            yield output

@@ -1,37 +1,24 @@
 """Causal attention within a window. Only this file knows whether there is a cache."""
 
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from nanochat_jax.config import ModelConfig
+from nanochat_jax.model.cache import LayerCache, Walk, store
 
 Queries = Float[Array, "batch heads seq head_dim"]
 Keys = Float[Array, "batch kv_heads keys head_dim"]
+# The query heads that share a key head become more rows of one product.
+Scores = Float[Array, "batch kv_heads group*seq keys"]
+PerQuery = Float[Array, "batch kv_heads group*seq 1"]
+Sums = tuple[PerQuery, PerQuery, Float[Array, "batch kv_heads group*seq head_dim"]]
 
-PADDING = -1  # the position of a token that only fills a compiled shape
 SMALLEST_BLOCK = 128
 MOST_BLOCKS = 8  # blocks are unrolled, so each costs compile time
-
-
-class LayerCache(NamedTuple):
-    """A ring of keys and values for each row: position p lives in slot p % slots."""
-
-    keys: Float[Array, "batch kv_heads slots head_dim"]
-    values: Float[Array, "batch kv_heads slots head_dim"]
-
-
-def empty_cache(config: ModelConfig, rows: int, chunk: int, dtype: DTypeLike) -> list[LayerCache]:
-    """A cache that takes up to `chunk` tokens a call without overwriting a key in the window."""
-    shapes = [
-        (rows, config.kv_heads, config.window(layer) + chunk, config.head_dim)
-        for layer in range(config.depth)
-    ]
-    return [LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for shape in shapes]
+FEWEST_KEYS = 32  # in a block of pages
+HIDDEN = -1e30  # finite, so that padding, which sees no key, doesn't turn into NaN
 
 
 def soft_cap(x: Float[Array, "*any"], cap: float) -> Float[Array, "*any"]:
@@ -52,8 +39,8 @@ def attend(
     # Heads go first, once, so that no product below has to transpose its operands.
     q, k, v = (x.swapaxes(1, 2) for x in (q / math.sqrt(head_dim), k, v))
     if cache is not None:
-        cache, held = _store(cache, k, v, positions)
-        return _mix(q, cache.keys, cache.values, positions, held, window, cap).swapaxes(1, 2), cache
+        cache = store(cache, k, v, positions)  # first: one row may continue another
+        return _mix_pages(q, cache, positions, window, cap).swapaxes(1, 2), cache
 
     # Taking the queries in blocks skips most of the keys that the mask would hide.
     size = max(SMALLEST_BLOCK, math.ceil(length / MOST_BLOCKS))
@@ -61,43 +48,53 @@ def attend(
     for start in range(0, length, size):
         new, seen = slice(start, start + size), slice(max(0, start - window), start + size)
         places = positions[:, new], positions[:, seen]
-        blocks.append(_mix(q[:, :, new], k[:, :, seen], v[:, :, seen], *places, window, cap))
+        scores = _scores(q[:, :, new], k[:, :, seen], *places, window, cap)
+        blocks.append(_mix(scores, v[:, :, seen]).reshape(*q.shape[:2], -1, head_dim))
     return jnp.concatenate(blocks, axis=2).swapaxes(1, 2), None
 
 
-def _store(
-    cache: LayerCache, k: Keys, v: Keys, positions: Int[Array, "batch seq"]
-) -> tuple[LayerCache, Int[Array, "batch slots"]]:
-    """The cache with the new tokens, and the position that each slot holds (negative: none)."""
-    rows, heads, slots, _ = cache.keys.shape
-    # Padding aims past the end, where it is dropped. An index of -1 would wrap instead.
-    slot = jnp.where(positions == PADDING, slots, positions % slots)
-    where = jnp.arange(rows)[:, None, None], jnp.arange(heads)[None, :, None], slot[:, None]
-    keys = cache.keys.at[where].set(k, mode="drop")
-    values = cache.values.at[where].set(v, mode="drop")
-    newest = positions.max(axis=1, keepdims=True)
-    return LayerCache(keys, values), newest - (newest - jnp.arange(slots)[None]) % slots
-
-
-def _mix(
+def _scores(
     q: Queries,
     k: Keys,
-    v: Keys,
     query_positions: Int[Array, "#batch seq"],
     key_positions: Int[Array, "#batch keys"],
     window: int,
     cap: float,
-) -> Queries:
+) -> Scores:
     batch, heads, length, head_dim = q.shape
     group = heads // k.shape[1]
-    # The query heads that share a key head become more rows of one product.
     grouped = q.reshape(batch, -1, group * length, head_dim)
     scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, k, preferred_element_type=jnp.float32)
     age = jnp.tile(query_positions, (1, group))[:, :, None] - key_positions[:, None, :]
-    visible = (age >= 0) & (age <= window) & (key_positions >= 0)[:, None, :]
-    # A finite floor keeps padding, which sees no key, from turning into NaN.
-    scores = jnp.where(visible[:, None], soft_cap(scores, cap), -1e30)
+    return jnp.where(((age >= 0) & (age <= window))[:, None], soft_cap(scores, cap), HIDDEN)
+
+
+def _mix(scores: Scores, v: Keys) -> Float[Array, "batch kv_heads group*seq head_dim"]:
     # Dividing after the product leaves less to do, forward and backward, for each pair of tokens.
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores).max(-1, keepdims=True))
-    mixed = (weights.astype(v.dtype) @ v) / weights.sum(-1, keepdims=True)
-    return mixed.astype(v.dtype).reshape(q.shape)
+    return ((weights.astype(v.dtype) @ v) / weights.sum(-1, keepdims=True)).astype(v.dtype)
+
+
+def _mix_pages(
+    q: Queries, cache: LayerCache, positions: Int[Array, "batch seq"], window: int, cap: float
+) -> Queries:
+    """A running softmax over a few blocks of pages at a time, for as many as there are."""
+    batch, _, length, head_dim = q.shape
+    walk = Walk(cache, positions, window, block_keys=max(FEWEST_KEYS, length))
+    at_once = max(batch, 2)
+
+    def add_blocks(turn: int, sums: Sums) -> Sums:
+        old_peak, total, mixed = sums
+        rows, key_positions, k, v = walk.read(turn * at_once + jnp.arange(at_once))
+        scores = _scores(q[rows], k, positions[rows], key_positions, window, cap)
+        peak = old_peak.at[rows].max(scores.max(-1, keepdims=True))
+        weights, fade = jnp.exp(scores - peak[rows]), jnp.exp(old_peak - peak)
+        new = jnp.matmul(weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
+        total = (fade * total).at[rows].add(weights.sum(-1, keepdims=True))
+        return peak, total, (fade * mixed).at[rows].add(new)
+
+    nothing = jnp.zeros(q.shape).reshape(batch, cache.pages.keys.shape[1], -1, head_dim)
+    # The first real score fades this total away. Padding keeps it, and so divides by 1.
+    start = nothing[..., :1] + HIDDEN, nothing[..., :1] + 1, nothing
+    _, total, mixed = jax.lax.fori_loop(0, -(-walk.length // at_once), add_blocks, start)
+    return (mixed / total).astype(q.dtype).reshape(q.shape)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from nanochat_jax.config import ModelConfig, require
 from nanochat_jax.model import architectures
-from nanochat_jax.model.attention import PADDING, LayerCache, empty_cache
+from nanochat_jax.model.cache import PADDING, LayerCache, private_cache
 from nanochat_jax.model.counts import parameter_counts
 from nanochat_jax.model.gpt import NO_TOKEN, Ids
 from nanochat_jax.model.loss import token_nats
@@ -22,6 +22,7 @@ Tokens = Int[np.ndarray, "batch seq"]
 VOCAB_SIZE = 256
 ROWS = 2
 CHUNK = 7
+PAGE_SIZE = 4
 # Both are shares of the logits' spread. A changed future leaves the past's arithmetic as it was,
 # whereas a cache changes the order of the sums.
 LEAK_TOLERANCE = 1e-5
@@ -88,7 +89,7 @@ def _decoding(config: ModelConfig, params: Params, ids: Tokens) -> Finding:
     whole, length = np.asarray(_logits(config, params, ids)), ids.shape[1]
     previous = np.pad(ids[:, :-1], ((0, 0), (1, 0)), constant_values=NO_TOKEN)
     feed = np.stack([ids, previous, np.broadcast_to(np.arange(length, dtype=np.int32), ids.shape)])
-    prompt, cache = length // 2, empty_cache(config, ROWS, CHUNK, jnp.float32)
+    prompt, cache = length // 2, private_cache(config, ROWS, length, PAGE_SIZE)
     spans = [(start, min(start + CHUNK, prompt), CHUNK) for start in range(0, prompt, CHUNK)]
     pieces = []
     for start, end, size in spans + [(place, place + 1, 1) for place in range(prompt, length)]:

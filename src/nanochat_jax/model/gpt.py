@@ -13,7 +13,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from nanochat_jax.config import ModelConfig
-from nanochat_jax.model.attention import LayerCache, attend, soft_cap
+from nanochat_jax.model.attention import attend, soft_cap
+from nanochat_jax.model.cache import LayerCache
+from nanochat_jax.model.linear import Linear
 
 Stream = Float[Array, "batch seq width"]
 Heads = Float[Array, "batch seq heads head_dim"]
@@ -55,16 +57,6 @@ def fan_in(width: int, gain: float = 1.0) -> Initializer:
     """Uniform with a standard deviation of gain / √width, so without outliers."""
     bound = gain * math.sqrt(3 / width)
     return uniform(-bound, bound)
-
-
-class Linear(nnx.Module):
-    """A product with float32 weights, done in the type of its input."""
-
-    def __init__(self, inputs: int, outputs: int, init: Initializer, rngs: nnx.Rngs) -> None:
-        self.kernel = nnx.Param(init(rngs.params(), (inputs, outputs), jnp.float32))
-
-    def __call__(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
-        return x @ self.kernel[...].astype(x.dtype)
 
 
 class Table(nnx.Module):

@@ -1,75 +1,108 @@
 """Loads a run and serves it until it is stopped."""
 
+import asyncio
 import contextlib
-import ipaddress
+import os
+import signal
 import socket
+import threading
+from dataclasses import replace
 from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
 
-from nanochat_jax.config import Device, Dtype, require
+from nanochat_jax.config import Device, Dtype, EngineConfig
 from nanochat_jax.console import say
 from nanochat_jax.errors import UserError
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.trained import load
 from nanochat_jax.runs import DESCRIPTION, Run
 from nanochat_jax.server.app import create_app
+from nanochat_jax.server.failures import Failure
+from nanochat_jax.server.options import KEY_VARIABLE, ServerConfig, is_loopback
 
-ROWS = 8
+# The system would buffer megabytes for a client that has stopped reading, and so hide that it has.
+SEND_BUFFER_BYTES = 2**16
+LAST_WORDS_SECONDS = 2  # for the errors of requests that didn't finish in time to go out
 
 
 def serve(
     run: Path,
-    host: str = "127.0.0.1",
-    port: int = 8000,
+    config: ServerConfig = ServerConfig(),
+    engine: EngineConfig = EngineConfig(),
     device: Device = "auto",
     dtype: Dtype = "auto",
-    any_port: bool = False,
     architecture: Path | None = None,
+    any_port: bool = False,
 ) -> None:
     """With `any_port`, a port that is taken gives way to a free one."""
-    with _bind(host, port, any_port) as listener:
-        app = app_for(run, device, dtype, architecture)
-        address, port = listener.getsockname()[:2]
-        if not ipaddress.ip_address(address).is_loopback:
-            say(f"Warning: anyone who can reach {address} can use this model. There is no key.")
-        listener.listen()
-        say(f"Chat at http://{f'[{host}]' if ':' in host else host}:{port}/ (Ctrl-C stops it)")
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)
-        with contextlib.suppress(KeyboardInterrupt):  # the usual way to end it
-            uvicorn.Server(config).run([listener])
+    config = replace(config, api_key=config.api_key or os.environ.get(KEY_VARIABLE))
+    with bind(config.host, config.port, any_port) as listener:
+        described, model = Run.open(run), load(run, device, dtype, architecture)
+        card = {
+            "id": run.resolve().name,
+            "created": int((run / DESCRIPTION).stat().st_mtime),
+            "context": model.config.context,
+            "base": described.is_base,
+            "synthetic": described.is_synthetic,
+        }
+        serve_engine(Engine(model, engine), card, config, listener)
 
 
-def app_for(
-    folder: Path, device: Device = "auto", dtype: Dtype = "auto", architecture: Path | None = None
-) -> FastAPI:
-    run, engine = Run.open(folder), Engine(load(folder, device, dtype, architecture), ROWS)
+def serve_engine(
+    engine: Engine, card: dict[str, object], config: ServerConfig, listener: socket.socket
+) -> None:
+    layout, (address, port) = engine.layout, listener.getsockname()[:2]
+    say(f"Starting the engine, with {layout.rows} rows and {layout.pages:,} pages.")
     engine.warm_up()
-    card = {
-        "id": folder.resolve().name,
-        "created": int((folder / DESCRIPTION).stat().st_mtime),
-        "context": run.model.context,
-        "base": run.is_base,
-        "synthetic": run.is_synthetic,
-    }
-    return create_app(engine, card)
+    server = DrainingServer(create_app(engine, card, replace(config, host=address)), config)
+    if not is_loopback(address) and not config.api_key:
+        say(f"Warning: anyone who can reach {address} can use this model. Set {KEY_VARIABLE}.")
+    # uvicorn raises the signal again once it has drained, which would end the process with it.
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, server.handle_exit)
+    listener.listen()
+    host = f"[{config.host}]" if ":" in config.host else config.host
+    say(f"Chat at http://{host}:{port}/ (Ctrl-C stops it)")
+    with contextlib.suppress(KeyboardInterrupt):
+        server.run([listener])
 
 
-def _bind(host: str, port: int, any_port: bool) -> socket.socket:
+class DrainingServer(uvicorn.Server):
+    """Stops listening at a signal, and lets open requests finish or tells them that they won't."""
+
+    def __init__(self, app: FastAPI, config: ServerConfig) -> None:
+        self._worker, self._seconds = app.state.worker, config.drain_seconds
+        timeout = int(config.drain_seconds) + 1 + LAST_WORDS_SECONDS
+        super().__init__(
+            uvicorn.Config(app, log_level="error", ws="none", timeout_graceful_shutdown=timeout)
+        )
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if count := len(self.server_state.tasks):
+            say(
+                f"Giving {count} open requests {self._seconds:g} s to finish. Ctrl-C ends them now."
+            )
+        failure = Failure(503, "The server is shutting down.", "shutting_down")
+        asyncio.get_running_loop().call_later(self._seconds, self._worker.fail_all, failure)
+        await super().shutdown(sockets)
+
+
+def bind(host: str, port: int, any_port: bool = False) -> socket.socket:
     """Before the model loads, so that a port that is taken is reported at once."""
-    require(0 <= port < 2**16, f"--port must be from 0 to 65535, not {port}.")
     # With IPPROTO_TCP named, asyncio turns off Nagle's delay, which would hold back tokens.
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
     try:
         listener.bind((host, port))
     except OSError as error:
         listener.close()
         if any_port and port:
             say(f"Port {port} is taken, so the page gets another.")
-            return _bind(host, 0, any_port)
+            return bind(host, 0)
         raise UserError(
             f"Can't listen on {host}:{port} ({error.strerror}). Choose another --host or --port."
         ) from None

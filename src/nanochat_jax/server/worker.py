@@ -1,76 +1,169 @@
-"""Runs the engine on a thread of its own, and streams its outputs to the event loop."""
+"""Runs the engine on a thread of its own, and hands its outputs to the event loop."""
 
 import asyncio
 import queue
 import threading
+import time
 import traceback
-from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import AsyncIterator, Callable
 
 from nanochat_jax.config import Sampling
-from nanochat_jax.inference.engine import Engine, Output
+from nanochat_jax.inference.engine import Engine
+from nanochat_jax.inference.reply import Output
+from nanochat_jax.server.failures import Failure
+from nanochat_jax.server.metrics import Metrics
+from nanochat_jax.server.options import ServerConfig
+
+# A write to a socket costs as much as a small model's token, so a fast stream goes out in batches.
+# Its first and last tokens never wait.
+BATCH_SECONDS = 0.04
 
 
-class EngineFailed(Exception):
-    """A step failed. Its requests are lost, and the server goes on."""
+class Ticket:
+    """One HTTP request's choices. The worker appends to it, and never waits for its reader."""
 
+    def __init__(self, choices: int, is_streamed: bool) -> None:
+        self.choices, self.is_streamed = choices, is_streamed
+        self.unread: deque[tuple[int, Output]] = deque()  # each with the index of its choice
+        self.news = asyncio.Event()
+        self.requests: dict[int, int] = {}  # from the engine's id to the index, while unfinished
+        self.failure: Failure | None = None
+        self.is_over = False
+        self.asked_at = time.monotonic()
+        self.woken_at: float | None = None
+        self.unread_since: float | None = None
 
-@dataclass
-class _Ticket:
-    deliver: Callable[[Output | None], object]  # None reports a failure
-    request: int = -1
+    async def batches(self) -> AsyncIterator[list[tuple[int, Output]]]:
+        is_over = False
+        while not is_over:
+            await self.news.wait()
+            self.news.clear()
+            is_over, self.unread_since = (
+                self.is_over,
+                None,
+            )  # first, or the last tokens could be lost
+            yield [self.unread.popleft() for _ in range(len(self.unread))]
+        if self.failure:
+            raise self.failure
 
 
 class Worker:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    """Only its thread touches the engine. The public methods are for the event loop."""
+
+    def __init__(self, engine: Engine, config: ServerConfig, metrics: Metrics) -> None:
+        self._engine, self._config, self._metrics = engine, config, metrics
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._tickets: dict[int, _Ticket] = {}
+        self._tickets: dict[int, Ticket] = {}
+        self._to_wake: set[Ticket] = set()
+        # Each count has one thread that writes it.
+        self._accepted = self._ended = 0
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
         self._thread.start()
 
     def stop(self) -> None:
         self._commands.put(None)
         self._thread.join()
 
-    async def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Output, None]:
-        """The outputs for a checked prompt. Closing the generator cancels the request."""
-        loop = asyncio.get_running_loop()
-        outputs: asyncio.Queue[Output | None] = asyncio.Queue()
-        ticket = _Ticket(lambda output: loop.call_soon_threadsafe(outputs.put_nowait, output))
+    def check_room(self, choices: int) -> None:
+        room = self._engine.layout.rows + self._config.max_queue
+        if choices > room:
+            message = (
+                f"That makes {choices:,} choices, and the server holds {room:,}. Ask for fewer."
+            )
+            raise Failure(400, message, param="n")
+        if self._accepted - self._ended + choices > room:
+            raise Failure(429, "The server's queue is full. Try again soon.", "rate_limit_exceeded")
+
+    def submit(
+        self, prompts: list[list[int]], n: int, sampling: Sampling, tools: bool, is_streamed: bool
+    ) -> Ticket:
+        """Takes prompts that the engine has checked. Every ticket must be given to `cancel`."""
+        ticket = Ticket(len(prompts) * n, is_streamed)
+        self.check_room(ticket.choices)
+        self._accepted += ticket.choices
 
         def add() -> None:
-            ticket.request = self.engine.add(prompt, sampling)
-            self._tickets[ticket.request] = ticket
+            for index in range(ticket.choices):
+                request = self._engine.add(
+                    prompts[index // n], sampling.for_sample(index % n), tools
+                )
+                self._tickets[request], ticket.requests[request] = ticket, index
 
         self._commands.put(add)
-        try:
-            while output := await outputs.get():
-                yield output
-                if output.finish_reason:
-                    return
-            raise EngineFailed("The model failed on this request. The server's log says why.")
-        finally:
-            self._commands.put(lambda: self._forget(ticket.request))
+        self._metrics.prompt_tokens.inc(sum(map(len, prompts)))
+        return ticket
+
+    def cancel(self, ticket: Ticket) -> None:
+        # 499 is nginx's status for a client that left. Only the metrics ever see it.
+        self._commands.put(lambda: self._fail(ticket, Failure(499, "The client left.", "left")))
+
+    def fail_all(self, failure: Failure) -> None:
+        def fail() -> None:
+            for ticket in set(self._tickets.values()):
+                self._fail(ticket, failure)
+
+        self._commands.put(fail)
 
     def _run(self) -> None:
         while True:
-            while not (self.engine.busy and self._commands.empty()):
-                command = self._commands.get()
-                if command is None:
+            while not (self._engine.busy and self._commands.empty()):
+                self._wake()
+                if (command := self._commands.get()) is None:
                     return
                 command()
             try:
-                for output in self.engine.step():
-                    self._tickets[output.request].deliver(output)
+                self._deliver(self._engine.step())
             except Exception:
                 traceback.print_exc()
+                message = "The model failed on this request. The server's log says why."
                 for request, ticket in list(self._tickets.items()):
-                    ticket.deliver(None)
-                    self._forget(request)
+                    if request not in self._engine:
+                        self._fail(ticket, Failure(500, message, "step_failed"))
+            self._wake()
 
-    def _forget(self, request: int) -> None:
-        self.engine.cancel(request)
-        self._tickets.pop(request, None)
+    def _deliver(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            ticket = self._tickets[output.request]
+            ticket.unread.append((ticket.requests[output.request], output))
+            if ticket.is_streamed or ticket.woken_at is None:
+                self._to_wake.add(ticket)
+            if output.finish_reason:
+                self._end(ticket, output.request, output.finish_reason)
+        self._metrics.generated_tokens.inc(sum(output.kind != "end" for output in outputs))
+
+    def _end(self, ticket: Ticket, request: int, reason: str) -> None:
+        self._engine.cancel(request)
+        del self._tickets[request], ticket.requests[request]
+        self._ended += 1
+        self._metrics.choices.labels(reason).inc()
+        if not ticket.requests:
+            ticket.is_over = True
+            self._to_wake.add(ticket)
+
+    def _fail(self, ticket: Ticket, failure: Failure) -> None:
+        for request in list(ticket.requests):
+            ticket.failure = failure
+            self._end(ticket, request, str(failure.code))
+
+    def _wake(self) -> None:
+        now, due = time.monotonic(), []
+        for ticket in list(self._to_wake):
+            if now - (ticket.unread_since or now) > self._config.stall_seconds:
+                self._fail(ticket, Failure(408, "The stream wasn't being read.", "stalled"))
+            if ticket.woken_at is None and ticket.unread:
+                self._metrics.first_token_seconds.observe(now - ticket.asked_at)
+            if ticket.is_over or ticket.woken_at is None or now - ticket.woken_at > BATCH_SECONDS:
+                ticket.woken_at, ticket.unread_since = now, ticket.unread_since or now
+                due.append(ticket)
+        if due:
+            self._to_wake.difference_update(due)
+            self._loop.call_soon_threadsafe(_announce, due)
+
+
+def _announce(tickets: list[Ticket]) -> None:
+    for ticket in tickets:
+        ticket.news.set()

@@ -9,6 +9,7 @@ from typing import Any
 
 from nanochat_jax.config import (
     Device,
+    EngineConfig,
     FinetuneConfig,
     ModelConfig,
     MonitorConfig,
@@ -140,7 +141,7 @@ def _messages(exchanges: list[tuple[str, str]]) -> list[Message]:
 
 
 def _try_out(model: TrainedModel, task: StoryTask) -> dict[str, Any]:
-    engine = Engine(model, rows=16)
+    engine = Engine(model, EngineConfig(rows=16))
 
     def ask(requests: list[str]) -> list[str]:
         asked = ([{"role": "user", "content": request}] for request in requests)

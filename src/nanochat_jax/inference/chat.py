@@ -1,0 +1,55 @@
+"""A conversation that keeps its history, and leaves out old turns when they no longer fit."""
+
+import json
+from collections.abc import Generator
+from contextlib import closing
+from pathlib import Path
+
+from nanochat_jax.config import Sampling, require
+from nanochat_jax.data.conversations import Message, chat_prompt, read_conversations
+from nanochat_jax.inference.engine import Engine
+from nanochat_jax.inference.reply import Output
+from nanochat_jax.inference.text import Completion, stream
+from nanochat_jax.inference.trained import TrainedModel
+
+
+class Chat:
+    def __init__(self, model: TrainedModel, sampling: Sampling, system: str | None = None) -> None:
+        self.engine, self._sampling = Engine(model), sampling
+        self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
+        self.reset()
+
+    def reset(self) -> None:
+        self.messages = list(self._opening)
+        self.dropped = 0  # old messages that the last prompt left out
+
+    def send(self, text: str) -> Generator[Output, None, None]:
+        """Streams the reply. A refused message leaves the history as it was."""
+        model, asked = self.engine.model, {"role": "user", "content": text}
+        prompt, self.dropped = chat_prompt(
+            [*self.messages, asked], model.tokenizer, model.config.context
+        )
+        reply = Completion()
+        try:
+            with closing(stream(self.engine, prompt, self._sampling, tools=True)) as outputs:
+                for output in outputs:
+                    reply.outputs.append(output)
+                    yield output
+        finally:
+            if reply.outputs:
+                self.messages += [asked, reply.message]
+
+    def save(self, path: Path) -> None:
+        """Adds the conversation to a file as one line, which `sft` can train on."""
+        require(len(self.messages) > len(self._opening), "There is nothing to save yet.")
+        require(path.suffix == ".jsonl", f"{path}: give the file a name that ends in .jsonl.")
+        line = json.dumps({"messages": self.messages}, ensure_ascii=False) + "\n"
+        before = path.read_bytes() if path.exists() else b""
+        with path.open("ab") as file:
+            file.write(b"\n" * (before[-1:] not in b"\n") + line.encode())
+
+    def load(self, path: Path) -> None:
+        """Goes on from the last conversation in a file."""
+        conversations = list(read_conversations(path))
+        require(bool(conversations), f"{path} has no conversation.")
+        self.messages = conversations[-1]

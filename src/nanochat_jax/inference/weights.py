@@ -1,0 +1,36 @@
+"""A model's weights, in the type and the layout that a step of the engine reads fastest."""
+
+from typing import NamedTuple, Self
+
+from jax.typing import DTypeLike
+
+from nanochat_jax.config import ModelConfig
+from nanochat_jax.inference.trained import TrainedModel
+from nanochat_jax.model.gpt import GPT
+from nanochat_jax.model.params import Params, bind
+
+FEW_TOKENS = 64
+
+
+class Weights(NamedTuple):
+    plain: Params
+    transposed: Params  # on a CPU, for `Linear.weights_first`
+
+    @classmethod
+    def of(cls, model: TrainedModel) -> Self:
+        weights = cls({}, {})
+        for name, value in model.params.items():
+            value = value.astype(model.dtype) if name.endswith((".kernel", ".table")) else value
+            if name.endswith(".kernel") and model.device.platform == "cpu":
+                weights.transposed[name] = value.T
+            else:
+                weights.plain[name] = value
+        return weights
+
+    def bound(self, config: ModelConfig, dtype: DTypeLike, tokens: int) -> GPT:
+        """Inside a compiled step, where the transposes fold into the products."""
+        kernels = {name: kernel.T for name, kernel in self.transposed.items()}
+        model = bind(config, self.plain | kernels, dtype)
+        if kernels and tokens <= FEW_TOKENS:
+            model.set_attributes(weights_first=True)
+        return model

@@ -1,0 +1,25 @@
+"""The one layer that all of the model's matrices go through."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+
+class Linear(nnx.Module):
+    """A product with float32 weights, done in the type of its input."""
+
+    def __init__(
+        self, inputs: int, outputs: int, init: jax.nn.initializers.Initializer, rngs: nnx.Rngs
+    ) -> None:
+        self.kernel = nnx.Param(init(rngs.params(), (inputs, outputs), jnp.float32))
+        self.weights_first = False
+
+    def __call__(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
+        kernel = self.kernel[...].astype(x.dtype)
+        if not self.weights_first:
+            return x @ kernel
+        # A CPU repacks the right operand at each call, which for a few tokens is most of the work.
+        # The engine sets this, and keeps kernels transposed. The barrier stops XLA swapping back.
+        product = jnp.einsum("oi,ti->ot", kernel.T, x.reshape(-1, x.shape[-1]))
+        return jax.lax.optimization_barrier(product).T.reshape(*x.shape[:-1], -1)

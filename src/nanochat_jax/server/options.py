@@ -1,0 +1,56 @@
+"""The server's settings. Field docstrings become the help of the flags."""
+
+import ipaddress
+import re
+from dataclasses import dataclass, field
+
+from nanochat_jax.config import require, require_at_least
+
+KEY_VARIABLE = "NANOCHAT_API_KEY"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    host: str = "127.0.0.1"
+    """The address to listen on. The default takes connections from this machine only."""
+    port: int = 8000
+    """0 takes any free port."""
+    api_key: str | None = field(default=None, repr=False)
+    """What clients must send as `Authorization: Bearer KEY`. None: NANOCHAT_API_KEY if it is set,
+    which other users of the machine can't read as they can a flag."""
+    allow_origin: tuple[str, ...] = ()
+    """Sites whose pages may call the server, such as https://example.org, or * for all."""
+    max_body_bytes: int = 2**20
+    """A larger request gets a 413."""
+    max_tokens: int = 65_536
+    """A request that asks for more new tokens gets a 400."""
+    max_queue: int = 256
+    """Choices that may wait for a row. Beyond them, a request gets a 429."""
+    stall_seconds: float = 10.0
+    """A client that takes none of its stream for this long loses its request."""
+    drain_seconds: float = 25.0
+    """After SIGTERM, the time that open requests get to finish."""
+
+    def __post_init__(self) -> None:
+        require(0 <= self.port < 2**16, f"--port must be from 0 to 65535, not {self.port}.")
+        require_at_least(1, "", self, "max_body_bytes", "max_tokens")
+        require_at_least(0, "", self, "max_queue", "drain_seconds")
+        require_at_least(0.1, "", self, "stall_seconds")
+        require(
+            self.api_key is None or bool(re.fullmatch(r"[!-~]+", self.api_key)),
+            f"The API key, from --api-key or {KEY_VARIABLE}, must be printable ASCII without "
+            "spaces, and not empty.",
+        )
+        for origin in self.allow_origin:
+            require(
+                bool(re.fullmatch(r"\*|[a-z][a-z+-]*://[^/\sA-Z]+", origin)),
+                f"--allow-origin {origin}: give a scheme and a host in lower case, and no path, "
+                "as in https://example.org.",
+            )

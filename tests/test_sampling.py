@@ -1,0 +1,77 @@
+import jax
+import numpy as np
+import pytest
+from helpers import log_softmax
+
+from nanochat_jax.config import Sampling
+from nanochat_jax.inference.sampling import pack, read_logprobs, sample
+
+# More tokens than the shortlist holds, so that both ways of sampling are reached.
+LOGITS = np.random.default_rng(0).normal(0, 1.5, 300).astype(np.float32)
+COUNTS = np.zeros(300, np.float32)
+COUNTS[np.argsort(-LOGITS)[:3]] = [1, 3, 0]
+DRAWS = 8000
+SETTINGS = [
+    Sampling(temperature=1, top_k=0),
+    Sampling(temperature=0.5, top_k=0),
+    Sampling(temperature=2, top_k=3),
+    Sampling(temperature=1, top_k=1),
+    Sampling(temperature=2, top_k=64),
+    Sampling(temperature=2, top_k=65),
+    Sampling(temperature=1, top_k=999),
+    Sampling(temperature=1, top_k=0, top_p=0.5),
+    Sampling(temperature=1, top_k=0, top_p=0),
+    Sampling(temperature=1, top_k=10, top_p=0.7),
+    Sampling(temperature=1.5, top_k=100, top_p=0.7),
+    Sampling(temperature=0.7, top_k=5, presence_penalty=0.5, frequency_penalty=0.3),
+    Sampling(temperature=0.7, top_k=0, frequency_penalty=-0.5),
+    Sampling(temperature=1e-30, top_k=0),
+    Sampling(temperature=0, presence_penalty=2),
+]
+
+
+def draw(settings, positions, seed=7):
+    packed = np.array([pack(one, seed) for one in settings], np.int32)
+    logits, counts = (np.tile(row, (len(settings), 1)) for row in (LOGITS, COUNTS))
+    return jax.jit(sample)(logits, packed, counts, np.asarray(positions, np.int32))
+
+
+def distribution(wanted):
+    logits = LOGITS - wanted.presence_penalty * (COUNTS > 0) - wanted.frequency_penalty * COUNTS
+    order = np.argsort(-logits)[: wanted.top_k or None]
+    weights = np.exp((logits[order] - logits.max()).astype(float) / (wanted.temperature or 1e-30))
+    weights = weights[: np.searchsorted(np.cumsum(weights) / weights.sum(), wanted.top_p) + 1]
+    chances = np.zeros(len(logits))
+    chances[order[: len(weights)]] = weights / weights.sum()
+    return chances
+
+
+@pytest.mark.parametrize("wanted", SETTINGS)
+def test_sampling_follows_the_distribution(wanted):
+    seen = np.bincount(draw([wanted] * DRAWS, range(DRAWS))[0], minlength=len(LOGITS))
+    expected = DRAWS * distribution(wanted)
+    assert not seen[expected == 0].any()
+    assert (np.abs(seen - expected) <= 4 * np.sqrt(expected) + 2).all()
+
+
+def test_a_row_draws_the_same_whatever_its_neighbours_ask_for():
+    for position in range(5):
+        together = draw(SETTINGS, [position] * len(SETTINGS))[0].tolist()
+        assert together == [draw([one], [position])[0][0] for one in SETTINGS]
+
+
+def test_the_next_seed_is_not_the_same_stream_one_token_on():
+    wanted = [Sampling(temperature=2, top_k=0)] * 200
+    first, second = (np.asarray(draw(wanted, range(200), seed)[0]) for seed in (1, 2))
+    for a, b in ((first, second), (first[1:], second[:-1]), (first[:-1], second[1:])):
+        assert np.mean(a == b) < 0.1
+
+
+def test_logprobs_are_the_models_own():
+    wanted = [Sampling(temperature=0.3, presence_penalty=2, logprobs=top) for top in (3, None, 0)]
+    tokens, scores = draw(wanted, range(3))
+    three, unasked, none = read_logprobs(scores, [3, None, 0])
+    exact, likeliest = log_softmax(LOGITS), np.argsort(-LOGITS)[:3]
+    assert (unasked, none.top) == (None, [])
+    assert three.chosen == pytest.approx(exact[tokens[0]], abs=1e-5)
+    np.testing.assert_allclose(three.top, np.column_stack([likeliest, exact[likeliest]]), atol=1e-5)
