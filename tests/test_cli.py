@@ -2,6 +2,7 @@ import io
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 from helpers import REPLIES, SUM, TINY_FLAGS, conversation, write_jsonl
@@ -74,7 +75,14 @@ def test_terminal_chat(cli, chat, monkeypatch):
 def test_terminal_chat_shows_saves_and_loads_its_history(cli, chat, monkeypatch, tmp_path):
     file = tmp_path / "my chats.jsonl"
     lines = [f"/save {file}", "hi", f"/save {file}", "/reset", "sum", f"/save {file}", "/histroy"]
-    lines += [f"/save {tmp_path}/no/x.jsonl", "/reset", f"/load {file}", "/history"]
+    lines += [
+        f"/save {tmp_path}/no/x.jsonl",
+        "/load ~x.jsonl",
+        "/save \0.jsonl",
+        "/reset",
+        f"/load {file}",
+        "/history",
+    ]
     monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
     status, output, messages = cli("chat", chat, "--temperature", 0)
     assert status == 0 and "user: sum\nassistant: So [calculator: 6*7][= 42]!\n" in output
@@ -82,6 +90,13 @@ def test_terminal_chat_shows_saves_and_loads_its_history(cli, chat, monkeypatch,
     assert list(read_conversations(file)) == saved
     for expected in ("nothing to save", "Did you mean /history?", "Name another file"):
         assert expected in messages
+
+
+def test_ctrl_c_at_the_prompt_keeps_the_chat(cli, chat, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", Mock(isatty=lambda: True))
+    monkeypatch.setattr("builtins.input", Mock(side_effect=[KeyboardInterrupt, "bye", EOFError]))
+    status, output, _ = cli("chat", chat, "--temperature", 0)
+    assert (status, output.strip()) == (0, REPLIES["bye"])
 
 
 def test_a_line_that_is_not_utf_8_is_refused_and_the_chat_goes_on(cli, chat, monkeypatch):

@@ -222,5 +222,5 @@ def test_the_loss_never_holds_all_logits():
 
 
 def test_a_parameter_without_a_group_is_an_error():
-    with pytest.raises(UserError, match=r"blocks\.0\.gain fits no optimizer group"):
-        group_of("blocks.0.gain")
+    with pytest.raises(UserError, match=r"blocks\.0\.knob fits no optimizer group"):
+        group_of("blocks.0.knob")

@@ -157,6 +157,34 @@ def test_escape_stops_a_stream_keeps_its_text_and_frees_its_pages(visit):
         assert page.locator(".token").count() > 20
 
 
+def test_a_reply_under_way_survives_its_link_in_history_and_a_reload(visit):
+    with thread_server(max_tokens=10**7) as client:
+        page = visit(client, max_tokens=2)
+        send(page, "one")
+        choose(page, max_tokens=10**7)
+        press(page, "History")
+        page.get_by_label("Message", exact=True).fill("two")
+        page.keyboard.press("Enter")
+        expect(page.locator(".streaming .token").first).to_be_attached()
+        press(page, "one")
+        expect(page.locator(".user")).to_have_text(["one", "two"])
+        page.reload()
+        expect(page.locator(".user")).to_have_text(["one", "two"])
+        expect(page.locator(".figures").last).to_contain_text("stopped")
+
+
+def test_two_tabs_on_one_chat_lose_nothing(visit, client):
+    first = visit(client)
+    send(first, "hi")
+    second = first.context.new_page()
+    second.goto(first.url)
+    send(first, "tag")
+    send(second, "bye")
+    for page, last in ((first, "tag"), (second, "bye")):
+        page.reload()
+        expect(page.locator(".user")).to_have_text(["hi", last])
+
+
 def test_it_asks_for_the_api_key(visit, chat):
     with thread_server(load(chat), api_key="sesame") as client:
         page = visit(client)

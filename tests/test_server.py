@@ -7,7 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from helpers import REPLIES, SUM, conversation
+from pydantic import ValidationError
 from serving import CHAT, TEXT, metric, process_server
+
+from nanochat_jax.server.schemas import ChatRequest, TextRequest
 
 HI = {"model": "chat", "messages": conversation("hi"), "temperature": 0}
 WILD = {"model": "chat", "prompt": "So", "temperature": 2, "max_tokens": 12}
@@ -33,7 +36,7 @@ def client(http):
 
 
 def test_health_and_models(http, client):
-    assert http.get("/health").status_code == 200
+    assert http.get("/health").status_code == http.head("/health").status_code == 200
     [card] = client.models.list().data
     assert (card.id, card.context, card.synthetic, card.base) == ("chat", 64, True, False)
     assert client.models.retrieve("chat") == card
@@ -140,8 +143,9 @@ def test_calculator_calls_are_parts_that_the_next_turn_reuses(http, client):
     first = client.chat.completions.create(**ask)
     message = first.choices[0].message
     assert (message.content, message.parts) == ("So !", SUM)
-    deltas = [c.choices[0].delta for c in client.chat.completions.create(**ask, stream=True)]
-    assert [delta.part for delta in deltas if hasattr(delta, "part")] == SUM[1:3]
+    with client.chat.completions.stream(**ask) as stream:
+        message = stream.get_final_completion().choices[0].message
+    assert message.parts == [{"index": index, **part} for index, part in enumerate(SUM)]
 
     before, messages = metric(http, "reused_tokens_total"), [*ask["messages"], message]
     second = client.chat.completions.create(**HI | {"messages": messages + conversation("bye")})
@@ -187,6 +191,7 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
         ({"extra_body": {"min_p": 0.1}}, "code", "unsupported_parameter"),
         ({"max_completion_tokens": 0}, "param", "max_completion_tokens"),
         ({"max_tokens": 10**6}, "param", "max_tokens"),
+        ({"max_completion_tokens": 40_000, "n": 2}, "param", "max_completion_tokens"),
         ({"temperature": 2.5}, "param", "temperature"),
         ({"top_logprobs": 2}, "param", "top_logprobs"),
         ({"stop": list("abcde")}, "param", "stop"),
@@ -217,6 +222,21 @@ def test_a_broken_body_gets_openais_error(http, body):
     answer = http.post(TEXT, content=body, headers={"Content-Type": "application/json"})
     assert answer.status_code == 400
     assert set(answer.json()["error"]) == {"message", "type", "param", "code"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        (TextRequest, {"prompt": [[], *[None] * 99]}),
+        (TextRequest, {"prompt": "a", "stop": [1] * 99}),
+        (TextRequest, {"prompt": "a"} | {f"x{number}": 1 for number in range(99)}),
+        (ChatRequest, {"messages": [1] * 99}),
+    ],
+)
+def test_checking_a_body_stops_at_its_first_fault(kind, body):
+    with pytest.raises(ValidationError) as refusal:
+        kind.model_validate(body)
+    assert refusal.value.error_count() == 1
 
 
 def test_a_port_that_is_taken_is_one_message(cli, base):

@@ -3,6 +3,7 @@
 import json
 import socket
 from contextlib import ExitStack
+from signal import SIGINT, SIGTERM
 from types import SimpleNamespace
 
 import pytest
@@ -51,7 +52,6 @@ def test_the_api_key_guards_all_but_health_and_the_page():
 )
 def test_an_exposed_server_without_a_key_warns(monkeypatch, capsys, address, key, warns):
     monkeypatch.setattr(run_module.DrainingServer, "run", lambda *_: None)
-    monkeypatch.setattr(run_module.signal, "signal", lambda *_: None)
     listener = SimpleNamespace(getsockname=lambda: (address, 1), listen=lambda: None)
     run_module.serve_engine(Engine(ENDLESS), {"id": "x"}, ServerConfig(api_key=key), listener)
     assert ("anyone who can reach" in capsys.readouterr().err) == warns
@@ -126,22 +126,25 @@ def test_a_failed_step_fails_its_requests_and_not_the_server(monkeypatch):
         assert metric(client, "pages_used") == 0
 
 
-@pytest.mark.parametrize(("seconds", "tokens"), [(600, 1500), (0, 10**7)])
-def test_sigterm_lets_a_stream_finish_or_tells_it_why_not(base, seconds, tokens):
+@pytest.mark.parametrize(
+    ("seconds", "tokens", "signals"),
+    [(600, 1500, [SIGTERM]), (0, 10**7, [SIGTERM]), (600, 10**7, [SIGINT, SIGINT])],
+)
+def test_a_signal_lets_a_stream_finish_or_tells_it_why_not(base, seconds, tokens, signals):
     ask = SHORT | {"max_tokens": tokens, "stream": True, "presence_penalty": -2}
     with (
-        process_server(base, "--drain-seconds", seconds, "--max-tokens", 10**7) as (
-            client,
-            process,
-        ),
+        process_server(base, "--drain-seconds", seconds, "--max-tokens", 10**7) as (client, server),
         client.stream("POST", TEXT, json=ask) as response,
     ):
         lines = events(response)
         next(lines)
-        process.terminate()
+        for number in signals[:-1]:
+            server.send_signal(number)
+            assert "Ctrl-C ends them now" in server.stdout.readline()
+        server.send_signal(signals[-1])
         *_, last, done = lines
-        assert (process.wait(60), done) == (0, "[DONE]")
-    if seconds:
+        assert (server.wait(60), done) == (0, "[DONE]")
+    if tokens == 1500:
         assert json.loads(last)["choices"][0]["finish_reason"] == "length"
     else:
         assert json.loads(last)["error"]["code"] == "shutting_down"

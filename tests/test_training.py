@@ -15,6 +15,7 @@ from helpers import COMMAND, QUIET, TINY_FLAGS, assert_same_bits, tiny, write_js
 from nanochat_jax import checkpoints
 from nanochat_jax.config import FinetuneConfig, MonitorConfig, SftConfig, SystemConfig
 from nanochat_jax.data.mixture import MixedRows
+from nanochat_jax.data.packing import Rows
 from nanochat_jax.data.prepare import prepare
 from nanochat_jax.errors import Diverged, Interrupted, UserError
 from nanochat_jax.files import claim_folder
@@ -36,16 +37,16 @@ def curve(folder, kind="train", key="loss"):
     return [(r["step"], r[key]) for r in Run.open(folder).metrics() if r["kind"] == kind]
 
 
-def at_batch(monkeypatch, step, action):
+def at_batch(monkeypatch, step, action, kind=MixedRows):
     """Calls `action` once, as the loop fetches the batch that follows `step` steps."""
-    batch, actions = MixedRows.batch, [action]
+    batch, actions = kind.batch, [action]
 
     def watched(rows, wanted, count):
         if wanted == step and actions:
             actions.pop()()
         return batch(rows, wanted, count)
 
-    monkeypatch.setattr(MixedRows, "batch", watched)
+    monkeypatch.setattr(kind, "batch", watched)
 
 
 def crash(*_):
@@ -214,7 +215,7 @@ def test_sft_carries_the_optimizer_over_and_resumes(base, chat, tmp_path, monkey
         chat.parent / "talk.jsonl",
         SftConfig(train=FinetuneConfig(steps=200), monitor=QUIET),
     )
-    at_batch(monkeypatch, 90, lambda: signal.raise_signal(signal.SIGTERM))
+    at_batch(monkeypatch, 90, lambda: signal.raise_signal(signal.SIGTERM), Rows)
     with pytest.raises(Interrupted):
         sft(base, [talk], tmp_path, config, val=talk)
     result = sft(base, [talk], tmp_path, config, val=talk)

@@ -78,7 +78,13 @@ def _typed_lines() -> Iterator[str]:
         sys.stdin.reconfigure(errors="surrogateescape")
     with contextlib.suppress(EOFError):
         while True:
-            line = input("you: " if sys.stdin.isatty() else "").strip()
+            try:
+                line = input("you: " if sys.stdin.isatty() else "").strip()
+            except KeyboardInterrupt:  # it may have been meant for a reply that has just ended
+                if not sys.stdin.isatty():
+                    raise
+                say("\n/quit or Ctrl-D leaves.")
+                continue
             if not is_unicode(line):
                 say(f"That line isn't valid {sys.stdin.encoding}, so it wasn't sent.")
             elif line:
@@ -96,15 +102,20 @@ def _command(chat: "Chat", line: str) -> None:
             chat.reset()
             say("New chat.")
         case ["/save", name]:
-            chat.save(Path(name).expanduser())
+            chat.save(_path(name))
             say(f"Added this chat to {name}.")
         case ["/load", name]:
-            chat.load(Path(name).expanduser())
+            chat.load(_path(name))
             say(f"Going on from the last chat in {name}, of {len(chat.messages)} messages.")
         case [word, *_] if word in COMMANDS:
             say(HELP)
         case [word, *_]:
             say(f"{word} is no command. {suggestion(word, COMMANDS)} To send it, start with //.")
+
+
+def _path(name: str) -> Path:
+    require("\0" not in name, "A file's name can't hold a NUL character. Type it again.")
+    return Path(name).expanduser() if name.startswith("~/") else Path(name)
 
 
 def _shown(parts: list[dict[str, str]]) -> str:

@@ -91,6 +91,7 @@ def create_app(engine: Engine, card: dict[str, Any], config: ServerConfig) -> Fa
             raise failures.Failure(404, f"The only model here is {card['id']}.", "model_not_found")
         return card
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> dict[str, str]:
         return {"status": "ok"}
@@ -100,7 +101,7 @@ def create_app(engine: Engine, card: dict[str, Any], config: ServerConfig) -> Fa
         text = prometheus_client.generate_latest(metrics.registry)
         return Response(text, media_type="text/plain; version=0.0.4")
 
-    @app.get("/", include_in_schema=False)
+    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
     async def page() -> Response:
         return FileResponse(PAGE / "index.html", headers={"Content-Security-Policy": PAGE_POLICY})
 

@@ -33,7 +33,7 @@ class Failure(HTTPException):
         return Response(json.dumps(self.body), self.status_code, self.headers, "application/json")
 
 
-async def respond_to(_: Request, error: Exception) -> Response:
+async def respond_to(request: Request, error: Exception) -> Response:
     if isinstance(error, Failure):
         return error.response
     if isinstance(error, HTTPException):
@@ -43,7 +43,8 @@ async def respond_to(_: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         return _invalid(error).response
     code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
-    return Failure(400, str(error), code).response
+    param = "messages" if "/chat/" in request.url.path else "prompt"
+    return Failure(400, str(error), code, param).response
 
 
 def _invalid(error: RequestValidationError) -> Failure:

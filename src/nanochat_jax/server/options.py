@@ -30,7 +30,7 @@ class ServerConfig:
     max_body_bytes: int = 2**20
     """A larger request gets a 413."""
     max_tokens: int = 65_536
-    """A request that asks for more new tokens gets a 400."""
+    """A request that asks for more new tokens, over all its choices, gets a 400."""
     max_queue: int = 256
     """Choices that may wait for a row. Beyond them, a request gets a 429."""
     stall_seconds: float = 10.0

@@ -1,13 +1,13 @@
 """Loads a run and serves it until it is stopped."""
 
 import asyncio
-import contextlib
 import os
 import signal
 import socket
-import threading
+import time
 from dataclasses import replace
 from pathlib import Path
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
@@ -59,13 +59,10 @@ def serve_engine(
     server = DrainingServer(create_app(engine, card, replace(config, host=address)), config)
     if not is_loopback(address) and not config.api_key:
         say(f"Warning: anyone who can reach {address} can use this model. Set {KEY_VARIABLE}.")
-    # uvicorn raises the signal again once it has drained, which would end the process with it.
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, server.handle_exit)
     listener.listen()
     host = f"[{config.host}]" if ":" in config.host else config.host
-    say(f"Chat at http://{host}:{port}/ (Ctrl-C stops it)")
-    with contextlib.suppress(KeyboardInterrupt):
+    with server.capture_signals():  # from before the address is out
+        say(f"Chat at http://{host}:{port}/ (Ctrl-C stops it)")
         server.run([listener])
 
 
@@ -74,19 +71,28 @@ class DrainingServer(uvicorn.Server):
 
     def __init__(self, app: FastAPI, config: ServerConfig) -> None:
         self._worker, self._seconds = app.state.worker, config.drain_seconds
-        timeout = int(config.drain_seconds) + 1 + LAST_WORDS_SECONDS
-        super().__init__(
-            uvicorn.Config(app, log_level="error", ws="none", timeout_graceful_shutdown=timeout)
-        )
+        self._is_hurried = False
+        super().__init__(uvicorn.Config(app, log_level="error", ws="none"))
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # uvicorn's own would cancel the requests with a traceback each, and raise the signal again.
+        self._is_hurried, self.should_exit = self.should_exit and sig == signal.SIGINT, True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if count := len(self.server_state.tasks):
-            say(
-                f"Giving {count} open requests {self._seconds:g} s to finish. Ctrl-C ends them now."
-            )
-        failure = Failure(503, "The server is shutting down.", "shutting_down")
-        asyncio.get_running_loop().call_later(self._seconds, self._worker.fail_all, failure)
+            say(f"Open requests ({count}) get {self._seconds:g} s to finish. Ctrl-C ends them now.")
+        deadline = asyncio.create_task(self._end_requests_in_time())
         await super().shutdown(sockets)
+        deadline.cancel()
+
+    async def _end_requests_in_time(self) -> None:
+        end = time.monotonic() + self._seconds
+        while time.monotonic() < end and not self._is_hurried:
+            await asyncio.sleep(0.05)
+        self._worker.close(Failure(503, "The server is shutting down.", "shutting_down"))
+        await asyncio.sleep(LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def bind(host: str, port: int, any_port: bool = False) -> socket.socket:

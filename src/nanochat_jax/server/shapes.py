@@ -2,11 +2,11 @@
 
 import time
 import uuid
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from nanochat_jax.data.tokenizer import StreamDecoder, Tokenizer
-from nanochat_jax.inference.reply import Output
 from nanochat_jax.inference.text import Completion
 
 Json = dict[str, Any]
@@ -34,6 +34,9 @@ class ChatShapes:
             logprobs,
         )
 
+        self._unlisted: dict[int, Completion] = defaultdict(Completion)  # not yet sent as parts
+        self._listed: Counter[int] = Counter()
+
     def whole(self, index: int, reply: Completion) -> Json:
         message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
         if reply.has_calls:
@@ -46,13 +49,22 @@ class ChatShapes:
     def chunks(self, index: int, new: Completion) -> Iterator[Json]:
         for piece in _pieces(new, self._has_logprobs or new.has_calls):
             delta: Json = {"content": piece.text}
+            self._unlisted[index].outputs += piece.outputs
             if piece.has_calls:
-                delta["part"] = piece.parts[-1]
+                delta |= self._parts(index)
             logprobs = self._logprobs(piece)
             if piece.text or piece.has_calls or (logprobs and logprobs["content"]):
                 yield _choice(index, {"delta": delta}, logprobs)
         if new.finish_reason:
-            yield _choice(index, {"delta": {}}, None, new.finish_reason)
+            last = self._parts(index) if self._listed[index] else {}
+            yield _choice(index, {"delta": last}, None, new.finish_reason)
+
+    def _parts(self, index: int) -> Json:
+        """Whole and numbered, which OpenAI's clients join into the message's `parts`."""
+        parts = enumerate(self._unlisted.pop(index, Completion()).parts, self._listed[index])
+        numbered = [{"index": number, **part} for number, part in parts]
+        self._listed[index] += len(numbered)
+        return {"parts": numbered} if numbered else {}
 
     def _logprobs(self, reply: Completion) -> Json | None:
         if not self._has_logprobs:
@@ -118,5 +130,4 @@ def _choice(
 
 
 def _pieces(new: Completion, by_token: bool) -> list[Completion]:
-    outputs: list[Output] = new.outputs
-    return [Completion([output]) for output in outputs] if by_token else [new]
+    return [Completion([output]) for output in new.outputs] if by_token else [new]

@@ -58,6 +58,7 @@ class Worker:
         self._to_wake: set[Ticket] = set()
         # Each count has one thread that writes it.
         self._accepted = self._ended = 0
+        self._closed_by: Failure | None = None
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def start(self) -> None:
@@ -69,6 +70,8 @@ class Worker:
         self._thread.join()
 
     def check_room(self, choices: int) -> None:
+        if self._closed_by:
+            raise self._closed_by
         room = self._engine.layout.rows + self._config.max_queue
         if choices > room:
             message = (
@@ -101,7 +104,10 @@ class Worker:
         # 499 is nginx's status for a client that left. Only the metrics ever see it.
         self._commands.put(lambda: self._fail(ticket, Failure(499, "The client left.", "left")))
 
-    def fail_all(self, failure: Failure) -> None:
+    def close(self, failure: Failure) -> None:
+        """Fails every request, and every later one."""
+        self._closed_by = failure
+
         def fail() -> None:
             for ticket in set(self._tickets.values()):
                 self._fail(ticket, failure)

@@ -62,7 +62,7 @@ function tokenOf({ delta, text, logprobs }) {
   }
   const token = logprobs?.content[0];
   const top = (token?.top_logprobs ?? []).map((rival) => [rival.token, rival.logprob]);
-  return { text: delta.content, logprob: token?.logprob, top, part: delta.part };
+  return { text: delta.content, logprob: token?.logprob, top, parts: delta.parts };
 }
 
 const probability = (logprob) => Number(Math.exp(logprob).toPrecision(3));
@@ -80,7 +80,7 @@ export async function* answer(turns, mode, system, sampling, signal) {
   let unshown = 0; // the log-probability of tokens that end inside a character
   for await (const { choices: [choice], usage } of events(response)) {
     if (choice) {
-      const { text, logprob, top, part } = tokenOf(choice);
+      const { text, logprob, top, parts = [] } = tokenOf(choice);
       unshown += logprob ?? 0;
       turn.tokens += logprob === undefined ? 0 : 1;
       if (text) {
@@ -88,7 +88,7 @@ export async function* answer(turns, mode, system, sampling, signal) {
         turn.pieces.push({ type: "text", text, p: probability(unshown), top: rivals });
         unshown = 0;
       }
-      if (part) turn.pieces.push(part);
+      turn.pieces.push(...parts.filter((part) => part.type !== "text"));
       turn.finish = choice.finish_reason;
     }
     turn.tokens = usage?.completion_tokens ?? turn.tokens;

@@ -42,9 +42,11 @@ function open(next) {
 }
 
 function leaveFor(next) {
-  pending?.abort();
-  report(null);
-  open(next);
+  if (!(pending && next.id === chat.id)) { // the stored copy lacks the reply under way
+    pending?.abort();
+    report(null);
+    open(next);
+  }
   if (narrow.matches) showPanel("history", false);
   input.focus();
 }
@@ -80,8 +82,9 @@ async function ask(question, place) {
   const before = chat;
   const isNew = place === before.turns.length;
   const turn = { question, pieces: [], tokens: 0 };
-  // Editing an early turn starts another chat, so that the later turns aren't lost.
-  const id = place < before.turns.length - 1 ? newId() : before.id;
+  // It becomes another chat if it would overwrite later turns, or what another tab has added.
+  const isStale = (store.loadChat(before.id) ?? before).changed > before.changed;
+  const id = isStale || place < before.turns.length - 1 ? newId() : before.id;
   const asked = { ...before, id, turns: [...before.turns.slice(0, place), turn] };
   const sampling = Object.fromEntries(
     SAMPLING.filter((name) => fields[name].value).map((name) => [name, fields[name].valueAsNumber]));
@@ -91,6 +94,11 @@ async function ask(question, place) {
   setPending(new AbortController());
   input.focus();
   update(true);
+  const keep = () => {
+    asked.changed = Date.now();
+    return asked.isDeleted || store.saveChat(asked);
+  };
+  addEventListener("pagehide", keep);
   try {
     let isDue = false; // tokens can come much faster than frames
     for await (const _ of answer(asked.turns, asked.mode, fields.system.value, sampling, pending.signal)) {
@@ -100,11 +108,11 @@ async function ask(question, place) {
   } catch (error) {
     if (error.name !== "AbortError") report(error);
   }
+  removeEventListener("pagehide", keep);
   setPending(null);
   following(() => update(false));
   if (turn.pieces.length || turn.finish) {
-    asked.changed = Date.now();
-    if (!asked.isDeleted && !store.saveChat(asked)) {
+    if (!keep()) {
       report(new Error("The browser couldn't keep this chat. If its storage is full, delete some in History."));
     }
     drawHistory();

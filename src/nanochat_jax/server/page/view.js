@@ -71,7 +71,10 @@ function editor(text, isLast, resend, close) {
   box.setAttribute("aria-label", "Edited message");
   const send = () => resend(box.value);
   box.addEventListener("keydown", (event) => {
-    if (event.key === "Escape") close();
+    if (event.key === "Escape") {
+      event.stopPropagation();
+      close();
+    }
     if (!isSend(event)) return;
     event.preventDefault();
     send();
