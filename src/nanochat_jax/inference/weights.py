@@ -31,6 +31,6 @@ class Weights(NamedTuple):
         """Inside a compiled step, where the transposes fold into the products."""
         kernels = {name: kernel.T for name, kernel in self.transposed.items()}
         model = bind(config, self.plain | kernels, dtype)
-        if kernels and tokens <= FEW_TOKENS:
+        if kernels and 1 < tokens <= FEW_TOKENS:  # one token's product repacks nothing
             model.set_attributes(weights_first=True)
         return model
