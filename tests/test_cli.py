@@ -88,6 +88,10 @@ def test_terminal_chat_shows_saves_and_loads_its_history(cli, chat, monkeypatch,
     assert status == 0 and "user: sum\nassistant: So [calculator: 6*7][= 42]!\n" in output
     saved = [conversation("hi", REPLIES["hi"]), conversation("sum", SUM)]
     assert list(read_conversations(file)) == saved
+    file.write_bytes(file.read_bytes().rstrip())
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"hi\n/save {file}"))
+    cli("chat", chat, "--temperature", 0)
+    assert list(read_conversations(file)) == [*saved, saved[0]]
     for expected in ("nothing to save", "Did you mean /history?", "Name another file"):
         assert expected in messages
 

@@ -44,9 +44,10 @@ class Chat:
         require(len(self.messages) > len(self._opening), "There is nothing to save yet.")
         require(path.suffix == ".jsonl", f"{path}: give the file a name that ends in .jsonl.")
         line = json.dumps({"messages": self.messages}, ensure_ascii=False) + "\n"
-        before = path.read_bytes() if path.exists() else b""
-        with path.open("ab") as file:
-            file.write(b"\n" * (before[-1:] not in b"\n") + line.encode())
+        with path.open("a+b") as file:
+            file.seek(max(0, file.tell() - 1))
+            ends_mid_line = file.read(1) not in (b"", b"\n")
+            file.write(b"\n" * ends_mid_line + line.encode())
 
     def load(self, path: Path) -> None:
         """Goes on from the last conversation in a file."""

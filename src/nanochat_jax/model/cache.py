@@ -79,9 +79,8 @@ class Walk:
     def read(self, indices: Int[Array, "blocks"]) -> Blocks:
         """What lies past a row's last page, or past the walk's end, has later positions."""
         rows = (indices[:, None] >= self._ends[None, :-1]).sum(axis=1)
-        start = (indices - (self._ends - self._counts)[rows]) * self._block_pages + self._first[
-            rows
-        ]
+        place_in_row = indices - (self._ends - self._counts)[rows]
+        start = place_in_row * self._block_pages + self._first[rows]
         numbers = start[:, None] + jnp.arange(self._block_pages)[None]
         is_used = numbers <= self._last[rows, None]
         pages = jnp.where(is_used, _look_up(self._cache, rows, numbers), SCRATCH)

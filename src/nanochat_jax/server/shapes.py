@@ -28,12 +28,8 @@ class ChatShapes:
     whole_kind, chunk_kind = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, model: str, tokenizer: Tokenizer, logprobs: bool) -> None:
-        self.head, self._tokenizer, self._has_logprobs = (
-            _head("chatcmpl", model),
-            tokenizer,
-            logprobs,
-        )
-
+        self.head = _head("chatcmpl", model)
+        self._tokenizer, self._has_logprobs = tokenizer, logprobs
         self._unlisted: dict[int, Completion] = defaultdict(Completion)  # not yet sent as parts
         self._listed: Counter[int] = Counter()
 

@@ -39,10 +39,8 @@ class Ticket:
         while not is_over:
             await self.news.wait()
             self.news.clear()
-            is_over, self.unread_since = (
-                self.is_over,
-                None,
-            )  # first, or the last tokens could be lost
+            is_over = self.is_over  # before the tokens are taken, or the last could be lost
+            self.unread_since = None
             yield [self.unread.popleft() for _ in range(len(self.unread))]
         if self.failure:
             raise self.failure
