@@ -10,7 +10,7 @@ from test_prepare import texts
 
 from nanochat_jax import console
 from nanochat_jax.cli.main import COMMANDS
-from nanochat_jax.data.conversations import read_conversations
+from nanochat_jax.data.records import read_conversations
 from nanochat_jax.runs import Run
 
 

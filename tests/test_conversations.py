@@ -3,11 +3,12 @@ import json
 import pytest
 from helpers import conversation, write_jsonl
 
-from nanochat_jax.data.chat_data import load_chat_data
-from nanochat_jax.data.conversations import chat_prompt, read_conversations, render
+from nanochat_jax.data.conversations import chat_prompt, render
 from nanochat_jax.data.packing import Rows
+from nanochat_jax.data.records import read_conversations
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import PromptTooLong, UserError
+from nanochat_jax.tasks.mixture import load_chat_data
 
 BYTES = Tokenizer.for_bytes()
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -48,7 +49,7 @@ def test_what_is_cut_or_dropped_is_counted(tmp_path):
     talks = [("a", "b"), ("c", "d"), ("e", "f" * 99), ("g" * 99, "h"), ("unanswered",)]
     data = load(tmp_path, [conversation(*talk) for talk in talks])
     assert [data.counts[key] for key in ("conversations", "cut", "dropped")] == [5, 1, 2]
-    assert len(data.train) + len(data.val) == 3 and len(data.warnings) == 2
+    assert len(data.train) + len(data.val["talk.jsonl"]) == 3 and len(data.warnings) == 2
     with pytest.raises(UserError, match="context of 64"):
         load(tmp_path, [conversation("g" * 99, "h")])
 
@@ -56,7 +57,8 @@ def test_what_is_cut_or_dropped_is_counted(tmp_path):
 def test_copies_of_a_conversation_stay_on_one_side(tmp_path):
     data = load(tmp_path, [conversation(f"q{n % 100}", "a") for n in range(300)])
     train, val = (
-        set(BYTES.decode(d.tokens).split("<|bos|>")) - {""} for d in (data.train, data.val)
+        set(BYTES.decode(d.tokens).split("<|bos|>")) - {""}
+        for d in (data.train, *data.val.values())
     )
     assert (len(train), len(val), train & val) == (98, 2, set())
 
@@ -96,5 +98,5 @@ def test_a_folder_gives_its_conversations_but_not_its_notes_or_the_validation_fi
     for name in "ab":
         write_jsonl(tmp_path / f"{name}.jsonl", [{"messages": conversation(name, name)}])
     data = load_chat_data([tmp_path], tmp_path / "b.jsonl", BYTES, 64)
-    assert len(data.train) == len(data.val) == 1 and ord("b") not in data.train.tokens
+    assert len(data.train) == data.counts["held_out"] == 1 and ord("b") not in data.train.tokens
     assert "README.md" in data.warnings[0] and "validation only" in data.warnings[1]

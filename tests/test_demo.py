@@ -64,10 +64,10 @@ def test_one_long_document_becomes_passages_that_end_with_a_sentence():
 def test_skills_answer_rightly():
     chance = random.Random(0)
     for _ in range(50):
-        request, answer = skills.counting(chance)
+        request, answer = (message["content"] for message in skills.counting(chance))
         last = int(request.rstrip(".?").split()[-1])
         assert answer == ", ".join(str(n + 1) for n in range(last)) + "."
-    assert skills.spelling(["frog"], chance)[1] == "f r o g"
+    assert skills.spelling(["frog"], chance)[1]["content"] == "f r o g"
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from helpers import TINY, full_logits, log_softmax, random_model
 
 from nanochat_jax.data.packing import Documents
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.evaluation.likelihood import Likelihood, score, validate
+from nanochat_jax.evaluation.likelihood import Likelihood, score, validate_each
 
 TEXTS = ["a", "", "Café 🙂 " * 9, "x" * 200, "the cat sat " * 90, "y" * 201]
 TOKENIZER = Tokenizer.train(["the cat sat Café"] * 9, 280)
@@ -22,6 +22,10 @@ def nats_by_hand(ids):
         logits = full_logits(MODEL.config, MODEL.params, (window[:-1] + [0] * 200)[:200])
         nats += list(-log_softmax(logits)[np.arange(len(window) - 1), window[1:]])
     return np.array(nats)
+
+
+def validate(*arguments, **more):
+    return sum(validate_each(*arguments, **more), Likelihood())
 
 
 def documents(texts):

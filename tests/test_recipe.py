@@ -1,7 +1,7 @@
 import pytest
 
 from nanochat_jax import settings
-from nanochat_jax.config import FinetuneConfig, ModelConfig, TrainConfig
+from nanochat_jax.config import ModelConfig, SftConfig, TrainConfig
 from nanochat_jax.errors import UserError
 from nanochat_jax.model.counts import flops_per_token
 from nanochat_jax.training.recipe import finetuning_recipe, pretraining_recipe
@@ -80,7 +80,7 @@ def test_only_the_smear_group_ignores_the_batch_size():
 
 def test_finetuning_follows_upstream():
     earlier = pretraining_recipe(ModelConfig(depth=24).resolve(32_768), TrainConfig())
-    recipe = finetuning_recipe(D12, FinetuneConfig(), earlier, epoch_rows=512 * 1000 - 1)
+    recipe = finetuning_recipe(D12, SftConfig(), earlier, epoch_rows=512 * 1000 - 1)
     assert (recipe.steps, recipe.batch_tokens, recipe.weight_decay) == (1000, 2**20, 0)
     assert [recipe.rates[g] for g in ("matrices", "embedding")] == pytest.approx([0.016, 0.24])
     assert [recipe.lr_multiplier(step) for step in (0, 500, 750, 1000)] == [1, 1, 0.5, 0]

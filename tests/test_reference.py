@@ -54,7 +54,7 @@ def test_loss_and_every_gradient():
     measure = jax.jit(mean_loss_and_grads, static_argnums=0)
     batch = Batch(FORWARD["inputs"][None], FORWARD["targets"][None])
     loss, grads, targets = measure(next_token_loss(CONFIG, "float32"), weights(), batch)
-    assert targets == (FORWARD["targets"] >= 0).sum() < FORWARD["targets"].size
+    assert targets["targets"] == (FORWARD["targets"] >= 0).sum() < FORWARD["targets"].size
     assert float(loss) == pytest.approx(FORWARD["loss"][0], abs=1e-4)
     expected = ours(FORWARD, "grad/")
     assert grads.keys() == expected.keys()
@@ -75,7 +75,7 @@ def test_twenty_steps_of_training(micro_batches):
             "momentum": expected["muon_momentum"],
             "weight_decay": expected["muon_weight_decay"],
         }
-        state, metrics = step(state, Batch(rows[..., :-1], rows[..., 1:]), schedule)
+        state, metrics = step(state, Batch(rows[..., :-1], rows[..., 1:]), schedule, {})
         assert float(metrics["loss"]) == pytest.approx(expected["loss"], abs=1e-4), index
         if index == 2:
             after = ours(TRAINING, "after_3_steps/")

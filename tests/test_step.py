@@ -24,7 +24,7 @@ def rows_with(*target_counts):
 def test_micro_batches_give_the_gradient_of_one_batch_of_101(counts):
     whole = measure(Batch(*(array[None] for array in rows_with(1, 100))))
     split = measure(Batch(*(array[:, None] for array in rows_with(*counts))))
-    assert whole[2] == split[2] == 101
+    assert whole[2] == split[2] == {"targets": 101}
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), whole, split)
 
 
@@ -34,7 +34,7 @@ def test_a_step_without_targets_leaves_finite_weights_and_consumes_the_old_ones(
     step = make_step(next_token_loss(CONFIG, dtype), optimizer)
     old = TrainState(params, optimizer.init(params))
     schedule = pretraining_recipe(CONFIG, TrainConfig(steps=5)).at(0)
-    new, metrics = step(old, Batch(*(array[None] for array in rows_with(0))), schedule)
+    new, metrics = step(old, Batch(*(array[None] for array in rows_with(0))), schedule, {})
     assert (metrics["loss"], metrics["grad_norm"], metrics["targets"]) == (0, 0, 0)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(new))
     assert {leaf.dtype.name for leaf in new.params.values()} == {"float32"}

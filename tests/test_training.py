@@ -151,7 +151,7 @@ def test_a_crash_in_mid_save_leaves_the_checkpoint_before(data, tmp_path, monkey
 
 def test_the_last_checkpoint_is_on_disk_before_the_closing_evaluation(data, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(supervised, "validate", crash)
+        patch.setattr(supervised, "validate_each", crash)
         with pytest.raises(MemoryError):
             pretrain(data, tmp_path, tiny(steps=3))
     assert checkpoints.saved_steps(tmp_path) == [3] and Run.open(tmp_path).result() is None

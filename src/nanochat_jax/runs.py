@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import os
 import platform
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from nanochat_jax import __version__
-from nanochat_jax.config import ModelConfig
+from nanochat_jax.config import LoraConfig, ModelConfig
 from nanochat_jax.console import say
 from nanochat_jax.errors import UserError
 from nanochat_jax.files import (
@@ -29,6 +30,8 @@ METRICS = "metrics.jsonl"
 RESULT = "result.json"
 CHECKPOINTS = "checkpoints"
 ARCHITECTURE = "architecture.py"
+SCORES = "scores"
+FROZEN = "frozen"  # the weights under a LoRA adapter
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,10 @@ class Run:
         # Every constant is stored, so a changed default can't change an old run. A field that is
         # added later needs its earlier value filled in here.
         return ModelConfig(**self.description["model"])
+
+    @property
+    def lora(self) -> LoraConfig:
+        return LoraConfig(**self.description.get("lora") or {})
 
     @property
     def is_base(self) -> bool:
@@ -110,6 +117,7 @@ def start_run(folder: Path, fixed: dict[str, Any], recorded: dict[str, Any]) -> 
                 say(f"{folder} held a run with other settings that saved nothing. Starting anew.")
                 for name in (METRICS, TOKENIZER_NAME, ARCHITECTURE):
                     (folder / name).unlink(missing_ok=True)
+                shutil.rmtree(folder / FROZEN, ignore_errors=True)
                 is_new = True
         if is_new:
             description = fixed | recorded | {"versions": _versions()}

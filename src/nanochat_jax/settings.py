@@ -10,7 +10,7 @@ from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from nanochat_jax.config import PretrainConfig
+from nanochat_jax.config import PretrainConfig, RlConfig
 from nanochat_jax.errors import UserError, suggestion
 from nanochat_jax.files import open_text
 
@@ -40,12 +40,24 @@ PRESETS: dict[str, dict[str, Any]] = {
     "xlarge": {"model": _shape(4096, 32, 32, 8, 4096)},
     "speedrun": {"model": {"depth": 24}, "train": {"tokens_per_parameter": 8.0}},
 }
+RL_PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "nanochat": {"grpo": {"divide_by_spread": False, "clip": 0.0, "kl": 0.0, "updates": 1}},
+}
 
 
 def preset(name: str) -> PretrainConfig:
-    if name not in PRESETS:
-        raise UserError(f"There is no preset {name!r}. {suggestion(name, PRESETS)}")
-    return override(PretrainConfig(), PRESETS[name])
+    return _preset(PretrainConfig(), name, PRESETS)
+
+
+def rl_preset(name: str) -> RlConfig:
+    return _preset(RlConfig(), name, RL_PRESETS)
+
+
+def _preset(defaults: Config, name: str, presets: dict[str, dict[str, Any]]) -> Config:
+    if name not in presets:
+        raise UserError(f"There is no preset {name!r}. {suggestion(name, presets)}")
+    return override(defaults, presets[name])
 
 
 def override_from_file(config: Config, path: Path) -> Config:

@@ -49,6 +49,35 @@ class RunFlags:
     """The Python file of a run that has an architecture of its own. It is run."""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TaskDataFlags:
+    task_data: Path | None = None
+    """A folder that holds gsm8k, mmlu, arc, humaneval, smoltalk or core, in place of downloads.
+    None: $NANOCHAT_TASK_DATA, if that is set."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScoringFlags(TaskDataFlags):
+    limit: int | None = None
+    """Score only this many examples of each task, always the same ones."""
+    run_code: Switch = False
+    """Let HumanEval run the code that the model writes, in a child process with limits."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FinetuneFlags(TaskDataFlags):
+    init: Path
+    """The run to start from."""
+    out: Path
+    """The folder of the new run."""
+    architecture: Path | None = None
+    """The Python file of a first run that has an architecture of its own. It is run."""
+    config: Path | None = None
+    """A TOML file of settings. Flags override it."""
+    json: Switch = False
+    """Print the result as JSON."""
+
+
 @dataclasses.dataclass(frozen=True)
 class ReadingFlags:
     """How to find the documents in a file."""

@@ -20,7 +20,7 @@ class Flags:
     val: str | None = None
     """The text for validation. None: a data set's own, or else 2% of the sources."""
     tokenizer: str = "bpe"
-    """bpe trains one, bytes needs none, and a run or prepared folder lends its own."""
+    """bpe trains one, and bytes needs none. Or a run, prepared data or nanochat's tokenizer.pkl."""
     vocab_size: int | None = None
     """Tokens in a trained tokenizer. None: 32,768."""
     reading: Inline[ReadingFlags] = ReadingFlags()

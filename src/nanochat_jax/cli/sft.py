@@ -1,28 +1,20 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanochat_jax.cli.flags import Switch, parse_layered, print_json
+from nanochat_jax.cli.flags import FinetuneFlags, parse_layered, print_json
 from nanochat_jax.config import SftConfig
 
 
-@dataclass(frozen=True)
-class Flags:
+@dataclass(frozen=True, kw_only=True)
+class Flags(FinetuneFlags):
     """Fine-tune a run on conversations. The same command again resumes."""
 
-    init: Path
-    """The run to start from."""
-    data: list[Path]
-    """Files or folders of conversations, as JSON Lines, JSON or parquet with `messages`."""
-    out: Path
-    """The folder of the new run."""
+    data: list[str]
+    """Files or folders of conversations; the tasks smoltalk, mmlu, gsm8k, arc-easy, arc-challenge,
+    arithmetic, spelling and letters; or nanochat, for upstream's mixture. NAME=3 takes a set three
+    times an epoch."""
     val: Path | None = None
-    """Conversations for validation. None: 2% of the data."""
-    architecture: Path | None = None
-    """The Python file of a first run that has an architecture of its own. It is run."""
-    config: Path | None = None
-    """A TOML file of settings. Flags override it."""
-    json: Switch = False
-    """Print the result as JSON."""
+    """Conversations for validation. None: each task's test split, and 2% of each file."""
 
 
 def main(arguments: list[str]) -> None:
@@ -31,7 +23,8 @@ def main(arguments: list[str]) -> None:
     from nanochat_jax.stages.sft import sft
     from nanochat_jax.stages.supervised import summary
 
-    result = sft(flags.init, flags.data, flags.out, config, flags.val, flags.architecture)
+    files = flags.val, flags.architecture, flags.task_data
+    result = sft(flags.init, flags.data, flags.out, config, *files)
     if flags.json:
         print_json(result)
     else:

@@ -1,11 +1,9 @@
 """The chat format: messages to token ids, with a mask of what the assistant must learn."""
 
 import bisect
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nanochat_jax.data.readers import read_records
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import PromptTooLong, UserError
 from nanochat_jax.files import is_unicode
@@ -18,9 +16,6 @@ PART_TYPES = {
     "user": ("text",),
     "assistant": ("text", "python", "python_output"),
 }
-EXAMPLE = (
-    '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}]}'
-)
 
 
 class Rendered(NamedTuple):
@@ -82,15 +77,6 @@ def chat_prompt(
         )
     start = starts[bisect.bisect_left(starts, True, key=lambda at: len(prompt(at)) <= context)]
     return prompt(start), start
-
-
-def read_conversations(path: Path) -> Iterator[list[Message]]:
-    for place, record in read_records(path, "messages"):
-        messages = record.get("messages") if isinstance(record, dict) else record
-        if not isinstance(messages, list):
-            raise UserError(f"{place}: there is no list of messages. A record looks like {EXAMPLE}")
-        check_messages(messages, place)
-        yield messages
 
 
 def check_messages(messages: Sequence[Any], place: str) -> None:

@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face hub that resume, and that can stop after a file's first bytes.
+"""Downloads, mostly from the Hugging Face hub. They resume, and can stop after the first bytes.
 
 huggingface_hub gives the address, the token, the client and the cache folder, so the usual HF_*
 variables apply. Its own download starts over in each process and only takes whole files.
@@ -26,39 +26,48 @@ class HubUnavailable(UserError):
 
 def download(repo: str, name: str, first_bytes: int | None = None) -> Path:
     """A data set's file, or its first bytes, from the cache or else from the hub."""
-    from huggingface_hub import cached_assets_path, constants, hf_hub_url
+    from huggingface_hub import hf_hub_url
+
+    path = cache_for(repo) / (f"first-{first_bytes}-{name}" if first_bytes else name)
+    return fetch(hf_hub_url(repo, name, repo_type="dataset"), path, first_bytes, is_hub=True)
+
+
+def cache_for(repo: str) -> Path:
+    from huggingface_hub import cached_assets_path, constants
 
     owner, dataset = repo.split("/")
-    folder = cached_assets_path(
-        "nanochat-jax", owner, dataset, assets_dir=constants.HF_ASSETS_CACHE
-    )
-    path = folder / (f"first-{first_bytes}-{name}" if first_bytes else name)
-    url = hf_hub_url(repo, name, repo_type="dataset")
+    return cached_assets_path("nanochat-jax", owner, dataset, assets_dir=constants.HF_ASSETS_CACHE)
+
+
+def fetch(url: str, path: Path, first_bytes: int | None = None, is_hub: bool = False) -> Path:
+    """Downloads to `path`, unless that exists. Only the hub is sent the user's token."""
+    token = None if is_hub else False
+    path.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{path}.lock"):
         if path.exists():
             return path
-        size, version = _ask_size_and_version(url)
+        size, version = _ask_size_and_version(url, token)
         size = min(size, first_bytes or size)
         # Named by version, so that a file that changed on the hub is never continued.
         partial = path.with_name(f"{path.name}.{version}.partial")
         for attempt in range(ATTEMPTS):
             time.sleep(attempt * RETRY_SECONDS)
             try:
-                _continue(url, partial, size)
+                _continue(url, token, partial, size)
                 return partial.replace(path)
             except HubUnavailable as error:
                 failure = error
         raise failure
 
 
-def _ask_size_and_version(url: str) -> tuple[int, str]:
+def _ask_size_and_version(url: str, token: bool | None) -> tuple[int, str]:
     import huggingface_hub
 
     answers: queue.SimpleQueue[tuple[int, str] | str] = queue.SimpleQueue()
 
     def ask() -> None:
         try:
-            found = huggingface_hub.get_hf_file_metadata(url, timeout=STALL_SECONDS)
+            found = huggingface_hub.get_hf_file_metadata(url, token=token, timeout=STALL_SECONDS)
             version = "".join(filter(str.isalnum, found.etag or ""))[:16]
             answers.put((found.size, version) if found.size else "it gave no size")
         except Exception as error:  # the client's errors differ between its releases
@@ -75,7 +84,7 @@ def _ask_size_and_version(url: str) -> tuple[int, str]:
     return answer
 
 
-def _continue(url: str, partial: Path, size: int) -> None:
+def _continue(url: str, token: bool | None, partial: Path, size: int) -> None:
     from huggingface_hub.utils import build_hf_headers, get_session
 
     with partial.open("ab") as file, Progress() as progress:
@@ -86,7 +95,7 @@ def _continue(url: str, partial: Path, size: int) -> None:
             with get_session().stream(
                 "GET",
                 url,
-                headers=build_hf_headers() | headers,
+                headers=build_hf_headers(token=token) | headers,
                 follow_redirects=True,
                 timeout=STALL_SECONDS,
             ) as response:

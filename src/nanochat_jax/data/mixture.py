@@ -35,10 +35,10 @@ class Mixture:
     def open(cls, sets: Sequence[str | Path]) -> Self:
         """Each set is DIR, or DIR=WEIGHT. One of weight 0 is only validated on."""
         require(bool(sets), "Name a folder of prepared data with --data.")
-        weighted = [_split(str(text)) for text in sets]
+        weighted = [split_weight(str(text)) for text in sets]
         total = sum(weight for _, weight in weighted)
         require(total > 0, "Every set of the mixture has weight 0. Give one of them more.")
-        parts = [Part(path, PreparedData.open(path), weight / total) for path, weight in weighted]
+        parts = [Part(Path(n), PreparedData.open(Path(n)), w / total) for n, w in weighted]
         for place, part in enumerate(parts):
             require(
                 part.data.tokenizer.fingerprint == parts[0].data.tokenizer.fingerprint,
@@ -115,13 +115,14 @@ class MixedRows:
         return counts
 
 
-def _split(text: str) -> tuple[Path, Fraction]:
+def split_weight(text: str) -> tuple[str, Fraction]:
+    """Reads NAME=WEIGHT, or a name alone."""
     folder, _, weight = text.rpartition("=")
-    if not folder or Path(text).is_dir():
-        return Path(text), Fraction(1)
+    if not folder or Path(text).exists():
+        return text, Fraction(1)
     try:
         if 0 <= float(weight) < math.inf:
-            return Path(folder), Fraction(str(float(weight)))
+            return folder, Fraction(str(float(weight)))
     except ValueError:
         pass
     raise UserError(f"The weight in {text} must be a number, 0 or more, as in {folder}=0.25.")

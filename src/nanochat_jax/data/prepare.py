@@ -12,6 +12,7 @@ from nanochat_jax.config import require
 from nanochat_jax.console import Progress, say
 from nanochat_jax.data import store
 from nanochat_jax.data.holdout import hold_out
+from nanochat_jax.data.pickled import find_pickle, read_pickled_tokenizer
 from nanochat_jax.data.readers import END_OF_TEXT
 from nanochat_jax.data.sources import Source, is_named_set, open_source
 from nanochat_jax.data.store import FORMAT_VERSION, MANIFEST, SPLITS, SplitSize, SplitWriter
@@ -42,7 +43,8 @@ def prepare(
 ) -> dict[str, Any]:
     """Writes the prepared data to `out` and returns its manifest.
 
-    `tokenizer` is "bpe" to train one, "bytes", or a run or prepared folder to take one from.
+    `tokenizer` is "bpe" to train one, "bytes", or where to take one from: a run, prepared data
+    or upstream's tokenizer.pkl.
     """
     require(bool(sources), "Name at least one source of text.")
     given = _given_tokenizer(tokenizer, vocab_size)
@@ -117,7 +119,12 @@ def _given_tokenizer(choice: str | Path, vocab_size: int | None) -> Tokenizer | 
             f"{2**24:,}, not {vocab_size}. For 256 ids, pass --tokenizer bytes.",
         )
         return None
-    tokenizer = Tokenizer.for_bytes() if choice == "bytes" else Tokenizer.load(Path(choice))
+    if choice == "bytes":
+        tokenizer = Tokenizer.for_bytes()
+    elif pickled := find_pickle(Path(choice)):
+        tokenizer = read_pickled_tokenizer(pickled)
+    else:
+        tokenizer = Tokenizer.load(Path(choice))
     require(
         vocab_size in (None, tokenizer.vocab_size),
         f"The tokenizer {choice} has {tokenizer.vocab_size} tokens. Leave out --vocab-size.",

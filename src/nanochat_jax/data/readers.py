@@ -79,8 +79,8 @@ def read_documents(path: Path, column: str = "text", separator: str = END_OF_TEX
         yield text or ""
 
 
-def read_records(path: Path, column: str) -> Iterator[Record]:
-    """The rows of a JSON Lines, JSON, CSV or parquet file. A table gives only `column`."""
+def read_records(path: Path, column: str | None = None) -> Iterator[Record]:
+    """The rows of a JSON Lines, JSON, CSV or parquet file. A table gives `column`, or all."""
     if _suffix(path) == ".parquet":
         return _parquet_records(path, column)
     if _suffix(path) in TABLE_SUFFIXES:
@@ -93,10 +93,10 @@ def find_column(names: Sequence[str], column: str, place: str) -> str:
         return column
     alike = [name for name in names if name.strip().lower() == column.lower()]
     if len(alike) != 1:
-        cure = (
-            "Rename the right one" if column == "messages" else "Name the right one with --column"
+        raise UserError(
+            f"{place}: there is no {column!r} among {str(list(names))[:200]}. "
+            "Name the right one with --column."
         )
-        raise UserError(f"{place}: there is no {column!r} among {str(list(names))[:200]}. {cure}.")
     return alike[0]
 
 
@@ -150,7 +150,7 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
         ) from None
 
 
-def _table_records(path: Path, column: str) -> Iterator[Record]:
+def _table_records(path: Path, column: str | None) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
     with open_text(path, newline="") as file:
         lines = itertools.dropwhile(lambda pair: not pair[1].strip(), enumerate(file))
@@ -160,7 +160,11 @@ def _table_records(path: Path, column: str) -> Iterator[Record]:
         rows = csv.reader(itertools.chain([first], file), delimiter=delimiter, strict=True)
         try:
             header = next(rows)
-            index = header.index(find_column(header, column, f"{path}, line {skipped + 1}"))
+            columns = {name: header.index(name) for name in header}
+            if column is not None:
+                columns = {
+                    column: columns[find_column(header, column, f"{path}, line {skipped + 1}")]
+                }
             for row in rows:
                 place = f"{path}, line {skipped + rows.line_num}"
                 if not row and len(header) > 1:
@@ -171,12 +175,12 @@ def _table_records(path: Path, column: str) -> Iterator[Record]:
                         f"{place}: a double quote further up joins several rows into one. "
                         "Quote that field and write its own quotes twice, or use JSON Lines."
                     )
-                if len(row) <= index or any(row[len(header) :]):
+                if len(row) <= max(columns.values(), default=0) or any(row[len(header) :]):
                     raise UserError(
                         f"{place}: {len(row)} fields under a header of {len(header)}. "
                         f"Put text that holds {delimiter!r} or a line break in double quotes."
                     )
-                yield place, {column: row[index]}
+                yield place, {name: row[index] for name, index in columns.items()}
         except csv.Error as error:
             raise UserError(
                 f"{path}, line {skipped + rows.line_num}: not valid CSV ({error}). "
@@ -190,19 +194,20 @@ def _looks_like_several_rows(row: list[str]) -> bool:
     return min(len(row), len(lines)) > 1 and all(line.count("\t") == len(row) - 1 for line in lines)
 
 
-def _parquet_records(path: Path, column: str) -> Iterator[Record]:
+def _parquet_records(path: Path, column: str | None) -> Iterator[Record]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            name = find_column(file.schema_arrow.names, column, str(path))
+            names = file.schema_arrow.names
+            names = names if column is None else [find_column(names, column, str(path))]
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             row_bytes = max((g.total_byte_size // max(1, g.num_rows) for g in groups), default=0)
             rows = max(1, min(PARQUET_BATCH_ROWS, READ_CHARACTERS // max(1, row_bytes)))
-            batches = file.iter_batches(batch_size=rows, columns=[name], use_threads=False)
-            values = (value for batch in batches for value in batch.column(0).to_pylist())
-            for number, value in enumerate(values, 1):
-                yield f"{path}, row {number}", {column: value}
+            batches = file.iter_batches(batch_size=rows, columns=names, use_threads=False)
+            records = (record for batch in batches for record in batch.to_pylist())
+            for number, record in enumerate(records, 1):
+                yield f"{path}, row {number}", record
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path} can't be read as parquet ({error}). Fetch it again.") from None

@@ -1,6 +1,7 @@
 """Prepared data on disk: for each split, a flat file of token ids and one of document offsets."""
 
 import hashlib
+import itertools
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -55,6 +56,10 @@ class PreparedData:
             for split in SPLITS
         )
         return cls(manifest, tokenizer, train, val)
+
+    def val_texts(self) -> list[str]:
+        spans = itertools.pairwise(self.val.offsets.tolist())
+        return [self.tokenizer.decode(self.val.tokens[a + 1 : b].tolist()) for a, b in spans]
 
 
 def _map(path: Path, dtype: np.dtype, count: int) -> Integer[np.ndarray, "count+1"]:

@@ -4,8 +4,8 @@ import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import astuple, dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import jax
 import numpy as np
@@ -32,10 +32,11 @@ class Likelihood:
     nats: float = 0.0
     tokens: int = 0
     text_nats: float = 0.0  # without the control tokens, which have no bytes
+    text_tokens: int = 0
     bytes: int = 0
 
     def __add__(self, other: "Likelihood") -> "Likelihood":
-        return Likelihood(*map(operator.add, astuple(self), astuple(other)))
+        return Likelihood(*map(operator.add, vars(self).values(), vars(other).values()))
 
     @property
     def loss(self) -> float:
@@ -52,25 +53,33 @@ class Likelihood:
 
 def score(model: TrainedModel, texts: Iterable[str]) -> list[Likelihood]:
     """The likelihood of each text, after a bos."""
-    scores: list[Likelihood] = []
-
-    def examples() -> Iterator[tuple[Likelihood, Example]]:
-        for text in texts:
-            ids = np.array(text_prompt(text, model.tokenizer))
-            scores.append(Likelihood())
-            yield scores[-1], (ids[:-1], ids[1:])
-
-    _measure(model, examples())
-    return scores
+    rows = (np.array(text_prompt(text, model.tokenizer)) for text in texts)
+    return _measure_each(model, ((ids[:-1], ids[1:]) for ids in rows))
 
 
-def validate(
+def validate_each(
     model: TrainedModel, held_out: Documents, most_tokens: int | None = None
-) -> Likelihood:
-    """The likelihood of every held-out target once, or of a fixed, evenly spread sample."""
-    total = Likelihood()
-    _measure(model, ((total, example) for example in _examples(held_out, most_tokens)))
-    return total
+) -> list[Likelihood]:
+    """The likelihood of every held-out document, or of a fixed, evenly spread sample."""
+    return _measure_each(model, _examples(held_out, most_tokens))
+
+
+def bits_spread(
+    documents: Sequence[Likelihood], config: ModelConfig
+) -> tuple[float | None, float | None]:
+    """The standard error of bits per byte over documents, and what an even guess would score."""
+    total, count = sum(documents, Likelihood()), len(documents)
+    if not total.bytes:
+        return None, None
+    misses = (one.text_nats - total.text_nats / total.bytes * one.bytes for one in documents)
+    spread = math.hypot(*misses) / (math.log(2) * total.bytes)
+    error = spread * math.sqrt(count / (count - 1)) if count > 1 else None
+    return error, math.log2(config.vocab_size) * total.text_tokens / total.bytes
+
+
+def row_length(tokens: int, context: int) -> int:
+    """Rows come in a few lengths, to spare both padding and compilations."""
+    return min(context, max(SHORTEST_ROW, 1 << (tokens - 1).bit_length()))
 
 
 def _examples(documents: Documents, most_tokens: int | None) -> Iterator[Example]:
@@ -89,20 +98,17 @@ def _examples(documents: Documents, most_tokens: int | None) -> Iterator[Example
             return
 
 
-def _measure(model: TrainedModel, examples: Iterable[tuple[Likelihood, Example]]) -> None:
-    """Adds each example to its tally, in windows of the context that don't overlap.
-
-    Every window has a row to itself. Rows come in a few lengths, to spare both padding and
-    compilations.
-    """
+def _measure_each(model: TrainedModel, examples: Iterable[Example]) -> list[Likelihood]:
+    """In windows of the context that don't overlap. Every window has a row to itself."""
     context, pass_tokens = model.config.context, PASS_TOKENS[model.device.platform]
     waiting: dict[int, list[tuple[Likelihood, Example]]] = defaultdict(list)
-    seen = 0
+    tallies, seen = [], 0
     with Progress() as progress:
-        for tally, (inputs, targets) in examples:
+        for inputs, targets in examples:
+            tallies.append(tally := Likelihood())
             for start in range(0, len(inputs), context):
                 window = inputs[start : start + context], targets[start : start + context]
-                length = min(context, max(SHORTEST_ROW, 1 << (len(window[0]) - 1).bit_length()))
+                length = row_length(len(window[0]), context)
                 waiting[length].append((tally, window))
                 if len(waiting[length]) >= pass_tokens // length:
                     _measure_rows(model, waiting.pop(length), length, pass_tokens)
@@ -110,6 +116,7 @@ def _measure(model: TrainedModel, examples: Iterable[tuple[Likelihood, Example]]
                 progress.show(f"Scoring: {seen:,} tokens")
         for length, windows in waiting.items():
             _measure_rows(model, windows, length, pass_tokens)
+    return tallies
 
 
 def _measure_rows(
@@ -125,6 +132,7 @@ def _measure_rows(
         tally.nats += float(nats[row].sum())
         tally.tokens += int((targets[row] != NO_TARGET).sum())
         tally.text_nats += float(nats[row, sizes[row] > 0].sum())
+        tally.text_tokens += int((sizes[row] > 0).sum())
         tally.bytes += int(sizes[row].sum())
 
 

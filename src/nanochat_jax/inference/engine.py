@@ -1,6 +1,7 @@
 """The one engine: add a request, take a step, cancel. Requests join and leave at any step."""
 
 import itertools
+from dataclasses import replace
 
 from nanochat_jax.config import EngineConfig, Sampling, require
 from nanochat_jax.errors import PromptTooLong
@@ -9,6 +10,7 @@ from nanochat_jax.inference.runner import Runner, lay_out
 from nanochat_jax.inference.sampling import pack
 from nanochat_jax.inference.scheduler import Piece, Request, Scheduler
 from nanochat_jax.inference.trained import TrainedModel
+from nanochat_jax.model.params import Params
 
 ONE_AT_A_TIME = EngineConfig(rows=1)
 
@@ -31,6 +33,13 @@ class Engine:
     def warm_up(self) -> None:
         """Compiles every shape now. Otherwise each is compiled when it is first needed."""
         self._runner.warm_up()
+
+    def set_weights(self, params: Params) -> None:
+        """Other weights for the same model, between requests. Nothing is compiled again."""
+        assert not self.busy, "a running request's pages belong to the old weights"
+        self.model = replace(self.model, params=params)
+        self._runner.set_model(self.model)
+        self.scheduler.forget_cache()
 
     def check(self, prompt: list[int]) -> None:
         config = self.model.config

@@ -52,13 +52,16 @@ def lay_out(model: TrainedModel, wanted: EngineConfig) -> Layout:
 
 class Runner:
     def __init__(self, model: TrainedModel, layout: Layout) -> None:
-        self._model, self._layout = model, layout
+        self._layout = layout
         self._rows = {1: layout.decode_rows, layout.chunk: layout.prefill_rows}
         if layout.chunk == 1:
             self._rows[1] = sorted({*layout.decode_rows, *layout.prefill_rows})
-        self._weights = Weights.of(model)
+        self.set_model(model)
         self._pages: list[Pages] | None = None
         self._no_counts = functools.cache(lambda rows: self._counts([], rows))
+
+    def set_model(self, model: TrainedModel) -> None:
+        self._model, self._weights = model, Weights.of(model)
 
     def warm_up(self) -> None:
         shapes = [(rows, length) for length, sizes in self._rows.items() for rows in sizes]

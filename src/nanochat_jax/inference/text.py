@@ -4,6 +4,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 
 from nanochat_jax.config import Sampling
+from nanochat_jax.console import Progress
 from nanochat_jax.data.conversations import Message
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.inference.engine import Engine
@@ -83,9 +84,13 @@ def complete(
         engine.add(prompt, sampling.for_sample(index), tools): Completion()
         for index, prompt in enumerate(prompts)
     }
-    while engine.busy:
-        for output in engine.step():
-            completions[output.request].outputs.append(output)
+    done = 0
+    with Progress() as progress:
+        while engine.busy:
+            for output in engine.step():
+                completions[output.request].outputs.append(output)
+                done += bool(output.finish_reason)
+            progress.show(f"Generating: {done:,} of {len(prompts):,} done")
     return list(completions.values())
 
 

@@ -12,7 +12,8 @@ from nanochat_jax.console import say
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.devices import compute_dtype, select_device
 from nanochat_jax.model.architectures import admit_for
-from nanochat_jax.model.params import Params, param_shapes
+from nanochat_jax.model.params import Params
+from nanochat_jax.model.stored import restore_weights
 from nanochat_jax.runs import Run
 
 SYNTHETIC_NOTICE = "This model learned from synthetic stories made by a template generator."
@@ -31,15 +32,19 @@ class TrainedModel:
 
 
 def load(
-    folder: Path, device: Device = "auto", dtype: Dtype = "auto", architecture: Path | None = None
+    folder: Path,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    architecture: Path | None = None,
+    step: int | None = None,
 ) -> TrainedModel:
     """The model at a run's newest checkpoint. A run with its own architecture needs that named."""
     run = Run.open(folder)
     admit_for(run, architecture)
-    step, chosen = checkpoints.latest_step(folder), select_device(device)
+    step, chosen = step or checkpoints.latest_step(folder), select_device(device)
     if step < (steps := run.description["recipe"]["steps"]):
         say(f"{folder} is unfinished: using step {step:,} of {steps:,}.")
     if run.is_synthetic:
         say(SYNTHETIC_NOTICE)
-    params = checkpoints.restore(folder, step, "params", param_shapes(run.model), chosen)
+    params = restore_weights(run, step, chosen)
     return TrainedModel(run.model, params, Tokenizer.load(folder), compute_dtype(chosen, dtype))

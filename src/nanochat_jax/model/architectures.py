@@ -5,11 +5,6 @@ a file with that content in this process, so opening a run can't run anything.
 """
 
 import hashlib
-import sys
-import traceback
-import types
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +13,7 @@ from nanochat_jax.config import ModelConfig, require
 from nanochat_jax.errors import UserError
 from nanochat_jax.model.gpt import GPT
 from nanochat_jax.runs import ARCHITECTURE, Run
+from nanochat_jax.usercode import run_source
 
 HASH_PREFIX = "sha256:"
 
@@ -66,31 +62,11 @@ def find(config: ModelConfig) -> Architecture | None:
     return _named[config.architecture]
 
 
-@contextmanager
-def blamed_on(path: Path) -> Iterator[None]:
-    """Turns a failure in the researcher's code into a message with its line."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
-        place = f"{path}, line {lines[-1]}" if lines else str(path)
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{place}: {type(error).__name__}: {reason}") from error
-
-
 def _load(path: Path) -> str:
     source = _read(path)
     key = _hash(source)
     if key not in _named:
-        # The very bytes that were hashed are run, and not a second reading or a cached .pyc.
-        module = types.ModuleType(f"architecture_{key.removeprefix(HASH_PREFIX)}")
-        module.__file__, sys.modules[module.__name__] = str(path), module
-        with blamed_on(path):
-            exec(compile(source, path, "exec"), vars(module))
-        model = vars(module).get("Model")
+        model = run_source(source, path).get("Model")
         if not (isinstance(model, type) and issubclass(model, GPT)):
             raise UserError(f"{path} must define `class Model(GPT)`. See examples/swiglu.py.")
         _named[key] = Architecture(path, source, model)

@@ -15,6 +15,7 @@ from nanochat_jax.model.counts import parameter_counts
 from nanochat_jax.model.gpt import NO_TOKEN, Ids
 from nanochat_jax.model.loss import token_nats
 from nanochat_jax.model.params import Params, bind, param_shapes
+from nanochat_jax.usercode import blamed_on
 
 Logits = Float[Array, "batch seq vocab"]
 Tokens = Int[np.ndarray, "batch seq"]
@@ -44,7 +45,7 @@ def check(model: ModelConfig) -> dict[str, Finding]:
     own = architectures.find(config)
     # An accelerator would otherwise round the products' inputs, by more than the tolerances.
     with (
-        architectures.blamed_on(own.path) if own else nullcontext(),
+        blamed_on(own.path) if own else nullcontext(),
         jax.default_matmul_precision("highest"),
     ):
         return {

@@ -5,6 +5,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+# The names of a LoRA adapter's factors, after their Linear's, and of its one scale.
+DOWN, UP, SCALE = ".lora_down", ".lora_up", "lora_scale"
+
 
 class Linear(nnx.Module):
     """A product with float32 weights, done in the type of its input."""
@@ -14,12 +17,27 @@ class Linear(nnx.Module):
     ) -> None:
         self.kernel = nnx.Param(init(rngs.params(), (inputs, outputs), jnp.float32))
         self.weights_first = False
+        self.adapter: tuple[Float[Array, "inputs rank"], Float[Array, "rank outputs"]] | None = None
 
     def __call__(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
         kernel = self.kernel[...].astype(x.dtype)
+        if self.adapter:
+            down, up = (factor.astype(x.dtype) for factor in self.adapter)
+            return x @ kernel + (x @ down) @ up
         if not self.weights_first:
             return x @ kernel
         # A CPU repacks the right operand at each call, which for a few tokens is most of the work.
         # The engine sets this, and keeps kernels transposed. The barrier stops XLA swapping back.
         product = jnp.einsum("oi,ti->ot", kernel.T, x.reshape(-1, x.shape[-1]))
         return jax.lax.optimization_barrier(product).T.reshape(*x.shape[:-1], -1)
+
+
+def linears(model: nnx.Module) -> dict[str, Linear]:
+    found = ((".".join(map(str, path)), part) for path, part in nnx.iter_graph(model))
+    return {name: part for name, part in found if isinstance(part, Linear)}
+
+
+def attach_adapters(model: nnx.Module, params: dict[str, Array]) -> None:
+    for name, linear in linears(model).items():
+        if name + UP in params:
+            linear.adapter = nnx.data((params[name + DOWN], params[SCALE] * params[name + UP]))

@@ -12,6 +12,8 @@ from jaxtyping import Array
 from nanochat_jax.config import ModelConfig, require
 from nanochat_jax.model import architectures
 from nanochat_jax.model.gpt import GPT
+from nanochat_jax.model.linear import SCALE, attach_adapters
+from nanochat_jax.usercode import blamed_on
 
 Params = dict[str, Array]
 
@@ -29,7 +31,10 @@ def param_shapes(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
 def bind(config: ModelConfig, params: Params, dtype: DTypeLike = "float32") -> GPT:
     """The model with these weights. Call it inside a compiled function, where it costs nothing."""
     structure, names, _ = _skeleton(config, jnp.dtype(dtype))
-    return jax.tree.unflatten(structure, [params[name] for name in names])
+    model = jax.tree.unflatten(structure, [params[name] for name in names])
+    if SCALE in params:
+        attach_adapters(model, params)
+    return model
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -47,7 +52,7 @@ def _skeleton(config: ModelConfig, dtype: DTypeLike) -> tuple[Any, list[str], li
 def _build(config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> GPT:
     if not (own := architectures.find(config)):
         return GPT(config, dtype, rngs)
-    with architectures.blamed_on(own.path):
+    with blamed_on(own.path):
         model = own.model(config, dtype, rngs)
     for path, held in nnx.iter_graph(model):
         require(

@@ -39,7 +39,9 @@ def loss_figure(runs: dict[str, Run]) -> Figure | None:
         losses = np.array([record["loss"] for record in steps])
         stretches = _stretches(len(steps))
         means = [losses[stretch].mean() for stretch in stretches]
-        checks = [r for r in records if r["kind"] in ("val", "final") and r["step"] <= len(steps)]
+        checks = [
+            r for r in records if r["kind"] in ("val", "final") and 0 < r["step"] <= len(steps)
+        ]
         for axes, x in zip(all_axes, _places(run, steps), strict=True):
             if x is not None:
                 (lines[name],) = axes.plot([x[s].mean() for s in stretches], means, **look)
@@ -93,10 +95,16 @@ def difference_table(runs: dict[str, Run]) -> list[list[str]]:
     settings = [
         {key: run.description[key] for key in ("seed", "data_fingerprint")}
         | {f"model.{key}": value for key, value in vars(run.model).items()}
+        | {
+            f"{s}.{k}": v
+            for s in ("lora", "grpo")
+            for k, v in (run.description.get(s) or {}).items()
+        }
         | {f"recipe.{k}": v for k, v in run.description["recipe"].items() if k != "rates"}
         for run in runs.values()
     ]
-    rows = [[key, *(_shown(own.get(key)) for own in settings)] for key in settings[0]]
+    keys = dict.fromkeys(key for own in settings for key in own)
+    rows = [[key, *(_shown(own.get(key, "–")) for own in settings)] for key in keys]
     rows = [row for row in rows if len(set(row[1:])) > 1]
     return [["setting", *runs], *rows] if rows else []
 

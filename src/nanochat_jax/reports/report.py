@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from nanochat_jax import scores
 from nanochat_jax.config import require
 from nanochat_jax.fitting.analysis import Analysis, analyse
 from nanochat_jax.fitting.options import FitOptions
 from nanochat_jax.fitting.summary import introduction, sections
-from nanochat_jax.reports import curves, study
+from nanochat_jax.reports import curves, rewards, study
 from nanochat_jax.reports.page import Page, is_ours
 from nanochat_jax.reports.style import styled
 from nanochat_jax.runs import Run
@@ -106,22 +107,49 @@ def write_runs(folders: Sequence[Path], out: Path | None, formats: tuple[str, ..
         notes = ["It learned from synthetic stories."] * run.is_synthetic
         for note in notes + (run.result() or {"warnings": ["It is unfinished."]})["warnings"]:
             page.warn(f"{name}: {note}")
-    page.add("h2", "Scores")
+    page.add("h2", "Training")
     page.table(curves.score_table(runs))
+    by_reward = {name: run for name, run in runs.items() if run.description["stage"] == "rl"}
     with styled():
-        if figure := curves.loss_figure(runs):
+        if figure := curves.loss_figure({n: run for n, run in runs.items() if n not in by_reward}):
             page.figure("loss", figure, "Lines are the training loss, and dots are validations.")
+        if figure := rewards.reward_figure(by_reward):
+            page.add("h2", "Reinforcement learning")
+            page.table(rewards.reward_table(by_reward))
+            caption = "Dots are held-out problems, and thin lines each step's own replies."
+            page.figure("rewards", figure, f"{caption} For those, k is the size of a group.")
+        for name, run in runs.items():
+            _list_scores(page, name, run)
         if table := curves.difference_table(runs):
             page.add("h2", "Settings that differ")
             page.table(table)
         for name, run in runs.items():
-            if sampled := [record for record in run.metrics() if "sample" in record]:
-                page.add("h2", f"Samples from {name}")
-            for record in sampled:
-                page.add("small", f"Step {record['step']:,}, loss {record['val_loss']:.4f}")
-                page.add("pre", record["sample"])
+            _list_samples(page, name, run)
         page.write(path, formats)
     return path
+
+
+def _list_scores(page: Page, name: str, run: Run) -> None:
+    step, found = scores.saved(run.folder)
+    if found:
+        page.add("h2", f"Scores of {name} at step {step:,}")
+        page.table(scores.table(found + scores.means(found)))
+    for score in found:
+        for note in score.warnings:
+            page.warn(f"{score.name}: {note}")
+
+
+def _list_samples(page: Page, name: str, run: Run) -> None:
+    if sampled := [r for r in run.metrics() if "sample" in r or r.get("samples")]:
+        page.add("h2", f"Samples from {name}")
+    for record in sampled:
+        if "sample" in record:
+            page.add("small", f"Step {record['step']:,}, loss {record['val_loss']:.4f}")
+            page.add("pre", record["sample"])
+        else:
+            page.add("small", f"Step {record['step']:,}, reward {record['val_reward']:.3f}")
+            form = "{prompt}\n→ {reply}  (reward {reward:g})"
+            page.add("pre", "\n\n".join(form.format(**one) for one in record["samples"]))
 
 
 def _page_path(out: Path) -> Path:

@@ -59,11 +59,11 @@ def time_steps(config: PretrainConfig) -> dict[str, Any]:
         params = init_params(model, 0)
         state = jax.device_put(TrainState(params, jax.jit(optimizer.init)(params)), device)
     step = make_step(next_token_loss(model, dtype), optimizer)
-    compiled = step.lower(state, batch, recipe.at(0)).compile()
+    compiled = step.lower(state, batch, recipe.at(0), {}).compile()
     times: list[float] = []
     while len(times) < 3 or sum(times) < TIMED_SECONDS:
         started = time.perf_counter()
-        state, _ = jax.block_until_ready(compiled(state, batch, recipe.at(0)))
+        state, _ = jax.block_until_ready(compiled(state, batch, recipe.at(0), {}))
         times.append(time.perf_counter() - started)
     cost = flops_per_token(model)
     speed = recipe.batch_tokens * cost / statistics.median(times)

@@ -32,8 +32,9 @@ from nanochat_jax.inference.text import complete
 from nanochat_jax.inference.trained import TrainedModel, load
 from nanochat_jax.stages.pretrain import pretrain
 from nanochat_jax.stages.sft import sft
-from nanochat_jax.tasks import skills
+from nanochat_jax.tasks import generated, skills
 from nanochat_jax.tasks.stories import StoryTask, Subject, mention_rates, passages
+from nanochat_jax.tasks.task import exchange
 
 FORMAT_VERSION = 1
 REPORT = "demo.json"
@@ -45,6 +46,7 @@ BATCH_TOKENS = 2048
 PRETRAIN_STEPS = 400
 SFT_STEPS = 700
 STORY_SHARE = 0.55  # of the conversations
+SUMS = 1.0
 REQUEST_TOKENS = 26  # room in a row for the request and the control tokens
 
 
@@ -109,35 +111,31 @@ def _conversations(task: StoryTask, tokenizer: Tokenizer, tokens: int) -> Iterat
     """Mostly stories. Short exchanges teach the most per token about heeding the request."""
     chance, words = random.Random(0), task.things + task.names or ["story"]
 
-    def short() -> tuple[str, str]:
+    sums = generated.draw(generated.arithmetic, held_out=False)
+
+    def short() -> list[Message]:
         kinds = (
-            task.sentence,
-            skills.small_talk,
-            lambda c: skills.spelling(words, c),
-            skills.counting,
+            lambda: exchange(*task.sentence(chance)),
+            lambda: next(sums)[1].messages,
+            lambda: skills.small_talk(chance),
+            lambda: skills.spelling(words, chance),
+            lambda: skills.counting(chance),
         )
-        return chance.choices(kinds, weights=(12, 2, 2, 2))[0](chance)
+        return chance.choices(kinds, weights=(12, 18 * SUMS, 2, 2, 2))[0]()
 
     while tokens > 0:
         if chance.random() < STORY_SHARE:
-            exchanges = [task.story(chance)]
+            exchanges = [exchange(*task.story(chance))]
             exchanges.insert(chance.randrange(2), short())
         else:
             exchanges = [short() for _ in range(chance.randint(1, 3))]
-        while (
-            exchanges and (size := len(render(_messages(exchanges), tokenizer).ids)) > MODEL.context
-        ):
-            exchanges.remove(min(exchanges, key=lambda exchange: len(exchange[1])))
+        sizes = [len(render(pair, tokenizer).ids) - 1 for pair in exchanges]
+        while 1 + sum(sizes) > MODEL.context:
+            shortest = sizes.index(min(sizes))
+            del exchanges[shortest], sizes[shortest]
         if exchanges:
-            tokens -= size
-            yield _messages(exchanges)
-
-
-def _messages(exchanges: list[tuple[str, str]]) -> list[Message]:
-    roles = ("user", "assistant")
-    return [
-        {"role": r, "content": t} for pair in exchanges for r, t in zip(roles, pair, strict=True)
-    ]
+            tokens -= 1 + sum(sizes)
+            yield [message for pair in exchanges for message in pair]
 
 
 def _try_out(model: TrainedModel, task: StoryTask) -> dict[str, Any]:

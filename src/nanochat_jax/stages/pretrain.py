@@ -13,6 +13,7 @@ from nanochat_jax.data.mixture import MixedRows, Mixture
 from nanochat_jax.devices import select_device
 from nanochat_jax.model.architectures import admit
 from nanochat_jax.model.params import init_params
+from nanochat_jax.runs import Run
 from nanochat_jax.stages.supervised import EPOCHS_WORTH_A_WARNING, Job, run_job
 from nanochat_jax.training.recipe import pretraining_recipe
 from nanochat_jax.training.step import TrainState
@@ -31,7 +32,9 @@ def pretrain(
     select_device(config.device)
     recipe = pretraining_recipe(model, config.train)
 
-    def first_state(optimizer: optax.GradientTransformation, device: jax.Device) -> TrainState:
+    def first_state(
+        _: Run, optimizer: optax.GradientTransformation, device: jax.Device
+    ) -> TrainState:
         with jax.default_device(device):
             params = init_params(model, config.seed)
             return TrainState(params, jax.jit(optimizer.init)(params))

@@ -1,67 +1,63 @@
 """Supervised fine-tuning: a run and conversations in, a chat model out."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax import checkpoints
-from nanochat_jax.config import SftConfig, require
-from nanochat_jax.data.chat_data import load_chat_data
+from nanochat_jax.config import SftConfig
+from nanochat_jax.console import say
 from nanochat_jax.data.packing import Documents, Rows
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.model.architectures import admit_for
-from nanochat_jax.runs import DESCRIPTION, Run
+from nanochat_jax.stages.origin import Origin
 from nanochat_jax.stages.supervised import EPOCHS_WORTH_A_WARNING, Job, run_job
-from nanochat_jax.training.loop import restore_state
-from nanochat_jax.training.recipe import Recipe, finetuning_recipe
+from nanochat_jax.tasks.mixture import describe, load_chat_data
+from nanochat_jax.training.recipe import finetuning_recipe
 
 
 def sft(
     init: Path,
-    data: Sequence[Path],
+    data: Sequence[str | Path],
     out: Path,
     config: SftConfig,
     val: Path | None = None,
     architecture: Path | None = None,
+    task_data: Path | None = None,
 ) -> dict[str, Any]:
-    """Fine-tunes the run `init` into the run `out`, or resumes that, and returns its result."""
-    require(bool(data), "Name at least one file of conversations with --data.")
-    base = Run.open(init)
-    admit_for(base, architecture)
-    step, earlier = checkpoints.latest_step(init), Recipe(**base.description["recipe"])
-    model, tokenizer = base.model, Tokenizer.load(init)
-    conversations = load_chat_data(data, val, tokenizer, model.context)
+    """Fine-tunes the run `init` into the run `out`, or resumes that, and returns its result.
+
+    Each of `data` is a task, a file, a folder or the preset "nanochat", with "=WEIGHT" or without.
+    """
+    origin = Origin.open(init, architecture)
+    model, tokenizer = origin.run.model, Tokenizer.load(init)
+    conversations = load_chat_data(data, val, tokenizer, model.context, task_data)
+    say(describe(conversations.counts))
     rows = Rows(conversations.train, model.context, config.seed)
-    warnings = list(conversations.warnings)
-    if step < earlier.steps:
-        warnings.append(f"The first run is unfinished: using step {step:,} of {earlier.steps:,}.")
+    warnings = conversations.warnings + origin.warnings
     epoch_rows = rows.rows_in_first_epoch()
-    recipe = finetuning_recipe(model, config.train, earlier, epoch_rows)
+    recipe = finetuning_recipe(model, config, origin.pretraining, epoch_rows)
     passes = recipe.steps * recipe.batch_tokens / (epoch_rows * model.context)
     if passes > EPOCHS_WORTH_A_WARNING:
         warnings.append(
             f"The conversations repeat {passes:,.1f} times. Bring more, or lower --train.steps."
         )
-    fingerprint = hashlib.sha256((init / DESCRIPTION).read_bytes()).hexdigest()[:16]
     job = Job(
         model=model,
         recipe=recipe,
         tokenizer=tokenizer,
         rows=rows,
-        val={"conversations": conversations.val},
-        # The optimizer's moments carry over, as upstream's do.
-        first_state=lambda optimizer, device: restore_state(base, step, optimizer, device),
-        sample_prompt=_first_prompt(conversations.val),
+        val=conversations.val,
+        first_state=origin.first_state,
+        origin=origin,
+        sample_prompt=_first_prompt(next(iter(conversations.val.values()))),
         identity={
             "stage": "sft",
             "train": asdict(config.train),
             "data_fingerprint": conversations.fingerprint,
-            "init": {"fingerprint": fingerprint, "step": step},
+            **origin.identity(config.lora),
         },
-        data={"sources": [path.name for path in data], **conversations.counts},
-        synthetic=base.is_synthetic,
+        data=conversations.counts,
+        synthetic=origin.run.is_synthetic,
         warnings=warnings,
     )
     return run_job(job, out, config)

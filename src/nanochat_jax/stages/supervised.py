@@ -10,23 +10,24 @@ from typing import Any
 import jax
 import optax
 
-from nanochat_jax import checkpoints
-from nanochat_jax.config import JobConfig, ModelConfig, Sampling
+from nanochat_jax.config import ModelConfig, MonitorConfig, PretrainConfig, Sampling, SftConfig
 from nanochat_jax.console import Progress, duration, say
 from nanochat_jax.data.mixture import MixedRows
 from nanochat_jax.data.packing import Documents, Rows
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.devices import compute_dtype, select_device
-from nanochat_jax.evaluation.likelihood import Likelihood, validate
-from nanochat_jax.files import TOKENIZER_NAME, write_atomically
+from nanochat_jax.evaluation.likelihood import Likelihood, bits_spread, validate_each
+from nanochat_jax.evaluation.replies import transcript
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.text import complete
 from nanochat_jax.inference.trained import TrainedModel
-from nanochat_jax.model import architectures
-from nanochat_jax.model.counts import flops_per_token, parameter_counts
-from nanochat_jax.model.params import param_shapes
-from nanochat_jax.runs import ARCHITECTURE, RESULT, Run, start_run
-from nanochat_jax.training.loop import Stage, train
+from nanochat_jax.model.counts import flops_per_token
+from nanochat_jax.model.lora import merged
+from nanochat_jax.model.stored import restore_weights
+from nanochat_jax.runs import Run, start_run
+from nanochat_jax.stages.job import cost_figures, finished_result, furnish
+from nanochat_jax.stages.origin import Origin
+from nanochat_jax.training.loop import Feed, Stage, train
 from nanochat_jax.training.optimizer import build_optimizer
 from nanochat_jax.training.recipe import Recipe
 from nanochat_jax.training.step import TrainState, micro_batch_rows, next_token_loss
@@ -44,15 +45,16 @@ class Job:
     tokenizer: Tokenizer
     rows: Rows | MixedRows
     val: dict[str, Documents]  # by the name of each set
-    first_state: Callable[[optax.GradientTransformationExtraArgs, jax.Device], TrainState]
+    first_state: Callable[[Run, optax.GradientTransformationExtraArgs, jax.Device], TrainState]
     sample_prompt: list[int]
     identity: dict[str, Any]  # the stage, its settings and its inputs: a resume must match them
     data: dict[str, Any]  # what the data was, for the record
     synthetic: bool
     warnings: list[str]
+    origin: Origin | None = None  # the run that this one fine-tunes
 
 
-def run_job(job: Job, out: Path, config: JobConfig) -> dict[str, Any]:
+def run_job(job: Job, out: Path, config: PretrainConfig | SftConfig) -> dict[str, Any]:
     """Trains in `out`, from where it stopped, and returns the run's result."""
     device = select_device(config.device)
     dtype = compute_dtype(device, config.system.dtype)
@@ -64,44 +66,46 @@ def run_job(job: Job, out: Path, config: JobConfig) -> dict[str, Any]:
     fixed = job.identity | {"model": asdict(job.model), "seed": config.seed}
     recorded = {"recipe": asdict(job.recipe), "data": job.data, "synthetic": job.synthetic}
     recorded["flops_per_token"] = flops_per_token(job.model)
+    recorded |= job.origin.recorded() if job.origin else {}
     with start_run(out, fixed, recorded) as run:
-        if result := run.result():
-            say(f"{out} has already finished.")
-            if result["steps"] not in checkpoints.saved_steps(out):
-                say(f"Its last checkpoint is gone. Remove {out / RESULT} to train it again.")
+        if result := finished_result(run):
             return result
-        if not (out / TOKENIZER_NAME).exists():
-            job.tokenizer.save(out)
-        if own := architectures.find(job.model):
-            write_atomically(out / ARCHITECTURE, own.source)
+        furnish(run, job.tokenizer)
         # The stored recipe, so that a rule that has changed since can't bend a resumed run.
         job = replace(job, recipe=Recipe(**run.description["recipe"]))
         rows = job.recipe.batch_tokens // job.model.context
-        optimizer = build_optimizer(job.recipe.optimizer, dtype)
+        frozen = job.origin.frozen_for(run, device) if job.origin else {}
+        optimizer = build_optimizer(job.recipe.optimizer, dtype, adapter=bool(frozen))
         stage = Stage(
             recipe=job.recipe,
             optimizer=optimizer,
             loss=next_token_loss(job.model, dtype),
-            batch=lambda step: job.rows.batch(step, rows),
-            first_state=lambda: job.first_state(optimizer, device),
+            feed=lambda step, _: Feed(job.rows.batch(step, rows), {}),
+            first_state=lambda: job.first_state(run, optimizer, device),
             micro_batch_rows=micro_batch_rows(job.model, rows, asked, device),
+            frozen=frozen,
         )
         system = {"device": device.device_kind, "dtype": str(dtype)}
         _introduce(job, stage, **system)
         model = TrainedModel(job.model, {}, job.tokenizer, dtype)
-        _train(run, job, stage, model, config, device)
+        if job.origin and not any(record["kind"] == "val" for record in run.metrics()):
+            # Over all of the held-out text, like the closing validation that it is compared with.
+            _evaluate(run, job, replace(model, params=job.origin.weights(device)), 0, None, False)
+        _train(run, job, stage, model, config.monitor, device)
 
-        steps, shapes = job.recipe.steps, param_shapes(job.model)
-        model = replace(model, params=checkpoints.restore(out, steps, "params", shapes, device))
+        steps = job.recipe.steps
+        model = replace(model, params=restore_weights(run, steps, device))
         val = _evaluate(run, job, model, steps, None, config.monitor.samples)
-        return run.finish(_result(run, job, val) | system)
+        figures = {"epochs": _epochs(job, steps), **val, "warnings": job.warnings}
+        if job.origin:
+            start = next(record for record in run.metrics() if record["kind"] == "val")
+            figures |= {"start": {key: start[key] for key in val}, "data": run.description["data"]}
+        return run.finish(cost_figures(run) | figures | system)
 
 
 def _introduce(job: Job, stage: Stage, device: str, dtype: str) -> None:
     model, recipe = job.model, job.recipe
     say(
-        f"Model: {parameter_counts(model).total():,} parameters; depth {model.depth}, width "
-        f"{model.width}, context {model.context:,}, vocabulary {model.vocab_size:,}.\n"
         f"Plan: {recipe.steps:,} steps of {recipe.batch_tokens:,} tokens"
         f"{' of synthetic text' * job.synthetic}, "
         f"{stage.micro_batch_rows * model.context:,} at a time, in {dtype} on {device}.\n"
@@ -113,10 +117,15 @@ def _introduce(job: Job, stage: Stage, device: str, dtype: str) -> None:
 
 
 def _train(
-    run: Run, job: Job, stage: Stage, model: TrainedModel, config: JobConfig, device: jax.Device
+    run: Run,
+    job: Job,
+    stage: Stage,
+    model: TrainedModel,
+    monitor: MonitorConfig,
+    device: jax.Device,
 ) -> None:
-    monitor, steps, batch = config.monitor, job.recipe.steps, job.recipe.batch_tokens
-    every = min(250, max(20, -(-steps // 5))) if monitor.val_every is None else monitor.val_every
+    steps, batch = job.recipe.steps, job.recipe.batch_tokens
+    every = monitor.validation_interval(steps)
     recent: deque[dict[str, float]] = deque(maxlen=RECENT_STEPS)
     with Progress() as progress:
         for step, params, metrics in train(run, stage, monitor, device):
@@ -128,16 +137,21 @@ def _train(
             )
             if every and step % every == 0 and step < steps:
                 tokens = monitor.val_tokens or 16 * batch
-                _evaluate(run, job, replace(model, params=params), step, tokens, monitor.samples)
+                current = replace(model, params=merged(params))
+                _evaluate(run, job, current, step, tokens, monitor.samples)
 
 
 def _evaluate(
     run: Run, job: Job, model: TrainedModel, step: int, most_tokens: int | None, sample: bool
 ) -> dict[str, Any]:
-    by_set = {name: validate(model, held_out, most_tokens) for name, held_out in job.val.items()}
+    each = {name: validate_each(model, held_out, most_tokens) for name, held_out in job.val.items()}
+    by_set = {name: sum(documents, Likelihood()) for name, documents in each.items()}
     # Pooled without the mixture's weights, so that runs on different mixtures compare.
     val = sum(by_set.values(), Likelihood())
     figures = _val_figures(val)
+    documents = [document for documents in each.values() for document in documents]
+    figures["val_bpb_error"], figures["val_bpb_chance"] = bits_spread(documents, model.config)
+    figures["val_documents"] = len(documents)
     figures["val_sets"] = {name: _val_figures(part) for name, part in by_set.items()}
     record = dict(figures)
     bits = "" if val.bits_per_byte is None else f", {val.bits_per_byte:.4f} bits per byte"
@@ -149,10 +163,10 @@ def _evaluate(
         say("  " + "; ".join(f"{name}: loss {part.loss:.4f}" for name, part in by_set.items()))
     if sample:
         sampling = Sampling(max_tokens=SAMPLE_TOKENS, seed=step)
-        text = complete(Engine(model), [job.sample_prompt], sampling)[0].text
-        record["sample"] = job.tokenizer.decode(job.sample_prompt[1:]) + text
+        reply = complete(Engine(model), [job.sample_prompt], sampling, tools=bool(job.origin))[0]
+        record["sample"] = job.tokenizer.decode(job.sample_prompt[1:]) + transcript(reply)
         say(f"  {'Synthetic-text sample' if job.synthetic else 'Sample'}: {record['sample']!r}")
-    run.log("val" if most_tokens else "final", step, **record)
+    run.log("final" if step == job.recipe.steps else "val", step, **record)
     return figures
 
 
@@ -169,30 +183,10 @@ def _epochs(job: Job, step: int) -> float:
     return job.rows.epochs(step * job.recipe.batch_tokens // job.model.context)
 
 
-def _result(run: Run, job: Job, val: dict[str, Any]) -> dict[str, Any]:
-    records, recipe = run.metrics(), job.recipe
-    steps = [record for record in records if record["kind"] == "train"]
-    tokens = recipe.steps * recipe.batch_tokens
-    return {
-        "parameters": parameter_counts(job.model).total(),
-        "steps": recipe.steps,
-        "batch_tokens": recipe.batch_tokens,
-        "tokens": tokens,
-        "targets": sum(record["targets"] for record in steps),
-        "epochs": _epochs(job, recipe.steps),
-        "flops": tokens * flops_per_token(job.model),
-        **val,
-        "compile_seconds": next((r["seconds"] for r in records if r["kind"] == "compile"), None),
-        "step_seconds": statistics.median(record["seconds"] for record in steps) if steps else None,
-        "train_seconds": sum(record["seconds"] for record in steps),
-        "synthetic": job.synthetic,
-        "warnings": job.warnings,
-    }
-
-
 def summary(result: dict[str, Any], out: Path) -> str:
+    before = f"{result['start']['val_loss']:.4f} → " if "start" in result else ""
     return (
         f"{out}: {result['tokens']:,} tokens ({result['epochs']:.2f} epochs, "
         f"{result['targets'] / result['tokens']:.0%} of them targets) in "
-        f"{duration(result['train_seconds'])}; validation loss {result['val_loss']:.4f}."
+        f"{duration(result['train_seconds'])}; validation loss {before}{result['val_loss']:.4f}."
     )

@@ -1,7 +1,11 @@
-"""Greetings and small generated skills. The wording is model-written."""
+"""The demo's greetings and small skills. The wording is model-written."""
 
 import random
 from collections.abc import Sequence
+
+from nanochat_jax.data.conversations import Message
+from nanochat_jax.tasks.generated import SPELLING, as_typed
+from nanochat_jax.tasks.task import exchange
 
 SMALL_TALK = (
     (
@@ -18,7 +22,7 @@ SMALL_TALK = (
     ),
     (
         ("What can you do", "Help", "Can you help me"),
-        "I can tell a story about a name or a thing, spell a few words, and count.",
+        "I can tell a story about a name or a thing, spell a few words, add and multiply.",
     ),
     (("Thank you", "Thanks", "Thanks a lot", "That was nice"), "You are welcome!"),
     (("Goodbye", "Bye", "Good night", "See you"), "Goodbye! Come back for more stories."),
@@ -26,28 +30,19 @@ SMALL_TALK = (
 COUNTS_UP_TO = 10
 
 
-def small_talk(chance: random.Random) -> tuple[str, str]:
+def small_talk(chance: random.Random) -> list[Message]:
     openers, reply = chance.choice(SMALL_TALK)
     opener = chance.choice(openers)
     mark = "?" if opener.startswith(("How", "Who", "What", "Can")) else chance.choice("!.")
-    return _as_typed(opener, mark, chance), reply
+    return exchange(as_typed(opener + mark, chance), reply)
 
 
-def spelling(words: Sequence[str], chance: random.Random) -> tuple[str, str]:
+def spelling(words: Sequence[str], chance: random.Random) -> list[Message]:
     word = chance.choice(words)
-    opener, mark = chance.choice(
-        (("Spell", "."), ("Spell the word", "."), ("How do you spell", "?"))
-    )
-    return _as_typed(f"{opener} {word}", mark, chance), " ".join(word)
+    return exchange(as_typed(chance.choice(SPELLING).format(word), chance), " ".join(word))
 
 
-def counting(chance: random.Random) -> tuple[str, str]:
+def counting(chance: random.Random) -> list[Message]:
     last = chance.randint(2, COUNTS_UP_TO)
-    opener, mark = chance.choice((("Count to", "."), ("Can you count to", "?")))
-    return _as_typed(f"{opener} {last}", mark, chance), ", ".join(
-        map(str, range(1, last + 1))
-    ) + "."
-
-
-def _as_typed(text: str, mark: str, chance: random.Random) -> str:
-    return chance.choice((text, text, text[0].lower() + text[1:])) + chance.choice((mark, mark, ""))
+    request = chance.choice(("Count to {}.", "Can you count to {}?")).format(last)
+    return exchange(as_typed(request, chance), ", ".join(map(str, range(1, last + 1))) + ".")

@@ -6,20 +6,26 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import optax
 
 from nanochat_jax import checkpoints
-from nanochat_jax.config import MonitorConfig
+from nanochat_jax.config import Monitoring
 from nanochat_jax.console import say
 from nanochat_jax.errors import Diverged, Interrupted
-from nanochat_jax.model.params import Params, param_shapes
+from nanochat_jax.model.params import Params
+from nanochat_jax.model.stored import trained_shapes
 from nanochat_jax.runs import Run
 from nanochat_jax.training.recipe import Recipe
 from nanochat_jax.training.step import Loss, TrainState, into_micro_batches, make_step
+
+
+class Feed(NamedTuple):
+    batch: Any  # arrays of rows
+    facts: dict[str, float]  # logged with the step
 
 
 @dataclass(frozen=True)
@@ -27,18 +33,21 @@ class Stage:
     recipe: Recipe
     optimizer: optax.GradientTransformationExtraArgs
     loss: Loss
-    batch: Callable[[int], Any]  # arrays of rows for a step, counted from 0
+    feed: Callable[[int, Params], Feed]  # for a step, counted from 0, and the weights before it
     first_state: Callable[[], TrainState]
     micro_batch_rows: int
+    frozen: Params = field(default_factory=dict)
+    updates: int = 1  # on each batch
+    is_on_policy: bool = False  # a batch needs the weights, so it can't be fetched ahead
 
 
 class Update(NamedTuple):
     step: int  # how many are done
-    params: Params  # valid until the next step, which consumes them
+    params: Params  # with the frozen ones. Valid until the next step, which consumes them
     metrics: dict[str, float]
 
 
-def train(run: Run, stage: Stage, monitor: MonitorConfig, device: jax.Device) -> Iterator[Update]:
+def train(run: Run, stage: Stage, monitor: Monitoring, device: jax.Device) -> Iterator[Update]:
     """Yields after each step, from the last checkpoint on. It saves the last step before it ends.
 
     A step's checkpoint follows its yield, so what the caller logs then is never lost or repeated.
@@ -54,13 +63,16 @@ def train(run: Run, stage: Stage, monitor: MonitorConfig, device: jax.Device) ->
     else:
         state = jax.device_put(stage.first_state(), device)
 
-    def micro_batches(step: int) -> Any:
-        return into_micro_batches(stage.batch(step), stage.micro_batch_rows)
+    def fetch(step: int) -> Feed:
+        batch, facts = stage.feed(step, stage.frozen | state.params)
+        return Feed(into_micro_batches(batch, stage.micro_batch_rows), facts)
 
-    batch = micro_batches(done)
     started = time.perf_counter()
+    ahead: Feed | None = fetch(done)
+    assert ahead
+    fetching, started = time.perf_counter() - started, time.perf_counter()
     step_function = make_step(stage.loss, stage.optimizer)
-    compiled = step_function.lower(state, batch, recipe.at(done)).compile()
+    compiled = step_function.lower(state, ahead.batch, recipe.at(done), stage.frozen).compile()
     compile_seconds = time.perf_counter() - started
     say(f"Compiled the training step in {compile_seconds:.1f} s.")
     run.log("compile", done, seconds=compile_seconds)
@@ -68,12 +80,16 @@ def train(run: Run, stage: Stage, monitor: MonitorConfig, device: jax.Device) ->
     saved_at = time.monotonic()
     with _deferred_signals() as received:
         while done < recipe.steps:
-            started = time.perf_counter()
-            state, on_device = compiled(state, batch, recipe.at(done))
+            started, fetching = time.perf_counter() - fetching, 0
+            batch, facts = ahead or fetch(done)
+            measured = []
+            for _ in range(stage.updates):
+                state, on_device = compiled(state, batch, recipe.at(done), stage.frozen)
+                measured.append(on_device)
             done += 1
-            if done < recipe.steps:
-                batch = micro_batches(done)  # while the device works
-            metrics = {name: value.item() for name, value in jax.device_get(on_device).items()}
+            # While the device works.
+            ahead = fetch(done) if done < recipe.steps and not stage.is_on_policy else None
+            metrics = _means(jax.device_get(measured)) | facts
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
                 raise Diverged(
                     f"Training diverged at step {done:,}: loss {metrics['loss']}, gradient norm "
@@ -83,7 +99,7 @@ def train(run: Run, stage: Stage, monitor: MonitorConfig, device: jax.Device) ->
             metrics["lr_multiplier"] = recipe.lr_multiplier(done - 1)
             metrics["seconds"] = time.perf_counter() - started
             run.log("train", done, tokens=done * recipe.batch_tokens, **metrics)
-            yield Update(done, state.params, metrics)
+            yield Update(done, stage.frozen | state.params, metrics)
 
             is_stopping = bool(received)
             is_due = time.monotonic() - saved_at >= monitor.checkpoint_seconds
@@ -98,12 +114,17 @@ def train(run: Run, stage: Stage, monitor: MonitorConfig, device: jax.Device) ->
 def restore_state(
     run: Run, step: int, optimizer: optax.GradientTransformationExtraArgs, device: jax.Device
 ) -> TrainState:
-    shapes = param_shapes(run.model)
+    shapes = trained_shapes(run)
     moments = jax.eval_shape(optimizer.init, shapes)
     return TrainState(
         checkpoints.restore(run.folder, step, "params", shapes, device),
         checkpoints.restore(run.folder, step, "optimizer", moments, device),
     )
+
+
+def _means(updates: list[dict[str, Any]]) -> dict[str, float]:
+    means = {name: sum(one[name].item() for one in updates) / len(updates) for name in updates[0]}
+    return means | {"targets": int(means["targets"])}
 
 
 @contextmanager

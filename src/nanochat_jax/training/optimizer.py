@@ -29,6 +29,8 @@ ADAM_GROUPS = {
 }
 MUON_RATE = 0.02
 PLAIN_ADAM = AdamGroup(0.003, 0.9, 0.95, 0.0)
+ADAPTER_ADAM = AdamGroup(0.003, 0.9, 0.95, 0.0)
+RL_RATES = {"head": 0.004, "embedding": 0.2, "value_tables": 0.1}  # the rest are as above
 TUNED_AT_WIDTH = 768
 
 
@@ -46,11 +48,21 @@ def learning_rates(name: OptimizerName, width: int, scale: float) -> dict[str, f
     }
 
 
-def build_optimizer(name: OptimizerName, dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
+def rl_rates(name: OptimizerName, width: int) -> dict[str, float]:
+    """RL's table, before its scale."""
+    own = {group: rate * math.sqrt(TUNED_AT_WIDTH / width) for group, rate in RL_RATES.items()}
+    return learning_rates(name, width, 1.0) | (own if name == "muon" else {})
+
+
+def build_optimizer(
+    name: OptimizerName, dtype: DTypeLike, adapter: bool = False
+) -> optax.GradientTransformationExtraArgs:
     """Its `update` takes the keywords of `Recipe.at`.
 
     Scheduled values are arguments, not constants, so one compiled step serves any horizon.
     """
+    if adapter:  # Muon would give a thin factor's few directions all the same weight
+        return optax.chain(_adamw(ADAPTER_ADAM), _descend("adapter"))
     if name == "muon":
         directions = {group: _adamw(adam) for group, adam in ADAM_GROUPS.items()}
         directions["matrices"] = scale_by_muon(dtype)

@@ -4,9 +4,16 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from nanochat_jax.config import FinetuneConfig, ModelConfig, OptimizerName, TrainConfig, require
+from nanochat_jax.config import (
+    ModelConfig,
+    OptimizerName,
+    RlConfig,
+    SftConfig,
+    TrainConfig,
+    require,
+)
 from nanochat_jax.model.counts import flops_per_token, scaling_parameters
-from nanochat_jax.training.optimizer import learning_rates
+from nanochat_jax.training.optimizer import ADAPTER_ADAM, learning_rates, rl_rates
 
 # nanochat tuned these at depth 12, and scales from there.
 REFERENCE_DEPTH = 12
@@ -23,6 +30,9 @@ SMALL_LR_BATCH = 1024  # below about half of this, rates fall as √batch to sta
 SMALL_DECAY = 0.05
 
 PLAIN_ADAM_DECAY = 0.1
+RL_LR_SCALE = 0.05
+ADAPTER_RATES = {"adapter": ADAPTER_ADAM.rate}
+RL_ADAPTER_RATES = {"adapter": 0.006}
 
 
 @dataclass(frozen=True)
@@ -125,19 +135,21 @@ def pretraining_recipe(model: ModelConfig, train: TrainConfig) -> Recipe:
 
 
 def finetuning_recipe(
-    model: ModelConfig, train: FinetuneConfig, earlier: Recipe, epoch_rows: int
+    model: ModelConfig, config: SftConfig, earlier: Recipe, epoch_rows: int
 ) -> Recipe:
+    train, is_adapter = config.train, config.lora.rank > 0
     batch = train.batch_tokens or earlier.batch_tokens
     _require_whole_rows(batch, model)
     steps = train.steps or math.ceil(epoch_rows * model.context / batch)
     # Upstream takes 0.8 of the table. A small run never trained that fast, so it takes 0.8 of
     # its own rates.
     follows_table = earlier.rule == "upstream" and earlier.optimizer == "muon"
-    lr_scale = _given(train.lr_scale, 0.8 * (1.0 if follows_table else earlier.lr_scale))
-    table = learning_rates(earlier.optimizer, model.width, 1.0)
+    derived = 0.8 * (1.0 if follows_table else earlier.lr_scale)
+    lr_scale = _given(train.lr_scale, 1.0 if is_adapter else derived)
+    table = ADAPTER_RATES if is_adapter else learning_rates(earlier.optimizer, model.width, 1.0)
     return Recipe(
         rule=earlier.rule,
-        optimizer=earlier.optimizer,
+        optimizer="adamw" if is_adapter else earlier.optimizer,
         steps=steps,
         batch_tokens=batch,
         lr_scale=lr_scale,
@@ -147,6 +159,29 @@ def finetuning_recipe(
         decay_steps=steps // 2,
         final_lr=0.0,
         momentum_warmup_steps=min(300, steps - steps // 2),
+        peak_momentum=0.95,
+        final_momentum=0.95,
+    )
+
+
+def rl_recipe(
+    model: ModelConfig, config: RlConfig, earlier: Recipe, problems: int, batch_tokens: int
+) -> Recipe:
+    steps = config.train.steps or max(1, problems // config.train.prompts)
+    lr_scale, is_adapter = _given(config.train.lr_scale, RL_LR_SCALE), config.lora.rank > 0
+    table = RL_ADAPTER_RATES if is_adapter else rl_rates(earlier.optimizer, model.width)
+    return Recipe(
+        rule=earlier.rule,
+        optimizer="adamw" if is_adapter else earlier.optimizer,
+        steps=steps,
+        batch_tokens=batch_tokens,
+        lr_scale=lr_scale,
+        rates={group: rate * lr_scale for group, rate in table.items()},
+        weight_decay=0.0,
+        warmup_steps=0,
+        decay_steps=steps,
+        final_lr=0.0,
+        momentum_warmup_steps=0,
         peak_momentum=0.95,
         final_momentum=0.95,
     )

@@ -1,0 +1,30 @@
+"""Every setting, as frozen dataclasses. Field docstrings become the help of the flags.
+
+`model`, `train`, `grpo`, `lora` and `seed` say what is learned, and a resumed run must keep them.
+`system`, `monitor`, `engine` and `device` say how it runs, and may change.
+"""
+
+from nanochat_jax.config.checks import require, require_at_least
+from nanochat_jax.config.finetuning import (
+    FinetuneConfig,
+    GrpoConfig,
+    LoraConfig,
+    RlConfig,
+    RlMonitorConfig,
+    RolloutConfig,
+    SftConfig,
+    SpeedrunConfig,
+)
+from nanochat_jax.config.inference import MOST_LOGPROBS, SCRATCH, EngineConfig, Sampling
+from nanochat_jax.config.model import WIDTH_PER_LAYER, ModelConfig, round_up
+from nanochat_jax.config.training import (
+    Device,
+    Dtype,
+    JobConfig,
+    MonitorConfig,
+    Monitoring,
+    OptimizerName,
+    PretrainConfig,
+    SystemConfig,
+    TrainConfig,
+)

@@ -1,0 +1,125 @@
+"""The settings of SFT, LoRA and RL."""
+
+import math
+from dataclasses import dataclass
+
+from nanochat_jax.config.checks import require, require_at_least
+from nanochat_jax.config.inference import EngineConfig, Sampling
+from nanochat_jax.config.training import JobConfig, MonitorConfig, Monitoring, PretrainConfig
+
+
+@dataclass(frozen=True)
+class FinetuneConfig:
+    """How long and how fast to fine-tune. What is left at None follows from the first run."""
+
+    steps: int | None = None
+    """Optimizer steps, wrapping around the data as needed. None: one epoch."""
+    batch_tokens: int | None = None
+    """Tokens in a step, a multiple of the context. None: as in the first run."""
+    lr_scale: float | None = None
+    """Multiplies the optimizer's table of learning rates."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "train.", self, "steps", "batch_tokens")
+        require_at_least(0, "train.", self, "lr_scale")
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    """Train a low-rank adapter, and leave the first run's weights as they are."""
+
+    rank: int = 0
+    """The rank of the change to each matrix. 0: no adapter, and every weight trains."""
+    alpha: float | None = None
+    """The change is scaled by alpha / rank. None: twice the rank."""
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "lora.", self, "rank")
+        if self.alpha is not None:
+            require(0 < self.alpha < math.inf, "lora.alpha must be above 0.")
+            require(self.rank > 0, "lora.alpha needs a lora.rank, such as 8.")
+
+    @property
+    def scale(self) -> float:
+        return 2.0 if self.alpha is None else self.alpha / self.rank
+
+
+@dataclass(frozen=True)
+class SftConfig(JobConfig):
+    monitor: MonitorConfig = MonitorConfig()
+    train: FinetuneConfig = FinetuneConfig()
+    lora: LoraConfig = LoraConfig()
+
+
+@dataclass(frozen=True)
+class RolloutConfig:
+    """How many replies to sample and learn from, and how fast."""
+
+    steps: int | None = None
+    """Batches of replies, wrapping around the problems as needed. None: one epoch."""
+    prompts: int = 16
+    """Problems in a step."""
+    samples: int = 16
+    """Replies to each problem. They are one group, and are compared with each other."""
+    max_tokens: int | None = None
+    """The longest reply. None: 256, or what a generated task needs."""
+    temperature: float = 1.0
+    """Of the sampling, and so of the policy that is trained."""
+    top_k: int = 50
+    """Sample among this many of the likeliest tokens. 0: among all."""
+    lr_scale: float | None = None
+    """Multiplies RL's table of learning rates. None: 0.05."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "train.", self, "steps", "prompts", "max_tokens")
+        require_at_least(2, "train.", self, "samples")
+        require_at_least(0, "train.", self, "lr_scale")
+        require(self.temperature > 0, "train.temperature must be above 0, so that replies differ.")
+        Sampling(self.temperature, self.top_k, max_tokens=self.max_tokens or 1)  # checks them
+
+
+@dataclass(frozen=True)
+class GrpoConfig:
+    """The loss. The defaults are GRPO proper, and --preset nanochat turns all four off."""
+
+    divide_by_spread: bool = True
+    """Divide each advantage by the standard deviation of its group's rewards."""
+    clip: float = 0.2
+    """A token stops pulling once its probability has moved by this share. 0: never."""
+    kl: float = 0.04
+    """The weight of the KL divergence from the first run's model."""
+    updates: int = 2
+    """Optimizer updates on each batch of replies."""
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "grpo.", self, "clip", "kl")
+        require_at_least(1, "grpo.", self, "updates")
+
+
+@dataclass(frozen=True)
+class RlMonitorConfig(Monitoring):
+    """What is measured, shown and saved along the way. None of it changes the weights."""
+
+    val_problems: int = 400
+    """The most held-out problems in a validation."""
+    val_samples: int = 8
+    """Replies to each of them: the k of pass@k."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(1, "monitor.", self, "val_problems", "val_samples")
+
+
+@dataclass(frozen=True)
+class RlConfig(JobConfig):
+    monitor: RlMonitorConfig = RlMonitorConfig()
+    engine: EngineConfig = EngineConfig(rows=64)
+    train: RolloutConfig = RolloutConfig()
+    grpo: GrpoConfig = GrpoConfig()
+    lora: LoraConfig = LoraConfig()
+
+
+@dataclass(frozen=True)
+class SpeedrunConfig(PretrainConfig):
+    sft: FinetuneConfig = FinetuneConfig()
+    rl: RolloutConfig = RolloutConfig()

@@ -1,0 +1,86 @@
+"""The settings of sampling and of the engine."""
+
+import math
+import random
+import secrets
+from dataclasses import dataclass, replace
+from typing import Self
+
+from nanochat_jax.config.checks import require, require_at_least
+
+MOST_LOGPROBS = 20
+SCRATCH = 0  # the page of the cache that padding writes to. No request ever holds it
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to choose tokens, and how many."""
+
+    temperature: float = 0.6
+    """0 always takes the likeliest token."""
+    top_k: int = 50
+    """Choose among this many of the likeliest tokens. 0: among all."""
+    top_p: float = 1.0
+    """Then among the fewest of those that hold this share of their probability."""
+    presence_penalty: float = 0.0
+    """Taken off the logit of each token that has been generated before."""
+    frequency_penalty: float = 0.0
+    """Taken off it once for each time."""
+    max_tokens: int = 512
+    """The most tokens to generate. Generation goes on past the context."""
+    stop: tuple[str, ...] = ()
+    """The text ends just before the first of these."""
+    seed: int | None = None
+    """The same seed gives the same text. None: a new one each time."""
+    logprobs: int | None = None
+    """Report each token's log-probability, and those of this many of the likeliest."""
+
+    def __post_init__(self) -> None:
+        require(0 <= self.temperature < math.inf, "temperature must be 0 or more.")
+        require(0 <= self.top_k < 2**31, f"top_k must be from 0 to {2**31 - 1:,}.")
+        require(0 <= self.top_p <= 1, "top_p must be from 0 to 1.")
+        for name in ("presence_penalty", "frequency_penalty"):
+            require(-2 <= getattr(self, name) <= 2, f"{name} must be from -2 to 2.")
+        require(1 <= self.max_tokens < 2**30, f"max_tokens must be from 1 to {2**30 - 1:,}.")
+        require(isinstance(self.stop, tuple), 'stop must be a tuple, such as ("The end",).')
+        require(all(self.stop), "A stop string can't be empty. Remove it.")
+        require(
+            0 <= (self.logprobs or 0) <= MOST_LOGPROBS,
+            f"logprobs must be from 0 to {MOST_LOGPROBS}.",
+        )
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty)
+
+    def draw_seed(self) -> int:
+        return secrets.randbits(32) if self.seed is None else self.seed % 2**32
+
+    def for_sample(self, index: int) -> Self:
+        """The settings for one of several samples, which must be independent.
+
+        Adding the index to the seed would make the samples of seed 1 repeat those of seed 0.
+        """
+        if self.seed is None or index == 0:
+            return self
+        return replace(self, seed=random.Random(f"{self.seed} {index}").getrandbits(32))
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """How generation uses the device. None of it changes the text, beyond rounding."""
+
+    rows: int = 32
+    """Requests that are decoded together."""
+    pages: int | None = None
+    """Pages in the cache. None: enough for every row, if they fit in 2 GiB of a CPU's memory or
+    half of what an accelerator has free."""
+    page_size: int = 16
+    """Tokens in a page."""
+    chunk: int | None = None
+    """Tokens in a chunk of a prompt. A step reads up to 4 chunks of 32 on a CPU, else 8 of 128."""
+    share_prefixes: bool = True
+    """Let a request start from the pages of any earlier one that began with the same tokens."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "", self, "rows", "pages", "page_size", "chunk")

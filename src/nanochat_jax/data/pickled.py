@@ -1,0 +1,62 @@
+"""Reads upstream's tokenizer.pkl, a pickled tiktoken.Encoding, without running anything in it."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+from nanochat_jax.data.tokenizer import Control, Tokenizer
+from nanochat_jax.errors import UserError
+
+NAME = "tokenizer.pkl"
+
+
+class _Fields:
+    """Stands in for the Encoding. It only keeps what it is handed."""
+
+    state: Any = None
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        # A pickle can call only what this returns. A new class each time, as it could alter one.
+        if (module, name) != ("tiktoken.core", "Encoding"):
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which was not run")
+        return type("Encoding", (_Fields,), {})
+
+
+def find_pickle(path: Path) -> Path | None:
+    """The file itself, or the one in upstream's folder or in that folder's tokenizer/."""
+    candidates = [path] * (path.suffix == ".pkl") + [path / NAME, path / "tokenizer" / NAME]
+    return next((file for file in candidates if file.is_file()), None)
+
+
+def read_pickled_tokenizer(path: Path) -> Tokenizer:
+    with path.open("rb") as file:
+        try:
+            return _as_tokenizer(_Unpickler(file).load())
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            raise UserError(
+                f"{path} is not a tokenizer as nanochat writes it ({error}). Fetch it again."
+            ) from None
+
+
+def _as_tokenizer(loaded: Any) -> Tokenizer:
+    match loaded:
+        case _Fields(
+            state={"pat_str": str(pattern), "mergeable_ranks": dict(ranks), "special_tokens": own}
+        ):
+            tokens = sorted(ranks, key=ranks.__getitem__)
+        case _:
+            raise ValueError("it holds no tiktoken encoding")
+    if [ranks[token] for token in tokens if type(token) is bytes] != list(range(len(tokens))):
+        raise ValueError("its tokens aren't bytes that are numbered from 0")
+    if any(bytes([value]) not in ranks for value in range(256)):
+        raise ValueError("some bytes have no token")
+    if own != {f"<|{name}|>": id for id, name in enumerate(Control._fields, len(tokens))}:
+        raise ValueError("its control tokens aren't nanochat's nine")
+    tokenizer = Tokenizer(tokens, pattern)
+    tokenizer.encode("a")  # compiles the pattern
+    return tokenizer

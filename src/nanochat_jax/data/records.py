@@ -1,0 +1,88 @@
+"""Conversations from records in the forms that people keep them in."""
+
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from nanochat_jax.data.conversations import Message, check_messages
+from nanochat_jax.data.readers import read_records
+from nanochat_jax.errors import UserError
+
+FORMS = (
+    '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}]}, '
+    'or has ShareGPT\'s "conversations", Alpaca\'s "instruction" and "output", or a "prompt" and '
+    'an "answer"'
+)
+SHAREGPT_ROLES = {"human": "user"} | dict.fromkeys(
+    ("gpt", "chatgpt", "bing", "bard", "model"), "assistant"
+)
+
+
+def read_conversations(path: Path) -> Iterator[list[Message]]:
+    return (messages_of(record, place) for place, record in read_records(path))
+
+
+def messages_of(record: Any, place: str) -> list[Message]:
+    """A reply that the record holds apart from the messages ends the conversation."""
+    fields = _fields(record)
+    turns = _first(fields, "messages", "conversations", "conversation")
+    if (
+        turns is None
+        and (request := _first(fields, "instruction", "prompt", "question")) is not None
+    ):
+        turns = request if isinstance(request, list) else _single_turn(request, fields, place)
+    if not isinstance(turns, list):
+        raise UserError(f"{place}: there is no list of messages. A record looks like {FORMS}.")
+    messages = [_as_message(turn) for turn in turns]
+    if system := fields.get("system"):
+        first = {"role": "system", "content": system}
+        messages = messages if messages[:1] == [first] else [first, *messages]
+    check_messages(messages, place)
+    reply = _first(fields, "output", "response", "completion", "answer")
+    if reply is not None and messages[-1]["role"] == "user":
+        is_turns = isinstance(reply, list) and all(
+            isinstance(t, dict) and "role" in t for t in reply
+        )
+        messages += reply if is_turns else [{"role": "assistant", "content": _spelled(reply)}]
+        check_messages(messages, place)
+    return messages
+
+
+def answer_of(record: Any) -> str | None:
+    answer = _spelled(_fields(record).get("answer"))
+    return answer if isinstance(answer, str) and answer.strip() else None
+
+
+def _single_turn(request: Any, fields: Mapping[str, Any], place: str) -> list[Message]:
+    history = fields.get("history") or []
+    if not isinstance(history, list) or any(type(p) is not list or len(p) != 2 for p in history):
+        raise UserError(f'{place}: "history" must be a list of [request, reply] pairs.')
+    if extra := _first(fields, "input", "context"):
+        request = f"{request}\n\n{_spelled(extra)}"
+    texts = [*(text for pair in history for text in pair), request]
+    return [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
+
+
+def _as_message(turn: Any) -> Any:
+    if not isinstance(turn, dict) or "from" not in turn:
+        return turn
+    speaker = str(turn["from"]).lower()
+    return {"role": SHAREGPT_ROLES.get(speaker, speaker), "content": turn.get("value")}
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    if isinstance(record, dict):
+        return {key.strip().lower(): value for key, value in record.items()}
+    return {"messages": record}
+
+
+def _first(fields: Mapping[str, Any], *names: str) -> Any:
+    return next((fields[name] for name in names if fields.get(name) is not None), None)
+
+
+def _spelled(value: Any) -> Any:
+    """JSON and parquet may hold an answer as a number or a truth value."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return format(Decimal(str(value)), "f") if isinstance(value, int | float) else value

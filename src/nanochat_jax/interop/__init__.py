@@ -1,0 +1,1 @@
+"""Adapters for other tools. Each imports its tool only when it is used."""

@@ -1,0 +1,115 @@
+"""Tasks that a tiny model can learn, made from a seed. The wording is model-written.
+
+A hash of a problem's content decides its split, so no wording or count lets a held-out problem
+into training: not 7 + 12 for 12 + 7, and not a word to spell among the words to count letters in.
+"""
+
+import itertools
+import random
+import string
+import zlib
+from collections.abc import Callable, Iterator
+
+from nanochat_jax.data.synthetic import WORDS
+from nanochat_jax.tasks import rewards
+from nanochat_jax.tasks.task import Problem, Reward, Task, call, exchange
+
+TRAIN_PROBLEMS = 8000
+TEST_PROBLEMS = 500
+HELD_OUT_SHARE = 10  # one in this many
+MOST_DIGITS = 3
+
+SIGNS = {"+": ("+", "+", "plus"), "*": ("*", "*", "times", "x")}
+QUESTIONS = ("What is {}?", "What is {}?", "What's {}?", "How much is {}?", "Calculate {}.", "{}")
+SPELLING = ("Spell {}.", "Spell the word {}.", "How do you spell {}?")
+COUNTING = (
+    "How many {letter} are in {word}?",
+    "How many times is {letter} in {word}?",
+    "Count the letter {letter} in {word}.",
+)
+REAL_WORDS = sorted({word for words in WORDS.values() for word in words.split()})
+
+# Draws a problem, and the content that decides its split.
+Maker = Callable[[random.Random], tuple[str, Problem]]
+
+
+def arithmetic(chance: random.Random) -> tuple[str, Problem]:
+    """The sum or the product of two numbers, by the calculator."""
+    a, b, operator = _number(chance), _number(chance), chance.choice("+*")
+    sign, result = chance.choice(SIGNS[operator]), str(a + b if operator == "+" else a * b)
+    gap = " " if sign.isalpha() else chance.choice((" ", " ", ""))
+    request = as_typed(chance.choice(QUESTIONS).format(f"{a}{gap}{sign}{gap}{b}"), chance)
+    key = f"{min(a, b)}{operator}{max(a, b)}"
+    return key, _calculated(request, f"{a}{operator}{b}", result)
+
+
+def spelling(chance: random.Random) -> tuple[str, Problem]:
+    word = _word(chance)
+    request = as_typed(chance.choice(SPELLING).format(word), chance)
+    return word, Problem(exchange(request, " ".join(word)), " ".join(word))
+
+
+def letters(chance: random.Random) -> tuple[str, Problem]:
+    """How often a letter is in a word, by the calculator."""
+    word = _word(chance)
+    letter = chance.choice(word if chance.random() < 0.9 else string.ascii_lowercase)
+    request = as_typed(chance.choice(COUNTING).format(letter=letter, word=word), chance)
+    return word, _calculated(request, f'"{word}".count("{letter}")', str(word.count(letter)))
+
+
+# With the reward, and the tokens of the longest right reply if each byte is one.
+GENERATED: dict[str, tuple[Maker, Reward, int]] = {
+    "arithmetic": (arithmetic, rewards.by_last_number, 33),
+    "spelling": (spelling, rewards.by_text, 18),
+    "letters": (letters, rewards.by_last_number, 38),
+}
+
+
+def generated_task(name: str, count: int = TRAIN_PROBLEMS) -> Task:
+    make, reward, longest_reply = GENERATED[name]
+    return Task(
+        name,
+        train=lambda: (problem for _, problem in itertools.islice(draw(make, False), count)),
+        test=lambda: _distinct(draw(make, True), TEST_PROBLEMS),
+        reward=reward,
+        longest_reply=longest_reply,
+    )
+
+
+def draw(make: Maker, held_out: bool) -> Iterator[tuple[str, Problem]]:
+    chance = random.Random(int(held_out))
+    while True:
+        key, problem = make(chance)
+        if (zlib.crc32(key.encode()) % HELD_OUT_SHARE == 0) == held_out:
+            yield key, problem
+
+
+def as_typed(request: str, chance: random.Random) -> str:
+    """People often leave out the capital or the closing mark."""
+    request = chance.choice((request, request, request[0].lower() + request[1:]))
+    return chance.choice((request, request, request.rstrip(".?!")))
+
+
+def _distinct(drawn: Iterator[tuple[str, Problem]], count: int) -> list[Problem]:
+    found: dict[str, Problem] = {}
+    while len(found) < count:
+        found.setdefault(*next(drawn))
+    return list(found.values())
+
+
+def _calculated(request: str, expression: str, result: str) -> Problem:
+    reply = [*call(expression, result), {"type": "text", "text": f"That is {result}."}]
+    return Problem(exchange(request, reply), result)
+
+
+def _number(chance: random.Random) -> int:
+    digits = chance.choices(range(1, MOST_DIGITS + 1), weights=(1, 2, 4))[0]
+    return chance.randrange(10 ** (digits - 1) * (digits > 1), 10**digits)
+
+
+def _word(chance: random.Random) -> str:
+    """Mostly made up. A model can't spell a token that it never saw spelled, but it can a piece."""
+    if chance.random() < 0.2:
+        return chance.choice(REAL_WORDS)
+    sounds = itertools.cycle(("bcdfghjklmnpqrstvwxyz", "aeiou"))
+    return "".join(map(chance.choice, itertools.islice(sounds, chance.randint(3, 8))))

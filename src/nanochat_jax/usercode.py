@@ -1,0 +1,36 @@
+"""Running a Python file that the user has named, such as an architecture or a reward function."""
+
+import hashlib
+import sys
+import traceback
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from nanochat_jax.errors import UserError
+
+
+def run_source(source: bytes, path: Path) -> dict[str, Any]:
+    """The names that it defines. These very bytes are run, not a second reading or a .pyc."""
+    module = types.ModuleType(f"user_{hashlib.sha256(source).hexdigest()}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    with blamed_on(path):
+        exec(compile(source, path, "exec"), vars(module))
+    return vars(module)
+
+
+@contextmanager
+def blamed_on(path: Path) -> Iterator[None]:
+    """Turns a failure in the researcher's code into a message with its line."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        place = f"{path}, line {lines[-1]}" if lines else str(path)
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{place}: {type(error).__name__}: {reason}") from error
