@@ -1,6 +1,7 @@
 import json
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -16,6 +17,8 @@ os.environ.setdefault("NANOCHAT_TEST_CACHE", _cache.name)  # shared by pytest's 
 os.environ["XDG_CACHE_HOME"] = os.environ["NANOCHAT_TEST_CACHE"]
 os.environ["HF_HOME"] = os.path.join(os.environ["NANOCHAT_TEST_CACHE"], "hub")  # noqa: PTH118
 os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+if "NANOCHAT_TASK_DATA" in os.environ:  # for `real_tasks` alone, and not for every command
+    os.environ["NANOCHAT_TEST_TASK_DATA"] = os.environ.pop("NANOCHAT_TASK_DATA")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -84,3 +87,32 @@ def cli(capsys):
         return ended.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def task_data(tmp_path_factory):
+    from made_up import write_task_data
+
+    return write_task_data(tmp_path_factory.mktemp("tasks"))
+
+
+@pytest.fixture
+def real_tasks():
+    if not (folder := os.environ.get("NANOCHAT_TEST_TASK_DATA")):
+        pytest.skip("NANOCHAT_TASK_DATA names no folder with the published tasks")
+    return Path(folder)
+
+
+@pytest.fixture
+def compilations():
+    import jax
+
+    events = []
+
+    def listen(name, seconds, **details):
+        if "compile" in name:
+            events.append(name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -100,3 +100,58 @@ def test_a_folder_gives_its_conversations_but_not_its_notes_or_the_validation_fi
     data = load_chat_data([tmp_path], tmp_path / "b.jsonl", BYTES, 64)
     assert len(data.train) == data.counts["held_out"] == 1 and ord("b") not in data.train.tokens
     assert "README.md" in data.warnings[0] and "validation only" in data.warnings[1]
+
+
+TALK = [SYSTEM, *conversation("Add.\n\n1 2", "3")]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"Messages": TALK},
+        TALK,
+        {
+            "conversations": [
+                {"from": speaker, "value": message["content"]}
+                for speaker, message in zip(("system", "human", "gpt"), TALK, strict=True)
+            ]
+        },
+        {"system": "Be brief.", "conversations": TALK[1:]},
+        {"system": "Be brief.", "instruction": "Add.", "input": "1 2", "output": "3"},
+        {"system": "Be brief.", "instruction": "Add.", "context": "1 2", "response": "3"},
+        {"system": "Be brief.", "instruction": "Add.\n\n1 2", "input": "", "output": "3"},
+        {"prompt": TALK[:2], "answer": 3},
+        {"prompt": TALK[:2], "completion": TALK[2:]},
+    ],
+)
+def test_every_form_gives_the_same_conversation(tmp_path, record):
+    (tmp_path / "list.json").write_text(json.dumps([record, record], indent=2))
+    assert list(read_conversations(tmp_path / "list.json")) == [TALK, TALK]
+
+
+def test_alpacas_history_comes_first(tmp_path):
+    record = {"instruction": "c", "output": "d", "history": [["a", "b"]]}
+    path = write_jsonl(tmp_path / "talk.jsonl", [record])
+    assert list(read_conversations(path)) == [conversation(*"abcd")]
+
+
+def test_a_weight_is_how_often_a_set_occurs(tmp_path):
+    for name in "abc":
+        talks = [{"messages": conversation(f"{n}", name * 2)} for n in range(101)]
+        write_jsonl(tmp_path / f"{name}.jsonl", talks)
+    specs = [f"{tmp_path}/a.jsonl=3", f"{tmp_path}/b.jsonl=0.5", f"{tmp_path}/c.jsonl=0"]
+    data = load_chat_data(specs, None, BYTES, 64)
+    learned = BYTES.decode(data.train.tokens[data.train.supervised]).split("<|assistant_end|>")
+    assert [learned.count(name * 2) for name in "abc"] == [3 * 99, 50, 0]
+    sets = data.counts["sets"].values()
+    assert [own["supervised_tokens"] for own in sets] == [3 * 3 * 99, 3 * 50, 0]
+    assert {name: len(val) for name, val in data.val.items()} == {f"{n}.jsonl": 2 for n in "abc"}
+    with pytest.raises(UserError, match="weight 0"):
+        load_chat_data(specs[2:], None, BYTES, 64)
+
+
+def test_upstreams_mixture(task_data):
+    data = load_chat_data(["nanochat"], None, BYTES, 256, task_data)
+    weights = {name: own["weight"] for name, own in data.counts["sets"].items()}
+    assert weights == {"smoltalk": 1, "mmlu": 3, "gsm8k": 4}
+    assert len(data.train) == 8 * len(data.val["mmlu"])

@@ -3,15 +3,21 @@ import random
 
 import numpy as np
 import pytest
-from helpers import TINY
+from helpers import TINY, conversation
 
+from nanochat_jax.config import Sampling
 from nanochat_jax.data import synthetic
+from nanochat_jax.data.conversations import chat_prompt
 from nanochat_jax.data.packing import Documents
 from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.inference.engine import Engine
+from nanochat_jax.inference.text import Completion, complete
+from nanochat_jax.inference.trained import load
 from nanochat_jax.runs import Run
 from nanochat_jax.stages import demo
 from nanochat_jax.tasks import skills
 from nanochat_jax.tasks.stories import StoryTask, Subject, mention_rates, mentions, passages
+from nanochat_jax.tasks.task import Problem
 
 TASK = StoryTask(list(synthetic.synthetic_stories(1500)))
 
@@ -70,11 +76,26 @@ def test_skills_answer_rightly():
     assert skills.spelling(["frog"], chance)[1]["content"] == "f r o g"
 
 
+def test_a_sum_counts_only_if_the_calculator_gave_what_the_model_says(chat):
+    model = load(chat)
+    prompt = chat_prompt(conversation("sum"), model.tokenizer, 64)[0]
+    [reply] = complete(Engine(model), [prompt], Sampling(temperature=0), tools=True)
+
+    def saying(outputs, text):
+        return Completion([*outputs, reply.outputs[0]._replace(text=text)])
+
+    assert demo.is_calculated(saying(reply.outputs, " 42"), Problem([], "42"))
+    assert not demo.is_calculated(saying(reply.outputs, " 43"), Problem([], "42"))
+    assert not demo.is_calculated(saying(reply.outputs, " 43"), Problem([], "43"))
+    assert not demo.is_calculated(saying([], " 42"), Problem([], "42"))
+
+
 @pytest.fixture
 def small_demo(monkeypatch):
     monkeypatch.setattr(demo, "MODEL", TINY)
     monkeypatch.setattr(demo, "BATCH_TOKENS", 512)
     monkeypatch.setattr(demo, "VOCAB_SIZE", 300)
+    monkeypatch.setattr(demo, "HELD_OUT_SUMS", 10)
     monkeypatch.setattr("nanochat_jax.data.sources.SYNTHETIC_STORIES", 100)
 
 

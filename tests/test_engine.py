@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from helpers import ENDLESS, SUM, conversation, full_logits, log_softmax
+from helpers import ENDLESS, SUM, conversation, full_logits, log_softmax, random_params
 
 from nanochat_jax.config import EngineConfig, Sampling
 from nanochat_jax.data.conversations import chat_prompt
@@ -26,19 +26,6 @@ def prompt(length):
 
 def logits_before(model, ids, reply):
     return full_logits(model.config, model.params, ids + reply)[len(ids) - 1 : -1]
-
-
-@pytest.fixture
-def compilations():
-    events = []
-
-    def listen(name, seconds, **details):
-        if "compile" in name:
-            events.append(name)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.mark.parametrize("length", [1, 32, 33, 160])
@@ -170,3 +157,13 @@ def test_what_the_device_would_mangle_is_refused():
             Engine(ENDLESS).add(ids, Sampling())
     with pytest.raises(UserError, match="can need 11 pages"):
         Engine(ENDLESS, EngineConfig(pages=10))
+
+
+def test_new_weights_replace_the_old_ones_and_their_cached_prefixes():
+    other = replace(ENDLESS, params=random_params(ENDLESS.config, seed=1))
+    prompts, greedy = [[ENDLESS.tokenizer.control.bos, *range(40)]], Sampling(0, max_tokens=8)
+    engine = Engine(ENDLESS)
+    [before] = complete(engine, prompts, greedy)
+    engine.set_weights(other.params)
+    [after], [expected] = (complete(one, prompts, greedy) for one in (engine, Engine(other)))
+    assert after.ids == expected.ids != before.ids

@@ -3,12 +3,14 @@
 import io
 import re
 import threading
+import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub.constants
 import pyarrow
 import pyarrow.parquet
 import pytest
+from made_up import RECORDS
 from test_prepare import texts
 
 from nanochat_jax.data import hub
@@ -16,15 +18,21 @@ from nanochat_jax.data.prepare import prepare
 from nanochat_jax.data.sources import TINYSTORIES, TINYSTORIES_TRAIN, TINYSTORIES_VALID
 from nanochat_jax.data.starter import choose_text
 from nanochat_jax.errors import UserError
+from nanochat_jax.evaluation import bundle
+from nanochat_jax.tasks.catalogue import open_task
 
 TRAIN = [f"Story {n} of the café.\nThe end." for n in range(300)]
 VALID = [f"Held-out story {n}." for n in range(100)]
 
 
-def shard(number):
+def parquet(records):
     file = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.table({"text": [f"{number}a", f"{number}b"]}), file)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file)
     return file.getvalue()
+
+
+def shard(number):
+    return parquet([{"text": f"{number}a"}, {"text": f"{number}b"}])
 
 
 STORIES = "/datasets/roneneldan/TinyStories/resolve/main/TinyStoriesV2-GPT4"
@@ -41,6 +49,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         self.server.released.wait()
+        self.server.tokens.add(self.headers["Authorization"])
         content = FILES[self.path]
         facts = {"X-Linked-Size": len(content), "X-Linked-ETag": f'"{self.server.version}"'}
         location = f"http://localhost:{self.server.server_port}/bytes{self.path}"
@@ -71,7 +80,7 @@ class Hub(BaseHTTPRequestHandler):
 def server(monkeypatch, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     vars(server).update(refusal=None, breaks_after=None, knows_ranges=True, starts=[], version="v1")
-    server.released = threading.Event()
+    server.released, server.tokens = threading.Event(), set()
     server.released.set()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     constants, address = huggingface_hub.constants, f"http://127.0.0.1:{server.server_port}"
@@ -139,3 +148,47 @@ def test_the_demo_says_in_one_line_when_it_cannot(server, tmp_path, capsys, monk
     assert choose_text(tmp_path, "tinystories:valid") == "synthetic"
     [line] = capsys.readouterr().err.splitlines()
     assert fault in line and "synthetic" in line and TINYSTORIES_VALID in line
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "train"),
+    [
+        ("smoltalk", "HuggingFaceTB/smol-smoltalk/resolve/main/data", "train-0000{}-of-00004"),
+        ("mmlu", "cais/mmlu/resolve/main/all", "auxiliary_train-00000-of-00001"),
+        ("gsm8k", "openai/gsm8k/resolve/main/main", "train-00000-of-00001"),
+        ("arc-easy", "allenai/ai2_arc/resolve/main/ARC-Easy", "train-00000-of-00001"),
+        ("arc-challenge", "allenai/ai2_arc/resolve/main/ARC-Challenge", "train-00000-of-00001"),
+        ("humaneval", "openai/openai_humaneval/resolve/main/openai_humaneval", ""),
+    ],
+)
+def test_a_task_from_the_hub_and_the_cache_equals_that_from_a_folder(
+    server, monkeypatch, task_data, name, folder, train
+):
+    shards = {train.format(n) for n in range(4)}
+    for file in [*shards, "test-00000-of-00001"]:
+        monkeypatch.setitem(FILES, f"/datasets/{folder}/{file}.parquet", parquet(RECORDS[name]))
+    expected = [problem.messages for problem in open_task(name, task_data).test()]
+    for server.refusal in (None, 503):
+        task = open_task(name)
+        assert [problem.messages for problem in task.test()] == expected
+        assert not train or [problem.messages for problem in task.train()] == expected * len(shards)
+
+
+def test_the_core_bundle_is_fetched_once_and_without_the_hubs_token(server, monkeypatch, task_data):
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as zipped:
+        for path in (task_data / "core").rglob("*.*"):
+            zipped.write(path, f"eval_bundle/{path.relative_to(task_data / 'core')}")
+    monkeypatch.setitem(FILES, "/eval_bundle.zip", archive.getvalue())
+    monkeypatch.setattr(bundle, "URL", f"http://127.0.0.1:{server.server_port}/eval_bundle.zip")
+    monkeypatch.setitem(
+        FILES, "/datasets/openai/gsm8k/resolve/main/main/test-00000-of-00001.parquet", b""
+    )
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    expected = bundle.core_tasks(task_data)["core/copa"].examples()
+    for server.refusal in (None, 503):
+        assert bundle.core_tasks(None)["core/copa"].examples() == expected
+    assert server.tokens == {None}
+    with pytest.raises(hub.HubUnavailable, match=r"HTTP 503.*--task-data"):
+        open_task("gsm8k").test()
+    assert server.tokens == {None, "Bearer hf_made_up"}

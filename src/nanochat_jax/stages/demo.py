@@ -26,15 +26,16 @@ from nanochat_jax.data.prepare import prepare, summary
 from nanochat_jax.data.sources import open_source
 from nanochat_jax.data.starter import choose_text
 from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.evaluation.replies import transcript
 from nanochat_jax.files import claim_folder, read_versioned, write_atomically, write_versioned
 from nanochat_jax.inference.engine import Engine
-from nanochat_jax.inference.text import complete
+from nanochat_jax.inference.text import Completion, complete
 from nanochat_jax.inference.trained import TrainedModel, load
 from nanochat_jax.stages.pretrain import pretrain
 from nanochat_jax.stages.sft import sft
-from nanochat_jax.tasks import generated, skills
+from nanochat_jax.tasks import generated, rewards, skills
 from nanochat_jax.tasks.stories import StoryTask, Subject, mention_rates, passages
-from nanochat_jax.tasks.task import exchange
+from nanochat_jax.tasks.task import Problem, exchange
 
 FORMAT_VERSION = 1
 REPORT = "demo.json"
@@ -44,9 +45,9 @@ VOCAB_SIZE = 2048
 MODEL = ModelConfig(depth=2, width=128, heads=2, context=256, window_pattern="L")
 BATCH_TOKENS = 2048
 PRETRAIN_STEPS = 400
-SFT_STEPS = 700
-STORY_SHARE = 0.55  # of the conversations
-SUMS = 1.0
+SFT_STEPS = 900
+STORY_SHARE = 0.4  # of the conversations
+HELD_OUT_SUMS = 200
 REQUEST_TOKENS = 26  # room in a row for the request and the control tokens
 
 
@@ -108,10 +109,9 @@ def _run(out: Path, data: str | None, scale: float, device: Device) -> dict[str,
 
 
 def _conversations(task: StoryTask, tokenizer: Tokenizer, tokens: int) -> Iterator[list[Message]]:
-    """Mostly stories. Short exchanges teach the most per token about heeding the request."""
+    """Most tokens are stories. Short exchanges teach more per token about heeding a request."""
     chance, words = random.Random(0), task.things + task.names or ["story"]
-
-    sums = generated.draw(generated.arithmetic, held_out=False)
+    sums = generated.draw(generated.arithmetic, is_held_out=False)
 
     def short() -> list[Message]:
         kinds = (
@@ -121,7 +121,7 @@ def _conversations(task: StoryTask, tokenizer: Tokenizer, tokens: int) -> Iterat
             lambda: skills.spelling(words, chance),
             lambda: skills.counting(chance),
         )
-        return chance.choices(kinds, weights=(12, 18 * SUMS, 2, 2, 2))[0]()
+        return chance.choices(kinds, weights=(12, 36, 2, 2, 2))[0]()
 
     while tokens > 0:
         if chance.random() < STORY_SHARE:
@@ -141,26 +141,36 @@ def _conversations(task: StoryTask, tokenizer: Tokenizer, tokens: int) -> Iterat
 def _try_out(model: TrainedModel, task: StoryTask) -> dict[str, Any]:
     engine = Engine(model, EngineConfig(rows=16))
 
-    def ask(requests: list[str]) -> list[str]:
+    def ask(requests: list[str]) -> list[Completion]:
         asked = ([{"role": "user", "content": request}] for request in requests)
         prompts = [chat_prompt(m, model.tokenizer, model.config.context)[0] for m in asked]
         sampling = Sampling(max_tokens=model.config.context, seed=0)
-        return [completion.text for completion in complete(engine, prompts, sampling)]
+        return complete(engine, prompts, sampling, tools=True)
 
     subjects = task.held_out()
     random.Random(0).shuffle(subjects)
-    stories = ask([subject.request() for subject in subjects])
+    stories = [reply.text for reply in ask([subject.request() for subject in subjects])]
+    sums = generated.held_out(generated.arithmetic, HELD_OUT_SUMS)
+    questions = [problem.prompt[0]["content"] for problem in sums]
     shown = ["Hello!", "Who are you?", "Count to 7.", *(f"Spell {w}." for w in task.things[:1])]
-    shown += [] if subjects else [Subject().request()]
-    transcript = list(zip(shown, ask(shown), strict=True))
-    transcript += [(s.request(), story) for s, story in zip(subjects[:2], stories, strict=False)]
+    shown += questions[:2] + ([] if subjects else [Subject().request()])
+    turns = list(zip(shown, map(transcript, ask(shown)), strict=True))
+    turns += [(s.request(), story) for s, story in zip(subjects[:2], stories, strict=False)]
     return {
-        "transcript": [{"user": request, "assistant": reply} for request, reply in transcript],
+        "transcript": [{"user": request, "assistant": reply} for request, reply in turns],
         "held_out_requests": len(subjects),
         "asked": mention_rates(subjects, stories),
         # Each story against the next request: how often it would match by luck.
         "by_chance": mention_rates(subjects[1:] + subjects[:1], stories),
+        "held_out_sums": len(sums),
+        "calculated": sum(map(is_calculated, ask(questions), sums)) / len(sums),
     }
+
+
+def is_calculated(reply: Completion, problem: Problem) -> bool:
+    """The calculator gave the answer, and the model passed it on."""
+    result = {"type": "python_output", "text": problem.answer}
+    return result in reply.parts and rewards.by_last_number(reply.text, problem) == 1
 
 
 def describe(report: dict[str, Any]) -> str:
@@ -178,6 +188,10 @@ def describe(report: dict[str, Any]) -> str:
         lines.append(
             "The text has too few recurring names and things to measure requests for them."
         )
+    lines.append(
+        f"Of {report['held_out_sums']} held-out sums and products, it answered "
+        f"{report['calculated']:.0%} rightly by calling the calculator."
+    )
     lines += [
         f"{key.title()} it knows: {', '.join(report[key])}."
         for key in ("names", "things")

@@ -60,8 +60,8 @@ def letters(chance: random.Random) -> tuple[str, Problem]:
 # With the reward, and the tokens of the longest right reply if each byte is one.
 GENERATED: dict[str, tuple[Maker, Reward, int]] = {
     "arithmetic": (arithmetic, rewards.by_last_number, 33),
-    "spelling": (spelling, rewards.by_text, 18),
-    "letters": (letters, rewards.by_last_number, 38),
+    "spelling": (spelling, rewards.by_text, 20),
+    "letters": (letters, rewards.by_last_number, 39),
 }
 
 
@@ -70,17 +70,17 @@ def generated_task(name: str, count: int = TRAIN_PROBLEMS) -> Task:
     return Task(
         name,
         train=lambda: (problem for _, problem in itertools.islice(draw(make, False), count)),
-        test=lambda: _distinct(draw(make, True), TEST_PROBLEMS),
+        test=lambda: held_out(make, TEST_PROBLEMS),
         reward=reward,
         longest_reply=longest_reply,
     )
 
 
-def draw(make: Maker, held_out: bool) -> Iterator[tuple[str, Problem]]:
-    chance = random.Random(int(held_out))
+def draw(make: Maker, is_held_out: bool) -> Iterator[tuple[str, Problem]]:
+    chance = random.Random(int(is_held_out))
     while True:
         key, problem = make(chance)
-        if (zlib.crc32(key.encode()) % HELD_OUT_SHARE == 0) == held_out:
+        if (zlib.crc32(key.encode()) % HELD_OUT_SHARE == 0) == is_held_out:
             yield key, problem
 
 
@@ -90,8 +90,10 @@ def as_typed(request: str, chance: random.Random) -> str:
     return chance.choice((request, request, request.rstrip(".?!")))
 
 
-def _distinct(drawn: Iterator[tuple[str, Problem]], count: int) -> list[Problem]:
+def held_out(make: Maker, count: int) -> list[Problem]:
+    """No two have the same content."""
     found: dict[str, Problem] = {}
+    drawn = draw(make, True)
     while len(found) < count:
         found.setdefault(*next(drawn))
     return list(found.values())

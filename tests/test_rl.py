@@ -1,0 +1,136 @@
+import json
+import signal
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import assert_same_bits, conversation, write_jsonl
+
+from nanochat_jax.config import (
+    EngineConfig,
+    LoraConfig,
+    RlConfig,
+    RlMonitorConfig,
+    RolloutConfig,
+    Sampling,
+)
+from nanochat_jax.data.conversations import chat_prompt
+from nanochat_jax.errors import Interrupted, UserError
+from nanochat_jax.inference.engine import Engine
+from nanochat_jax.inference.text import complete
+from nanochat_jax.inference.trained import load
+from nanochat_jax.runs import Run
+from nanochat_jax.stages.rl import rl
+from nanochat_jax.stages.rollouts import Sampler, as_rows
+
+CONFIG = RlConfig(
+    train=RolloutConfig(steps=12, prompts=2, samples=8, max_tokens=10, lr_scale=0.1),
+    monitor=RlMonitorConfig(val_every=6, val_samples=4),
+    engine=EngineConfig(rows=4),
+)
+# The chat run has never seen these, and picks any of the replies that it knows.
+PROMPTS = [{"prompt": a + b, "answer": "So long."} for a in "abdhkmstw" for b in "aeiouy"]
+
+
+def train_records(folder):
+    records = [record for record in Run.open(folder).metrics() if record["kind"] != "compile"]
+    return [{key: value for key, value in r.items() if key != "seconds"} for r in records]
+
+
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    too_long = {"prompt": "x" * 99, "answer": 1}
+    return write_jsonl(tmp_path_factory.mktemp("task") / "own.jsonl", [*PROMPTS, too_long])
+
+
+@pytest.fixture(scope="module")
+def learned(chat, task):
+    rl(chat, task, task.parent / "run", CONFIG)
+    return task.parent / "run"
+
+
+def test_only_what_the_model_chose_is_a_target(chat):
+    model = load(chat)
+    prompt = chat_prompt(conversation("sum"), model.tokenizer, 64)[0]
+    replies = complete(Engine(model), [prompt], Sampling(temperature=0), tools=True)
+    inputs, targets = as_rows([prompt], replies, 40)
+    chosen = targets[0] >= 0
+    assert model.tokenizer.decode(targets[0, chosen]) == (
+        "So <|python_start|>6*7<|python_end|>!<|assistant_end|>"
+    )
+    assert model.tokenizer.decode(inputs[0, chosen]) == (
+        "<|assistant_start|>So <|python_start|>6*7<|output_end|>!"
+    )
+
+
+def test_a_run_learns_and_logs(learned):
+    result, records = Run.open(learned).result(), train_records(learned)
+    assert result["val_pass_at_1"] > result["start"]["val_pass_at_1"] + 0.3
+    assert "1 prompts were left out" in result["warnings"][0] and result["val_problems"] == 5
+    steps = [record for record in records if record["kind"] == "train"]
+    assert steps[0]["kl"] == 0 < steps[-1]["kl"] and any(step["clipped"] for step in steps)
+    for step in steps:
+        assert step["reward"] == step["pass_at_1"] <= step["pass_at_k"] and step["entropy"] > 0
+        assert step["targets"] <= 16 * step["length"] <= 160
+    assert [r["step"] for r in records if r.get("samples")] == [0, 6, 12]
+
+
+def test_a_resumed_run_is_the_same_and_no_step_compiles(
+    chat, task, learned, tmp_path, monkeypatch, compilations
+):
+    feed, seen = Sampler.feed, {}
+
+    def watched(sampler, step, params):
+        seen[step] = len(compilations)
+        if step == 7:
+            signal.raise_signal(signal.SIGTERM)
+        return feed(sampler, step, params)
+
+    monkeypatch.setattr(Sampler, "feed", watched)
+    with pytest.raises(Interrupted, match="saved at step 8"):
+        rl(chat, task, tmp_path, CONFIG)
+    assert seen[0] < seen[1] == seen[7]
+    rl(chat, task, tmp_path, CONFIG)
+    assert train_records(tmp_path) == train_records(learned)
+    assert_same_bits(load(tmp_path).params, load(learned).params)
+    with pytest.raises(UserError, match=r"grpo.kl was 0.04 and is now 0"):
+        rl(chat, task, tmp_path, replace(CONFIG, grpo=replace(CONFIG.grpo, kl=0)))
+
+
+def test_an_adapter_learns_from_a_users_reward(chat, task, tmp_path):
+    source = "def reward(reply, record):\n    return reply[:4] == record['answer'][:4]"
+    (tmp_path / "own.py").write_text(source)
+    config = replace(CONFIG, lora=LoraConfig(4), train=replace(CONFIG.train, lr_scale=1))
+    result = rl(chat, task, tmp_path / "run", config, reward=tmp_path / "own.py")
+    assert result["val_reward"] > result["start"]["val_reward"] + 0.3
+    before, after = load(chat).params, load(tmp_path / "run").params
+    changed = {name for name in before if not np.array_equal(before[name], after[name])}
+    assert len(changed) == 2 * 6 + 1 and all(name.endswith(".kernel") for name in changed)
+
+
+def test_the_report_and_the_commands_that_follow(cli, learned, chat, tmp_path):
+    assert cli("report", chat, learned, "--out", tmp_path, "--formats", "svg")[0] == 0
+    page = (tmp_path / "report.html").read_text()
+    assert f">{Run.open(learned).result()['val_pass_at_1']:.3f}<" in page and "→ So long." in page
+    assert {path.stem for path in tmp_path.glob("*/*.svg")} == {"loss", "rewards"}
+    flags = ["--data", chat.parent / "talk.jsonl", "--train.steps", 1, "--monitor.no-samples"]
+    output = cli("sft", "--init", learned, "--out", tmp_path / "again", *flags, "--json")[1]
+    assert json.loads(output)["batch_tokens"] == 512  # pretraining's, and not that of the replies
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--task", "humaneval"], "for eval only"),
+        (["--task", "smoltalk"], "for sft only"),
+        (["--task", "mmlu"], "No prompt of mmlu fits"),
+        (["--task", "arithmetic", "--train.temperature", 0], "above 0"),
+        (["--task", "arithmetic", "--preset", "grop"], "Did you mean grpo"),
+    ],
+)
+def test_mistakes_are_refused_before_there_is_a_folder(
+    cli, chat, task_data, tmp_path, flags, message
+):
+    places = ["--init", chat, "--out", tmp_path / "run", "--task-data", task_data]
+    status, _, messages = cli("rl", *places, *flags)
+    assert status == 2 and message in messages and not (tmp_path / "run").exists()
