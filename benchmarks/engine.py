@@ -18,7 +18,7 @@ from shapes import CONTEXT, NEW_TOKENS, PROMPT_TOKENS, SHAPES, TOP_K, endless_mo
 
 from nanochat_jax.config import EngineConfig, Sampling
 from nanochat_jax.console import aligned, say
-from nanochat_jax.devices import select_device
+from nanochat_jax.devices import select_devices
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.text import complete
 from nanochat_jax.inference.trained import TrainedModel
@@ -112,7 +112,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=9, help="a third of them for 64 prompts")
     flags = parser.parse_args()
     sys.path.insert(0, str(flags.upstream))
-    select_device("cpu")
+    select_devices("cpu")
     table = [["shape", "case", "ours, tokens/s", "upstream", "median ratio", "range"]]
     for shape in flags.shapes:
         table += [[shape, *row] for row in compare(endless_model(shape), flags.rounds, flags.cases)]

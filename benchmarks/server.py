@@ -21,7 +21,7 @@ from shapes import NEW_TOKENS, PROMPT_TOKENS, TOP_K, endless_model, random_promp
 
 from nanochat_jax.config import EngineConfig, Sampling
 from nanochat_jax.console import aligned
-from nanochat_jax.devices import select_device
+from nanochat_jax.devices import select_devices
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.text import complete
 from nanochat_jax.server.options import ServerConfig
@@ -38,7 +38,7 @@ class Reply(NamedTuple):
 
 
 def serve(listener: socket.socket) -> None:
-    select_device()
+    select_devices()
     engine = Engine(endless_model("middle"), EngineConfig())
     serve_engine(engine, {"id": "benchmark"}, ServerConfig(), listener)
 
@@ -136,7 +136,7 @@ if __name__ == "__main__":
         server = multiprocessing.get_context("spawn").Process(target=serve, args=[listener])
         server.start()
         try:
-            select_device()
+            select_devices()
             sys.exit(not main(listener.getsockname()[1], flags.rounds, flags.requests))
         finally:
             server.terminate()

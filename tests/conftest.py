@@ -30,9 +30,9 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="session", autouse=True)
 def _compilation_cache():
-    from nanochat_jax.devices import select_device
+    from nanochat_jax.devices import select_devices
 
-    select_device()
+    select_devices()
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,11 @@ import numpy as np
 from nanochat_jax.config import ModelConfig, MonitorConfig, PretrainConfig, TrainConfig
 from nanochat_jax.data.tokenizer import CONTROL_COUNT, Tokenizer
 from nanochat_jax.inference.trained import TrainedModel
+from nanochat_jax.model.compute import PLAIN, Compute
 from nanochat_jax.model.params import bind, param_shapes
 from nanochat_jax.runs import Run
+from nanochat_jax.sharding import Placement
+from nanochat_jax.training.setup import Setup
 
 COMMAND = [sys.executable, "-m", "nanochat_jax"]
 TINY = ModelConfig(depth=2, width=32, heads=2, kv_heads=1, context=64)
@@ -62,12 +65,20 @@ ENDLESS = random_model(replace(TINY, context=160, short_window=16))
 ENDLESS.params["head.kernel"] = ENDLESS.params["head.kernel"].at[:, -CONTROL_COUNT:].set(0)
 
 
+def one_device():
+    return Placement.over(jax.devices()[:1])
+
+
+def setup_of(micro_batch_rows, compute=PLAIN, remat=False):
+    return Setup(one_device(), compute, micro_batch_rows, remat)
+
+
 def full_logits(config, params, ids, dtype="float32"):
     return np.asarray(_full_logits(config, dtype, params, np.asarray(ids, np.int32)[None]))[0]
 
 
 def _forward(config, dtype, params, ids):
-    model = bind(config, params, dtype)
+    model = bind(config, params, Compute(dtype))
     return model.logits(model(ids)[0])
 
 

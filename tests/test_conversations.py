@@ -40,7 +40,7 @@ def test_a_user_cannot_type_a_control_token():
 
 def test_in_a_packed_row_only_the_answer_and_its_end_token_are_targets(tmp_path):
     data = load(tmp_path, [conversation("Why?", "So.")] * 2)
-    inputs, targets = Rows(data.train, 64, seed=0).batch(0, 1)
+    inputs, targets = Rows(data.train, 64, seed=0).between(0, 1)
     assert BYTES.decode(targets[targets >= 0]) == "So.<|assistant_end|>" * 2
     assert BYTES.decode(inputs[targets >= 0]) == "<|assistant_start|>So." * 2
 

@@ -15,6 +15,7 @@ from nanochat_jax.inference import runner
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.text import complete
 from nanochat_jax.inference.trained import load
+from nanochat_jax.model.compute import Compute
 
 BOS = ENDLESS.tokenizer.control.bos
 THREE_ROWS = EngineConfig(rows=3)
@@ -132,7 +133,9 @@ def test_the_model_goes_on_from_the_calculators_result(chat):
 
 def test_bfloat16_follows_float32():
     sampling = Sampling(temperature=0, max_tokens=40, logprobs=0)
-    [reply] = complete(Engine(replace(ENDLESS, dtype="bfloat16")), [prompt(50)], sampling)
+    [reply] = complete(
+        Engine(replace(ENDLESS, compute=Compute("bfloat16"))), [prompt(50)], sampling
+    )
     exact = log_softmax(logits_before(ENDLESS, prompt(50), reply.ids))[np.arange(40), reply.ids]
     assert np.abs([output.logprobs.chosen for output in reply.outputs] - exact).mean() < 0.1
 

@@ -3,14 +3,15 @@
 import jax
 import numpy as np
 import pytest
-from helpers import log_softmax, random_params
+from helpers import log_softmax, random_params, setup_of
 
 from nanochat_jax.config import GrpoConfig, ModelConfig
 from nanochat_jax.evaluation.replies import pass_at
+from nanochat_jax.model.compute import PLAIN
 from nanochat_jax.model.params import bind
 from nanochat_jax.settings import rl_preset
 from nanochat_jax.training.grpo import Rollouts, advantages, grpo_loss, score_rows
-from nanochat_jax.training.step import into_micro_batches, mean_loss_and_grads
+from nanochat_jax.training.step import mean_loss_and_grads
 
 CONFIG = ModelConfig(depth=3, width=16, heads=2, context=12).resolve(20)
 PARAMS = random_params(CONFIG)
@@ -39,12 +40,12 @@ def policy(temperature):
 
 def assert_matches(grpo, temperature, sampled, reference, value, slopes):
     """`slopes` are the derivatives by each target's log-probability."""
-    batch = into_micro_batches(Rollouts(INPUTS, TARGETS, ADVANTAGES, sampled, reference), 2)
-    measure = jax.jit(mean_loss_and_grads, static_argnums=0)
-    loss, grads, tallies = measure(grpo_loss(CONFIG, "float32", grpo, temperature), PARAMS, batch)
+    batch = Rollouts(INPUTS, TARGETS, ADVANTAGES, sampled, reference)
+    measure = jax.jit(mean_loss_and_grads, static_argnums=(0, 1, 2))
+    tallies, grads = measure(CONFIG, grpo_loss(grpo, temperature), setup_of(2), PARAMS, {}, batch)
     by_logit = slopes[..., None] * (np.eye(20)[TOKENS] - np.exp(policy(temperature)[0]))
     expected = logits_and_pull_back(np.float32(by_logit / temperature))[1]
-    assert float(loss) == pytest.approx(value, abs=1e-5)
+    assert float(tallies["loss"]) == pytest.approx(value, abs=1e-5)
     for name, grad in grads.items():
         assert np.linalg.norm(grad - expected[name]) < 1e-4 * np.linalg.norm(expected[name]), name
     return tallies
@@ -76,7 +77,7 @@ def test_upstreams_form_has_the_gradient_of_reinforce():
 
 def test_log_probabilities_and_entropy():
     everything, logprobs = policy(0.7)
-    found = score_rows(CONFIG, "float32", 0.7, PARAMS, (INPUTS[None], TARGETS[None]))
+    found = score_rows(CONFIG, PLAIN, 0.7, PARAMS, (INPUTS[None], TARGETS[None]))
     np.testing.assert_allclose(found[0][0], logprobs * COUNTS, atol=1e-5)
     np.testing.assert_allclose(found[1][0], -(np.exp(everything) * everything).sum(2), atol=1e-5)
 

@@ -1,11 +1,11 @@
 import json
 import shutil
 import signal
+from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
-from helpers import QUIET, assert_same_bits, full_logits
+from helpers import QUIET, assert_same_bits, full_logits, one_device
 from test_training import at_batch
 
 from nanochat_jax import checkpoints
@@ -23,7 +23,7 @@ IDS = list(range(90, 130))
 
 
 def size(folder):
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
 
 
 @pytest.fixture(scope="module")
@@ -43,16 +43,18 @@ def test_a_small_adapter_learns_and_the_base_weights_stay(adapted, base):
     assert set(result["val_sets"]) == {"spelling", "arithmetic"}
     # Query, key, value, out, up and down in 2 layers, and the head.
     assert result["trained_parameters"] == 2 * (2 * (64 + 48 + 48 + 64 + 160 + 160) + 32 + 256)
-    weights = size(checkpoints.item(base, 60, "params"))
-    assert size(checkpoints.item(adapted, 40, "params")) < weights / 3
-    frozen = stored.restore_frozen(run, jax.devices()[0])
+    weights = size(checkpoints.item(Run.open(base), 60, "params"))
+    assert size(checkpoints.item(run, 40, "params")) < weights / 3
+    frozen = stored.restore_frozen(run, one_device())
     assert_same_bits(lora.unadapted(frozen), load(base).params)
 
 
 def test_the_merged_model_gives_the_adapted_models_logits(adapted, base, tmp_path, cli):
-    run, device = Run.open(adapted), jax.devices()[0]
-    adapter = checkpoints.restore(adapted, 40, "params", stored.trained_shapes(run), device)
-    expected = full_logits(run.model, stored.restore_frozen(run, device) | adapter, IDS)
+    run, placement = Run.open(adapted), one_device()
+    adapter = checkpoints.restore(
+        run, 40, "params", placement.weights(lora.adapter_shapes(run.model, 2))
+    )
+    expected = full_logits(run.model, stored.restore_frozen(run, placement) | adapter, IDS)
     assert cli("merge", adapted, "--out", tmp_path)[0] == 0
     merged, first = load(tmp_path).params, load(base).params
     np.testing.assert_allclose(full_logits(run.model, merged, IDS), expected, atol=1e-4)

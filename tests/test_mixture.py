@@ -26,7 +26,7 @@ def sets(tmp_path_factory):
 @given(weights=st.tuples(*[st.integers(0, 9)] * 3).filter(any), step=st.integers(0, 50))
 def test_every_batch_has_the_shares_to_within_two_rows(sets, weights, step):
     mixture = Mixture.open([f"{sets / name}={w}" for name, w in zip("abc", weights, strict=True)])
-    letters = MixedRows(mixture, 16, seed=0).batch(step, 30).inputs[:, 1]
+    letters = MixedRows(mixture, 16, seed=0).between(30 * step, 30 * step + 30).inputs[:, 1]
     counts = [int((letters == ord(letter)).sum()) for letter in "abc"]
     assert sum(counts) == 30
     assert counts == pytest.approx([30 * w / sum(weights) for w in weights], abs=2)
@@ -36,9 +36,11 @@ def test_every_batch_has_the_shares_to_within_two_rows(sets, weights, step):
 def test_a_set_gives_its_own_rows_in_order_and_none_twice(data, sets):
     mixture = Mixture.open([f"{data}=3", f"{sets / 'a'}=1"])
     mixed = MixedRows(mixture, 16, seed=5)
-    rows = np.concatenate([mixed.batch(step, 7).inputs for step in range(8)])
+    rows = np.concatenate([mixed.between(row, row + 7).inputs for row in range(0, 56, 7)])
     own = rows[(rows == ord("a")).sum(1) < 15]
-    np.testing.assert_array_equal(own, Rows(mixture.parts[0].data.train, 16, 5).batch(0, 42).inputs)
+    np.testing.assert_array_equal(
+        own, Rows(mixture.parts[0].data.train, 16, 5).between(0, 42).inputs
+    )
 
 
 def test_epochs_are_those_of_the_set_that_repeats_most(sets):

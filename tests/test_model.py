@@ -10,6 +10,7 @@ from helpers import full_logits, log_softmax, random_params
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.errors import UserError
 from nanochat_jax.model.cache import PADDING, private_cache
+from nanochat_jax.model.compute import Compute
 from nanochat_jax.model.counts import group_of
 from nanochat_jax.model.gpt import NO_TOKEN
 from nanochat_jax.model.loss import CHUNK_TOKENS, token_nats
@@ -192,10 +193,10 @@ def test_every_parameter_has_its_documented_initial_value():
 
 def test_bfloat16_computes_in_bfloat16_and_keeps_float32_weights():
     config, params, ids = reference.CONFIG, reference.weights(), reference.FORWARD["inputs"]
-    hidden = jax.eval_shape(lambda p: bind(config, p, "bfloat16")(ids)[0], params)
+    hidden = jax.eval_shape(lambda p: bind(config, p, Compute("bfloat16"))(ids)[0], params)
     assert hidden.dtype == jnp.bfloat16
     grads = jax.eval_shape(
-        jax.grad(lambda p: token_nats(bind(config, p, "bfloat16"), ids, ids).sum()), params
+        jax.grad(lambda p: token_nats(bind(config, p, Compute("bfloat16")), ids, ids).sum()), params
     )
     assert {grad.dtype for grad in grads.values()} == {jnp.dtype("float32")}
     error = full_logits(config, params, ids[0], "bfloat16") - reference.FORWARD["logits"][0]
@@ -205,7 +206,7 @@ def test_bfloat16_computes_in_bfloat16_and_keeps_float32_weights():
 def test_the_chunked_loss_is_cross_entropy_and_ignores_masked_targets():
     config = replace(SMALL, depth=1).resolve(50)
     params, rng = random_params(config), np.random.default_rng(0)
-    rows = 2 * CHUNK_TOKENS // 7 + 2  # three chunks, the last with padding
+    rows = 2 * CHUNK_TOKENS["cpu"] // 7 + 2  # three chunks, the last with padding
     inputs, targets = rng.integers(0, 50, (rows, 7)), rng.integers(-1, 50, (rows, 7))
     nats = jax.jit(lambda p: token_nats(bind(config, p), inputs, targets))(params)
     for row in range(rows):

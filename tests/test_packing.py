@@ -34,7 +34,7 @@ def test_an_epoch_holds_every_token_once_and_rows_are_bos_aligned(lengths, conte
     documents = documents_of(lengths)
     rows = Rows(documents, context, seed)
     count = rows.rows_in_first_epoch()
-    inputs, targets = rows.batch(0, count)
+    inputs, targets = rows.between(0, count)
     real = targets != NO_TARGET
     pairs = sorted(zip(inputs[real].tolist(), targets[real].tolist(), strict=True))
     assert pairs == sorted(itertools.pairwise(documents.tokens.tolist()))
@@ -53,16 +53,18 @@ def in_blocks(monkeypatch):
 
 def test_a_batch_is_a_function_of_seed_and_step(in_blocks):
     in_order = Rows(in_blocks, 16, seed=1)
-    batches = [in_order.batch(step, 4) for step in range(200)]
+    batches = [in_order.between(4 * step, 4 * step + 4) for step in range(200)]
     assert in_order.epochs(800) > 2
     for step in (199, 3, 120):
-        np.testing.assert_array_equal(Rows(in_blocks, 16, seed=1).batch(step, 4), batches[step])
-    assert not np.array_equal(Rows(in_blocks, 16, seed=2).batch(0, 4), batches[0])
+        np.testing.assert_array_equal(
+            Rows(in_blocks, 16, seed=1).between(4 * step, 4 * step + 4), batches[step]
+        )
+    assert not np.array_equal(Rows(in_blocks, 16, seed=2).between(0, 4), batches[0])
 
 
 def test_blocks_cover_each_epoch_once_in_a_new_order(in_blocks):
     rows = Rows(in_blocks, 16, seed=1)
-    targets = rows.batch(0, 3 * rows.rows_in_first_epoch()).targets.ravel()
+    targets = rows.between(0, 3 * rows.rows_in_first_epoch()).targets.ravel()
     text, expected = (
         targets[(targets >= 0) & (targets != BOS)],
         in_blocks.tokens[in_blocks.tokens != BOS],

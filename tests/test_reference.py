@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+from helpers import setup_of
 from reference import CASE, CONFIG, DIAL, FORWARD, TRAINING, ours, weights
 
 from nanochat_jax.config import ModelConfig, TrainConfig
@@ -13,7 +14,8 @@ from nanochat_jax.model.counts import flops_per_token, parameter_counts, scaling
 from nanochat_jax.model.params import bind, param_shapes
 from nanochat_jax.training.optimizer import build_optimizer, learning_rates
 from nanochat_jax.training.recipe import pretraining_recipe
-from nanochat_jax.training.step import TrainState, make_step, mean_loss_and_grads, next_token_loss
+from nanochat_jax.training.setup import TrainState
+from nanochat_jax.training.step import make_step, mean_loss_and_grads, next_token_loss
 
 
 def upstream_counts(config):
@@ -50,12 +52,14 @@ def test_logits():
     np.testing.assert_allclose(logits, FORWARD["logits"], atol=1e-4, rtol=0)
 
 
-def test_loss_and_every_gradient():
-    measure = jax.jit(mean_loss_and_grads, static_argnums=0)
-    batch = Batch(FORWARD["inputs"][None], FORWARD["targets"][None])
-    loss, grads, targets = measure(next_token_loss(CONFIG, "float32"), weights(), batch)
-    assert targets["targets"] == (FORWARD["targets"] >= 0).sum() < FORWARD["targets"].size
-    assert float(loss) == pytest.approx(FORWARD["loss"][0], abs=1e-4)
+@pytest.mark.parametrize("remat", [False, True])
+def test_loss_and_every_gradient(remat):
+    measure = jax.jit(mean_loss_and_grads, static_argnums=(0, 1, 2))
+    batch = Batch(FORWARD["inputs"], FORWARD["targets"])
+    setup = setup_of(len(batch.inputs), remat=remat)
+    means, grads = measure(CONFIG, next_token_loss, setup, weights(), {}, batch)
+    assert means["targets"] == (FORWARD["targets"] >= 0).sum() < FORWARD["targets"].size
+    assert float(means["loss"]) == pytest.approx(FORWARD["loss"][0], abs=1e-4)
     expected = ours(FORWARD, "grad/")
     assert grads.keys() == expected.keys()
     for name in expected:
@@ -65,11 +69,12 @@ def test_loss_and_every_gradient():
 @pytest.mark.parametrize("micro_batches", [1, 2])
 def test_twenty_steps_of_training(micro_batches):
     optimizer = build_optimizer("muon", "float32")
-    step = make_step(next_token_loss(CONFIG, "float32"), optimizer)
+    setup = setup_of(len(TRAINING["batches"][0]) // micro_batches)
+    step = make_step(CONFIG, next_token_loss, optimizer, setup)
     state = TrainState(weights(), optimizer.init(weights()))
     rates = learning_rates("muon", CONFIG.width, 1.0)
     for index, expected in enumerate(CASE["steps"]):
-        rows = TRAINING["batches"][index].reshape(micro_batches, -1, CONFIG.context + 1)
+        rows = TRAINING["batches"][index]
         schedule = {
             "rates": {group: rate * expected["lr_multiplier"] for group, rate in rates.items()},
             "momentum": expected["muon_momentum"],

@@ -4,15 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import assert_same_bits, conversation, write_jsonl
+from helpers import QUIET, REPLIES, assert_same_bits, conversation, write_jsonl
 
 from nanochat_jax.config import (
     EngineConfig,
+    FinetuneConfig,
     LoraConfig,
     RlConfig,
     RlMonitorConfig,
     RolloutConfig,
     Sampling,
+    SftConfig,
 )
 from nanochat_jax.data.conversations import chat_prompt
 from nanochat_jax.errors import Interrupted, UserError
@@ -22,13 +24,13 @@ from nanochat_jax.inference.trained import load
 from nanochat_jax.runs import Run
 from nanochat_jax.stages.rl import rl
 from nanochat_jax.stages.rollouts import Sampler, as_rows
+from nanochat_jax.stages.sft import sft
 
 CONFIG = RlConfig(
     train=RolloutConfig(steps=12, prompts=2, samples=8, max_tokens=10, lr_scale=0.1),
-    monitor=RlMonitorConfig(val_every=6, val_samples=4),
+    monitor=RlMonitorConfig(val_every=6, val_samples=16),
     engine=EngineConfig(rows=4),
 )
-# The chat run has never seen these, and picks any of the replies that it knows.
 PROMPTS = [{"prompt": a + b, "answer": "So long."} for a in "abdhkmstw" for b in "aeiouy"]
 
 
@@ -44,8 +46,18 @@ def task(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def learned(chat, task):
-    rl(chat, task, task.parent / "run", CONFIG)
+def unsure(base, task):
+    """A run that gives these prompts any one of three replies."""
+    talks = [conversation(one["prompt"], reply) for one in PROMPTS for reply in REPLIES.values()]
+    file = write_jsonl(task.parent / "talk.jsonl", [{"messages": talk} for talk in talks])
+    config = SftConfig(train=FinetuneConfig(steps=100), monitor=QUIET)
+    sft(base, [file], task.parent / "unsure", config, val=file)
+    return task.parent / "unsure"
+
+
+@pytest.fixture(scope="module")
+def learned(unsure, task):
+    rl(unsure, task, task.parent / "run", CONFIG)
     return task.parent / "run"
 
 
@@ -76,7 +88,7 @@ def test_a_run_learns_and_logs(learned):
 
 
 def test_a_resumed_run_is_the_same_and_no_step_compiles(
-    chat, task, learned, tmp_path, monkeypatch, compilations
+    unsure, task, learned, tmp_path, monkeypatch, compilations
 ):
     feed, seen = Sampler.feed, {}
 
@@ -88,22 +100,22 @@ def test_a_resumed_run_is_the_same_and_no_step_compiles(
 
     monkeypatch.setattr(Sampler, "feed", watched)
     with pytest.raises(Interrupted, match="saved at step 8"):
-        rl(chat, task, tmp_path, CONFIG)
+        rl(unsure, task, tmp_path, CONFIG)
     assert seen[0] < seen[1] == seen[7]
-    rl(chat, task, tmp_path, CONFIG)
+    rl(unsure, task, tmp_path, CONFIG)
     assert train_records(tmp_path) == train_records(learned)
     assert_same_bits(load(tmp_path).params, load(learned).params)
     with pytest.raises(UserError, match=r"grpo.kl was 0.04 and is now 0"):
-        rl(chat, task, tmp_path, replace(CONFIG, grpo=replace(CONFIG.grpo, kl=0)))
+        rl(unsure, task, tmp_path, replace(CONFIG, grpo=replace(CONFIG.grpo, kl=0)))
 
 
-def test_an_adapter_learns_from_a_users_reward(chat, task, tmp_path):
+def test_an_adapter_learns_from_a_users_reward(unsure, task, tmp_path):
     source = "def reward(reply, record):\n    return reply[:4] == record['answer'][:4]"
     (tmp_path / "own.py").write_text(source)
     config = replace(CONFIG, lora=LoraConfig(4), train=replace(CONFIG.train, lr_scale=1))
-    result = rl(chat, task, tmp_path / "run", config, reward=tmp_path / "own.py")
+    result = rl(unsure, task, tmp_path / "run", config, reward=tmp_path / "own.py")
     assert result["val_reward"] > result["start"]["val_reward"] + 0.3
-    before, after = load(chat).params, load(tmp_path / "run").params
+    before, after = load(unsure).params, load(tmp_path / "run").params
     changed = {name for name in before if not np.array_equal(before[name], after[name])}
     assert len(changed) == 2 * 6 + 1 and all(name.endswith(".kernel") for name in changed)
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import jax
 import pytest
-from helpers import COMMAND, QUIET, TINY_FLAGS, assert_same_bits, tiny, write_jsonl
+from helpers import COMMAND, QUIET, TINY_FLAGS, assert_same_bits, one_device, tiny, write_jsonl
 
 from nanochat_jax import checkpoints
 from nanochat_jax.config import FinetuneConfig, MonitorConfig, SftConfig, SystemConfig
@@ -20,17 +20,24 @@ from nanochat_jax.data.prepare import prepare
 from nanochat_jax.errors import Diverged, Interrupted, UserError
 from nanochat_jax.files import claim_folder
 from nanochat_jax.model.counts import flops_per_token
+from nanochat_jax.model.params import param_shapes
 from nanochat_jax.runs import Run
 from nanochat_jax.stages import supervised
 from nanochat_jax.stages.pretrain import pretrain
 from nanochat_jax.stages.sft import sft
 from nanochat_jax.training.loop import restore_state
 from nanochat_jax.training.optimizer import build_optimizer
+from nanochat_jax.training.setup import state_shapes
 
 
 def final_state(folder):
-    step, optimizer = checkpoints.latest_step(folder), build_optimizer("muon", "float32")
-    return restore_state(Run.open(folder), step, optimizer, jax.devices()[0])
+    run = Run.open(folder)
+    like = state_shapes(param_shapes(run.model), build_optimizer("muon", "float32"))
+    return restore_state(run, checkpoints.latest_step(run), one_device().state(like))
+
+
+def saved_steps(folder):
+    return checkpoints.saved_steps(Run.open(folder))
 
 
 def curve(folder, kind="train", key="loss"):
@@ -39,14 +46,15 @@ def curve(folder, kind="train", key="loss"):
 
 def at_batch(monkeypatch, step, action, kind=MixedRows):
     """Calls `action` once, as the loop fetches the batch that follows `step` steps."""
-    batch, actions = kind.batch, [action]
+    between, actions = kind.between, [action]
 
-    def watched(rows, wanted, count):
-        if wanted == step and actions:
+    def watched(rows, start, stop):
+        is_part_of_a_mixture = kind is Rows and rows.documents.supervised is None
+        if start == step * (stop - start) and actions and not is_part_of_a_mixture:
             actions.pop()()
-        return batch(rows, wanted, count)
+        return between(rows, start, stop)
 
-    monkeypatch.setattr(kind, "batch", watched)
+    monkeypatch.setattr(kind, "between", watched)
 
 
 def crash(*_):
@@ -89,7 +97,7 @@ def test_signals_to_the_real_command_change_no_bit(data, tmp_path):
             messages = process.communicate(timeout=120)[1]
         if number != signal.SIGKILL:
             assert process.returncode == 128 + number and "Traceback" not in messages
-            assert step <= checkpoints.latest_step(run) == len(curve(run)) < steps
+            assert step <= saved_steps(run)[-1] == len(curve(run)) < steps
     for folder in (run, tmp_path / "whole"):
         pretrain(data, folder, tiny(steps=steps))
     assert curve(run) == curve(tmp_path / "whole")
@@ -103,7 +111,7 @@ def test_ctrl_c_saves_even_if_it_also_ended_the_reader_of_the_messages(data, tmp
         next(line for line in process.stderr if "validation" in line)
         process.stderr.close()
         process.send_signal(signal.SIGINT)
-    assert process.returncode == 130 and checkpoints.latest_step(tmp_path) == len(curve(tmp_path))
+    assert process.returncode == 130 and saved_steps(tmp_path)[-1] == len(curve(tmp_path))
 
 
 def test_running_out_of_memory_is_one_message(cli, data, tmp_path, monkeypatch):
@@ -128,7 +136,7 @@ def test_validation_samples_and_checkpoints_in_mid_run_change_no_weight(
     pretrain(data, tmp_path, tiny(monitor, steps=60))
     assert_same_bits(final_state(tmp_path), final_state(base))
     assert [step for step, _ in curve(tmp_path, "val", "val_loss")] == [20, 40]
-    assert len(checkpoints.saved_steps(tmp_path)) == 2
+    assert len(saved_steps(tmp_path)) == 2
     messages = capsys.readouterr().err
     assert messages.count("bits per byte") == messages.count("Synthetic-text sample") == 3
 
@@ -143,7 +151,7 @@ def test_a_crash_in_mid_save_leaves_the_checkpoint_before(data, tmp_path, monkey
         at_batch(patch, 3, lambda: patch.setattr(checkpoints, "_flatten", fail_after_the_weights))
         with pytest.raises(MemoryError):
             pretrain(data, tmp_path, config)
-    assert (checkpoints.saved_steps(tmp_path), len(curve(tmp_path))) == ([1, 2], 3)
+    assert (saved_steps(tmp_path), len(curve(tmp_path))) == ([1, 2], 3)
     pretrain(data, tmp_path, config)
     assert [step for step, _ in curve(tmp_path)] == [1, 2, 3, 4]
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["3", "4"]
@@ -154,7 +162,7 @@ def test_the_last_checkpoint_is_on_disk_before_the_closing_evaluation(data, tmp_
         patch.setattr(supervised, "validate_each", crash)
         with pytest.raises(MemoryError):
             pretrain(data, tmp_path, tiny(steps=3))
-    assert checkpoints.saved_steps(tmp_path) == [3] and Run.open(tmp_path).result() is None
+    assert saved_steps(tmp_path) == [3] and Run.open(tmp_path).result() is None
     assert pretrain(data, tmp_path, tiny(steps=3))["steps"] == len(curve(tmp_path)) == 3
 
 

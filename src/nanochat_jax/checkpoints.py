@@ -1,65 +1,83 @@
-"""Orbax checkpoints: checkpoints/STEP/{params,optimizer}, each a flat dictionary of arrays."""
+"""Orbax checkpoints: checkpoints/STEP/{params,optimizer}, each a flat dictionary of arrays.
+
+Every host writes its own part of the arrays, and the first keeps the folder in order.
+"""
 
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
 
+from nanochat_jax import buckets, hosts
 from nanochat_jax.config import require
 from nanochat_jax.errors import UserError
 from nanochat_jax.files import UNFINISHED_SUFFIX
-from nanochat_jax.runs import CHECKPOINTS
+from nanochat_jax.runs import CHECKPOINTS, Run
 
 _WRAPPERS = ("inner_states", "inner_state")
 
 
-def saved_steps(run: Path) -> list[int]:
-    return sorted(int(path.name) for path in (run / CHECKPOINTS).glob("*") if path.name.isdecimal())
+def place(run: Run, name: str) -> epath.Path:
+    """In the run's bucket, unless the folder has its own, as one copied from the bucket does."""
+    own = epath.Path(run.folder.absolute() / name)
+    return buckets.path(run.bucket) / name if run.bucket and not own.exists() else own
 
 
-def latest_step(run: Path) -> int:
+def saved_steps(run: Run) -> list[int]:
+    names = _names(place(run, CHECKPOINTS))
+    return sorted(int(n) for n in names if n.isdecimal() and n + UNFINISHED_SUFFIX not in names)
+
+
+def latest_step(run: Run) -> int:
     steps = saved_steps(run)
     if not steps:
-        raise UserError(f"{run} has no checkpoint. Run its training command again.")
+        raise UserError(f"{run.folder} has no checkpoint. Run its training command again.")
     return steps[-1]
 
 
-def save(run: Path, step: int, items: dict[str, Any], keep: int) -> None:
-    """A folder gets its number last and loses it first, so a numbered one is always whole."""
-    root = run.absolute() / CHECKPOINTS
-    unfinished = root / f"{step}{UNFINISHED_SUFFIX}"
-    for leftover in root.glob(f"*{UNFINISHED_SUFFIX}"):
-        shutil.rmtree(leftover)
-    with ocp.StandardCheckpointer() as checkpointer:
+def save(run: Run, step: int, items: dict[str, Any], keep: int) -> None:
+    root = place(run, CHECKPOINTS)
+
+    def drop_old() -> None:
+        for old in saved_steps(run)[:-keep]:
+            _mark(root / str(old)).touch()
+        for name in _names(root):  # with what a crash left
+            if name.endswith(UNFINISHED_SUFFIX):
+                _remove(root / name.removesuffix(UNFINISHED_SUFFIX))
+                (root / name).unlink()
+
+    with _marked(root / str(step)) as folder, ocp.StandardCheckpointer() as checkpointer:
         for name, tree in items.items():
-            checkpointer.save(unfinished / name, _flatten(tree))
-    unfinished.rename(root / str(step))
-    for old in saved_steps(run)[:-keep]:
-        shutil.rmtree((root / str(old)).rename(root / f"{old}{UNFINISHED_SUFFIX}"))
+            checkpointer.save(folder / name, _flatten(tree))
+        hosts.on_first(lambda: buckets.upload(run))  # so that no checkpoint is ahead of its metrics
+    hosts.on_first(drop_old)
 
 
-def item(run: Path, step: int, name: str) -> Path:
-    return run / CHECKPOINTS / str(step) / name
+def item(run: Run, step: int, name: str) -> epath.Path:
+    return place(run, CHECKPOINTS) / str(step) / name
 
 
-def restore(run: Path, step: int, name: str, like: Any, device: jax.Device) -> Any:
+def restore(run: Run, step: int, name: str, like: Any) -> Any:
     path = item(run, step, name)
-    cure = f"Move {path.parent} away to go back to the checkpoint before it."
-    return read(path, like, device, cure)
+    return read(path, like, f"Move {path.parent} away to go back to the checkpoint before it.")
 
 
-def write(path: Path, tree: Any) -> None:
-    with _whole_or_absent(path) as unfinished, ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(unfinished, _flatten(tree))
+def is_whole(path: epath.Path) -> bool:
+    return path.exists() and not _mark(path).exists()
 
 
-def link(source: Path, path: Path) -> None:
-    """A copy of an item. Where the file system has hard links, it takes no room."""
+def write(path: epath.Path, tree: Any) -> None:
+    with _marked(path), ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path, _flatten(tree))
+
+
+def link(source: epath.Path, path: epath.Path) -> None:
+    """A copy of a local item. Where the file system has hard links, it takes no room."""
 
     def link_or_copy(old: str, new: str) -> None:
         try:
@@ -67,21 +85,17 @@ def link(source: Path, path: Path) -> None:
         except OSError:
             shutil.copyfile(old, new)
 
-    with _whole_or_absent(path) as unfinished:
-        shutil.copytree(source, unfinished, copy_function=link_or_copy)
+    with _marked(path):
+        hosts.on_first(lambda: str(shutil.copytree(source, path, copy_function=link_or_copy)))
 
 
-def read(path: Path, like: Any, device: jax.Device, cure: str) -> Any:
-    """An item with the structure, shapes and types of `like`, whatever device wrote it."""
-    require(path.exists(), f"{path} is missing. {cure}")
-    sharding = jax.sharding.SingleDeviceSharding(device)
-    wanted = {
-        key: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
-        for key, leaf in _flatten(like).items()
-    }
+def read(path: epath.Path, like: Any, cure: str) -> Any:
+    """An item with the structure, shapes, types and shardings of `like`, whatever wrote it."""
+    require(is_whole(path), f"{path} is missing. {cure}")
+    wanted = _flatten(like)
     try:
         with ocp.StandardCheckpointer() as checkpointer:
-            found = checkpointer.restore(path.absolute(), wanted)
+            found = checkpointer.restore(path, wanted)
     except Exception as error:  # Orbax raises a bare Exception for a damaged file
         reason = str(error).strip().partition("\n")[0][:200]
         raise UserError(
@@ -91,11 +105,30 @@ def read(path: Path, like: Any, device: jax.Device, cure: str) -> Any:
 
 
 @contextmanager
-def _whole_or_absent(path: Path) -> Iterator[Path]:
-    unfinished = path.absolute().with_name(path.name + UNFINISHED_SUFFIX)
-    shutil.rmtree(unfinished, ignore_errors=True)
-    yield unfinished
-    unfinished.rename(path)
+def _marked(path: epath.Path) -> Iterator[epath.Path]:
+    """A bucket can't rename a folder, so an empty file beside it says that it isn't whole."""
+
+    def begin() -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _mark(path).touch()
+        _remove(path)
+
+    hosts.on_first(begin)
+    yield path
+    hosts.on_first(_mark(path).unlink)
+
+
+def _mark(path: epath.Path) -> epath.Path:
+    return path.parent / (path.name + UNFINISHED_SUFFIX)
+
+
+def _remove(folder: epath.Path) -> None:
+    if folder.exists():
+        folder.rmtree()
+
+
+def _names(folder: epath.Path) -> set[str]:
+    return {entry.name for entry in folder.iterdir()} if folder.exists() else set()
 
 
 def _flatten(tree: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+import threading
 import time
 from typing import Self
 
@@ -11,6 +12,12 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 TERMINAL_SECONDS = 0.1
 LOG_SECONDS = 10.0
 _CLEAR_LINE = "\r\x1b[K"
+_thread = threading.local()
+
+
+def mute(is_muted: bool = True) -> None:
+    """For a thread or a host that works beside the one that reports."""
+    _thread.is_muted = is_muted
 
 
 def printable(text: str) -> str:
@@ -23,6 +30,8 @@ def say(message: str = "") -> None:
 
 
 def _write(text: str) -> None:
+    if getattr(_thread, "is_muted", False):
+        return
     try:
         print(text, end="", file=sys.stderr, flush=True)
     except OSError:  # Ctrl-C also ends a `| tee`, and the checkpoint must still be written

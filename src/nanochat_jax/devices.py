@@ -1,23 +1,38 @@
-"""Starts JAX: the device, the type to compute in, and the persistent compilation cache."""
+"""Starts JAX: the devices, the type to compute in, and the persistent compilation cache."""
 
 import os
 
 import jax
-import jax.numpy as jnp
-from jax.typing import DTypeLike
 
-from nanochat_jax.config import Device, Dtype
+from nanochat_jax.config import Device, Dtype, require
 from nanochat_jax.console import say
 from nanochat_jax.errors import UserError
 from nanochat_jax.files import cache_folder
 
 _EXTRAS = {"gpu": "cuda", "tpu": "tpu"}
+BFLOAT16_CAPABILITY = 8.0
 
 
-def select_device(kind: Device = "auto") -> jax.Device:
+def select_devices(kind: Device = "auto", each: int | None = None) -> list[jax.Device]:
+    """Those of all hosts: every one that is visible, or the first `each` of each host's."""
+    visible = _visible(kind)
+    by_host = [[d for d in visible if d.process_index == n] for n in range(jax.process_count())]
+    counts = [len(own) for own in by_host]
+    require(
+        each is None or each <= min(counts),
+        f"system.devices is {each}, and JAX sees {min(counts)} on a host. Lower it.",
+    )
+    require(
+        each is not None or len(set(counts)) == 1,
+        f"The hosts have {counts} devices, and need the same number. Set --system.devices.",
+    )
+    return [device for own in by_host for device in own[:each]]
+
+
+def _visible(kind: Device) -> list[jax.Device]:
     _enable_compilation_cache()
     try:
-        return jax.local_devices(backend=None if kind == "auto" else kind)[0]
+        return jax.devices(None if kind == "auto" else kind)
     except RuntimeError as error:
         if kind not in _EXTRAS:
             raise UserError(f"JAX could not start: {error}") from None
@@ -27,18 +42,22 @@ def select_device(kind: Device = "auto") -> jax.Device:
         ) from None
 
 
-def compute_dtype(device: jax.Device, wanted: Dtype = "auto") -> DTypeLike:
-    if wanted == "auto":
-        wanted = "bfloat16" if _has_bfloat16(device) else "float32"
-    return jnp.dtype(wanted)
+def compute_dtype(device: jax.Device, wanted: Dtype = "auto") -> str:
+    if wanted != "auto":
+        return wanted
+    has_bfloat16 = device.platform == "tpu" or capability(device) >= BFLOAT16_CAPABILITY
+    return "bfloat16" if has_bfloat16 else "float32"
 
 
-def _has_bfloat16(device: jax.Device) -> bool:
-    if device.platform != "gpu":
-        return device.platform == "tpu"
-    # NVIDIA reports a number, and has bfloat16 from 8.0. AMD reports a name such as gfx942.
-    capability = str(getattr(device, "compute_capability", "0"))
-    return capability.startswith("gfx") or float(capability) >= 8
+def capability(device: jax.Device) -> float:
+    """NVIDIA's compute capability. AMD reports a name such as gfx942, and counts as bfloat16's."""
+    reported = str(getattr(device, "compute_capability", None) or 0)
+    return BFLOAT16_CAPABILITY if reported.startswith("gfx") else float(reported)
+
+
+def memory_limit(device: jax.Device) -> int | None:
+    """The bytes that JAX may use on an accelerator."""
+    return (device.memory_stats() or {}).get("bytes_limit")
 
 
 def _enable_compilation_cache() -> None:

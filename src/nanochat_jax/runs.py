@@ -62,6 +62,10 @@ class Run:
         return LoraConfig(**self.description.get("lora") or {})
 
     @property
+    def bucket(self) -> str | None:
+        return self.description.get("bucket")
+
+    @property
     def is_base(self) -> bool:
         return self.description["stage"] == "pretrain"
 
@@ -108,7 +112,8 @@ def start_run(folder: Path, fixed: dict[str, Any], recorded: dict[str, Any]) -> 
             stored = Run.open(folder).description
             is_other_stage = stored["stage"] != fixed["stage"]
             changed = differences(stored, {"stage": fixed["stage"]} if is_other_stage else fixed)
-            if changed and any((folder / name).exists() for name in (CHECKPOINTS, RESULT)):
+            has_saved = any((folder / name).exists() for name in (CHECKPOINTS, RESULT))
+            if changed and (has_saved or stored.get("bucket")):
                 raise UserError(
                     f"{folder} holds a run with other settings: {'; '.join(changed)}. "
                     "Repeat its settings to resume it, or choose a new --out."

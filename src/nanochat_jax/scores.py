@@ -49,9 +49,9 @@ def save(run: Path, score: Score, measured: dict[str, Any]) -> None:
     write_versioned(_path(run, score.name, measured), FORMAT_VERSION, content)
 
 
-def find(run: Path, name: str, measured: dict[str, Any]) -> Score | None:
+def find(run: Path, name: str, measured: dict[str, Any]) -> dict[str, Any] | None:
     path = _path(run, name, measured)
-    return Score(**read_versioned(path, FORMAT_VERSION)["score"]) if path.exists() else None
+    return read_versioned(path, FORMAT_VERSION)["score"] if path.exists() else None
 
 
 def saved(run: Path) -> tuple[int, list[Score]]:

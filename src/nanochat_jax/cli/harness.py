@@ -25,4 +25,6 @@ def main(arguments: list[str]) -> None:
     from nanochat_jax.inference.trained import load
     from nanochat_jax.interop.harness import run_harness
 
-    run_harness(load(flags.run, flags.device, flags.dtype, flags.architecture), theirs)
+    run_harness(
+        load(flags.run, flags.device, flags.dtype, flags.architecture, for_scoring=True), theirs
+    )

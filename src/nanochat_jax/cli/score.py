@@ -25,7 +25,9 @@ def main(arguments: list[str]) -> None:
     from nanochat_jax.inference.trained import load
 
     texts = read_documents(flags.file, flags.reading.column, flags.reading.literal_separator)
-    scores = score(load(flags.run, flags.device, flags.dtype, flags.architecture), texts)
+    scores = score(
+        load(flags.run, flags.device, flags.dtype, flags.architecture, for_scoring=True), texts
+    )
     if flags.json:
         keys = ("nats", "bytes", "tokens", "bits_per_byte")
         print_json([{key: getattr(one, key) for key in keys} for one in scores])

@@ -21,6 +21,7 @@ from nanochat_jax.config.training import (
     Device,
     Dtype,
     JobConfig,
+    Level,
     MonitorConfig,
     Monitoring,
     OptimizerName,

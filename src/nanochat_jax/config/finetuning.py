@@ -118,6 +118,14 @@ class RlConfig(JobConfig):
     grpo: GrpoConfig = GrpoConfig()
     lora: LoraConfig = LoraConfig()
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            not self.system.fp8,
+            "RL can't use FP8, whose rounding would pass for a change of policy. "
+            "Leave out --system.fp8.",
+        )
+
 
 @dataclass(frozen=True)
 class SpeedrunConfig(PretrainConfig):

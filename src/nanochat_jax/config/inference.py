@@ -4,7 +4,7 @@ import math
 import random
 import secrets
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 from nanochat_jax.config.checks import require, require_at_least
 
@@ -81,6 +81,8 @@ class EngineConfig:
     """Tokens in a chunk of a prompt. A step reads up to 4 chunks of 32 on a CPU, else 8 of 128."""
     share_prefixes: bool = True
     """Let a request start from the pages of any earlier one that began with the same tokens."""
+    decoding: Literal["auto", "xla", "paged"] = "auto"
+    """The kernel that reads the pages. auto: paged on a TPU, if it passes its trial."""
 
     def __post_init__(self) -> None:
         require_at_least(1, "", self, "rows", "pages", "page_size", "chunk")

@@ -9,6 +9,7 @@ from nanochat_jax.config.model import ModelConfig
 
 Device = Literal["auto", "cpu", "gpu", "tpu"]
 Dtype = Literal["auto", "float32", "bfloat16"]
+Level = Literal["data", "zero2", "full"]
 OptimizerName = Literal["muon", "adamw"]
 
 
@@ -57,15 +58,28 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class SystemConfig:
-    """How the arithmetic is done."""
+    """How and where the arithmetic is done."""
 
     dtype: Dtype = "auto"
     """Type of the computation; weights stay float32. auto: bfloat16 on accelerators with it."""
     micro_batch_rows: int | None = None
-    """Rows in one forward pass. Gradients are accumulated up to the batch."""
+    """Rows in one forward pass of a device. None: as many as fit. Gradients are accumulated."""
+    devices: int | None = None
+    """How many of each host's devices to use. None: all."""
+    sharding: Literal["auto", "data", "zero2", "full"] = "auto"
+    """data: each device holds everything. zero2: they split the gradients and the optimizer's
+    state. full: the weights too. auto: zero2 if that fits."""
+    remat: Literal["auto", "on", "off"] = "auto"
+    """Keep only each layer's input, and compute the rest again. auto: if memory is short."""
+    attention: Literal["auto", "xla", "cudnn", "splash"] = "auto"
+    """The kernel. auto: cudnn on a GPU and splash on a TPU, if it passes its trial."""
+    fp8: bool = False
+    """Train with FP8 operands in the large matrix products. Validation doesn't use them."""
+    bucket: str | None = None
+    """Where checkpoints go instead, such as gs://my-bucket/runs, under the name of --out."""
 
     def __post_init__(self) -> None:
-        require_at_least(1, "system.", self, "micro_batch_rows")
+        require_at_least(1, "system.", self, "micro_batch_rows", "devices")
 
 
 @dataclass(frozen=True)

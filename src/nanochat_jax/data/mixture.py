@@ -98,8 +98,8 @@ class MixedRows:
         # Each set's share of the rows that the sets before it left.
         self._shares = [p.share / sum(q.share for q in used[i:]) for i, p in enumerate(used)]
 
-    def batch(self, step: int, rows: int) -> Batch:
-        starts, ends = self._taken(step * rows), self._taken((step + 1) * rows)
+    def between(self, first: int, end: int) -> Batch:
+        starts, ends = self._taken(first), self._taken(end)
         parts = [s.between(*span) for s, *span in zip(self._rows, starts, ends, strict=True)]
         return Batch(*map(np.concatenate, zip(*parts, strict=True)))
 

@@ -95,9 +95,6 @@ class Rows:
         self._first_rows = [0]  # of each block packed so far, and of the next one
         self._block = functools.lru_cache(maxsize=2)(self._pack_block)
 
-    def batch(self, step: int, rows: int) -> Batch:
-        return self.between(step * rows, (step + 1) * rows)
-
     def between(self, first: int, end: int) -> Batch:
         inputs = np.zeros((end - first, self.context), np.int32)
         targets = np.full_like(inputs, NO_TARGET)

@@ -8,8 +8,7 @@ from nanochat_jax.config import EngineConfig, Sampling
 from nanochat_jax.console import Progress
 from nanochat_jax.evaluation.replies import prompt_ids, reward_replies, standard_error
 from nanochat_jax.evaluation.spans import Span, judge
-from nanochat_jax.inference.engine import Engine
-from nanochat_jax.inference.text import complete
+from nanochat_jax.inference.engines import Engines
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.scores import Score
 from nanochat_jax.tasks import sandbox
@@ -33,7 +32,7 @@ def score_chat_task(
             warnings.append(f"This system ran the code with no limit on: {', '.join(missing)}.")
         sampling = Sampling(temperature=0, max_tokens=task.longest_reply or MAX_TOKENS)
         ends = [prompt[-context:] for prompt in prompts]
-        replies = complete(Engine(model, EngineConfig()), ends, sampling, tools=True)
+        replies = Engines(model, EngineConfig()).complete(ends, sampling)
         if cut := sum(reply.finish_reason == "length" for reply in replies):
             warnings.append(f"{cut:,} replies were cut at {sampling.max_tokens} tokens.")
         values = reward_replies(task, chosen, replies)[:, 0]

@@ -6,10 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax import checkpoints, scores
+from nanochat_jax import checkpoints, hosts, scores
 from nanochat_jax.config import Device, Dtype, require
 from nanochat_jax.console import aligned, printable, say
-from nanochat_jax.devices import compute_dtype, select_device
+from nanochat_jax.devices import compute_dtype, select_devices
 from nanochat_jax.evaluation.plan import NEEDS_CONSENT, EvalOptions, expand, plan
 from nanochat_jax.inference.trained import load
 from nanochat_jax.model.architectures import admit_for
@@ -28,11 +28,10 @@ def evaluate(
     """Without `tasks`: bits per byte, and CORE for a base run or ChatCORE for any other."""
     run, options = Run.open(folder), options or EvalOptions()
     admit_for(run, architecture)
-    step, closing, warnings = checkpoints.latest_step(folder), _closing_bits(run), []
+    step, closing, warnings = checkpoints.latest_step(run), _closing_bits(run), []
     if not tasks:
-        tasks = [BITS_PER_BYTE] * bool(closing or options.data) + default_tasks(
-            run.is_base, options
-        )
+        bits = [BITS_PER_BYTE] * bool(closing or options.data)
+        tasks = bits + default_tasks(run.is_base, options)
         if not (run.is_base or options.run_code):
             warnings.append(f"There is no ChatCORE without humaneval. {NEEDS_CONSENT}")
     names, found = expand(tasks, options), []
@@ -43,13 +42,15 @@ def evaluate(
         found += closing
         _save(folder, closing[0], {"step": step}, warnings)
     measurements, notes = plan(names, options)
-    computed_in = str(compute_dtype(select_device(device), dtype))
+    computed_in = compute_dtype(select_devices(device)[0], dtype)
     settings = {"step": step, "limit": options.limit, "dtype": computed_in}
-    model = functools.cache(lambda: load(folder, device, dtype, architecture, step))
+    model = functools.cache(
+        lambda: load(folder, device, dtype, architecture, step, for_scoring=True)
+    )
     for name, fingerprint, take in measurements:
         measured = settings | {"fingerprint": fingerprint}
-        if earlier := scores.find(folder, name, measured):
-            found.append(earlier)
+        if earlier := hosts.on_first(functools.partial(scores.find, folder, name, measured)):
+            found.append(Score(**earlier))
         else:
             found.append(take(model()))
             _save(folder, found[-1], measured, warnings)
@@ -89,6 +90,7 @@ def _closing_bits(run: Run) -> list[Score]:
 
 def _save(folder: Path, score: Score, measured: dict[str, Any], warnings: list[str]) -> None:
     try:
-        scores.save(folder, score, measured)
+        if hosts.is_first():
+            scores.save(folder, score, measured)
     except OSError as error:
         warnings.append(f"Scores could not be saved in {folder}: {error.strerror}.")

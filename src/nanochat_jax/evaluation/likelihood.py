@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Integer
 
 from nanochat_jax.config import ModelConfig
@@ -17,6 +16,7 @@ from nanochat_jax.console import Progress
 from nanochat_jax.data.packing import NO_TARGET, Documents
 from nanochat_jax.inference.text import text_prompt
 from nanochat_jax.inference.trained import TrainedModel
+from nanochat_jax.model.compute import Compute
 from nanochat_jax.model.loss import token_nats
 from nanochat_jax.model.params import Params, bind
 
@@ -54,14 +54,14 @@ class Likelihood:
 def score(model: TrainedModel, texts: Iterable[str]) -> list[Likelihood]:
     """The likelihood of each text, after a bos."""
     rows = (np.array(text_prompt(text, model.tokenizer)) for text in texts)
-    return _measure_each(model, ((ids[:-1], ids[1:]) for ids in rows))
+    return model.share_out(_measure_each, ((ids[:-1], ids[1:]) for ids in rows), Likelihood)
 
 
 def validate_each(
     model: TrainedModel, held_out: Documents, most_tokens: int | None = None
 ) -> list[Likelihood]:
     """The likelihood of every held-out document, or of a fixed, evenly spread sample."""
-    return _measure_each(model, _examples(held_out, most_tokens))
+    return model.share_out(_measure_each, _examples(held_out, most_tokens), Likelihood)
 
 
 def bits_spread(
@@ -126,7 +126,7 @@ def _measure_rows(
     targets = np.full_like(inputs, NO_TARGET)
     for row, (_, (ids, wanted)) in enumerate(windows):
         inputs[row, : len(ids)], targets[row, : len(ids)] = ids, wanted
-    nats = np.asarray(_nats(model.config, model.dtype, model.params, inputs, targets), np.float64)
+    nats = np.asarray(_nats(model.config, model.compute, model.params, inputs, targets), np.float64)
     sizes = np.where(targets == NO_TARGET, 0, model.tokenizer.byte_lengths[targets])
     for row, (tally, _) in enumerate(windows):
         tally.nats += float(nats[row].sum())
@@ -139,9 +139,9 @@ def _measure_rows(
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _nats(
     config: ModelConfig,
-    dtype: DTypeLike,
+    compute: Compute,
     params: Params,
     inputs: Int[Array, "batch seq"],
     targets: Int[Array, "batch seq"],
 ) -> Float[Array, "batch seq"]:
-    return token_nats(bind(config, params, dtype), inputs, targets)
+    return token_nats(bind(config, params, compute), inputs, targets)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.evaluation.likelihood import PASS_TOKENS, row_length
 from nanochat_jax.inference.trained import TrainedModel
+from nanochat_jax.model.compute import Compute
 from nanochat_jax.model.loss import nats_of
 from nanochat_jax.model.params import Params, bind
 
@@ -54,6 +54,10 @@ Rows = dict[tuple[int, ...], list[tuple[list[int], Verdict]]]
 
 
 def judge(model: TrainedModel, spans: Iterable[Span]) -> list[Verdict]:
+    return model.share_out(_judge, spans, Verdict)
+
+
+def _judge(model: TrainedModel, spans: Iterable[Span]) -> list[Verdict]:
     context, pass_tokens = model.config.context, PASS_TOKENS[model.device.platform]
     waiting: dict[int, Rows] = defaultdict(dict)
     verdicts = []
@@ -80,7 +84,7 @@ def _judge_rows(model: TrainedModel, rows: Rows, length: int, pass_tokens: int) 
         for targets, verdict in wanted:
             picks += enumerate(targets, row * length + len(inputs) - len(targets))
             owners += [verdict] * len(targets)
-    fixed, size = (model.config, model.dtype, model.params), PICKS[model.device.platform]
+    fixed, size = (model.config, model.compute, model.params), PICKS[model.device.platform]
     hidden = _hidden(*fixed, ids)
     padded = np.pad(np.array(picks, np.int32), ((0, -len(picks) % size), (0, 0)))
     results = jax.device_get([_pick(*fixed, hidden, some) for some in padded.reshape(-1, size, 2)])
@@ -92,19 +96,19 @@ def _judge_rows(model: TrainedModel, rows: Rows, length: int, pass_tokens: int) 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _hidden(
-    config: ModelConfig, dtype: DTypeLike, params: Params, ids: Int[Array, "batch seq"]
+    config: ModelConfig, compute: Compute, params: Params, ids: Int[Array, "batch seq"]
 ) -> Float[Array, "tokens width"]:
-    return bind(config, params, dtype)(ids)[0].reshape(ids.size, -1)
+    return bind(config, params, compute)(ids)[0].reshape(ids.size, -1)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _pick(
     config: ModelConfig,
-    dtype: DTypeLike,
+    compute: Compute,
     params: Params,
     hidden: Float[Array, "tokens width"],
     picks: Int[Array, "picks 2"],
 ) -> tuple[Float[Array, "picks"], Bool[Array, "picks"]]:
     places, targets = picks.T
-    logits = bind(config, params, dtype).logits(hidden[places])
+    logits = bind(config, params, compute).logits(hidden[places])
     return nats_of(logits, targets), logits.argmax(1) == targets

@@ -1,22 +1,32 @@
 """The one engine: add a request, take a step, cancel. Requests join and leave at any step."""
 
+import functools
 import itertools
 from dataclasses import replace
 
 from nanochat_jax.config import EngineConfig, Sampling, require
+from nanochat_jax.console import say
 from nanochat_jax.errors import PromptTooLong
 from nanochat_jax.inference.reply import Output, Reply
 from nanochat_jax.inference.runner import Runner, lay_out
 from nanochat_jax.inference.sampling import pack
 from nanochat_jax.inference.scheduler import Piece, Request, Scheduler
 from nanochat_jax.inference.trained import TrainedModel
+from nanochat_jax.model.kernels import choose_decoding
 from nanochat_jax.model.params import Params
 
 ONE_AT_A_TIME = EngineConfig(rows=1)
+_say_once = functools.cache(say)
 
 
 class Engine:
     def __init__(self, model: TrainedModel, config: EngineConfig = ONE_AT_A_TIME) -> None:
+        compute, warnings = choose_decoding(
+            model.config, model.compute, config.decoding, config.page_size
+        )
+        if warnings or compute.decoding != "xla":
+            _say_once(f"Note: {warnings[0]}" if warnings else "Decoding by the paged kernel.")
+        model = replace(model, compute=compute)
         self.model, self.layout = model, lay_out(model, config)
         self.scheduler = Scheduler(self.layout, config.share_prefixes)
         self._runner = Runner(model, self.layout)

@@ -7,7 +7,6 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from nanochat_jax.config import SCRATCH, EngineConfig, ModelConfig, require
@@ -19,6 +18,7 @@ from nanochat_jax.inference.scheduler import Piece
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.inference.weights import Weights
 from nanochat_jax.model.cache import PADDING, LayerCache, Pages, empty_pages
+from nanochat_jax.model.compute import Compute
 from nanochat_jax.model.gpt import NO_TOKEN
 
 Sampled = tuple[int, Logprobs | None]
@@ -43,7 +43,7 @@ def lay_out(model: TrainedModel, wanted: EngineConfig) -> Layout:
         )
         return replace(layout, pages=wanted.pages)
     page_bytes = 2 * config.depth * config.kv_heads * config.head_dim * size
-    page_bytes *= jnp.dtype(model.dtype).itemsize
+    page_bytes *= jnp.dtype(model.compute.dtype).itemsize
     memory = model.device.memory_stats() or {}
     spare = (memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)) // 2 or CPU_CACHE_BYTES
     # With the page that the scheduler keeps spare for each request.
@@ -100,7 +100,7 @@ class Runner:
         is_penalised = any(piece.request.sampling.has_penalties for piece in pieces)
         counts = self._counts(pieces, rows) if is_penalised else self._no_counts(rows)
         tokens, scores, self._pages = _step(
-            model.config, model.dtype, length, self._weights, self._cache(), feed, counts
+            model.config, model.compute, length, self._weights, self._cache(), feed, counts
         )
         return tokens, scores
 
@@ -115,7 +115,9 @@ class Runner:
         if self._pages is None:
             model, layout = self._model, self._layout
             with jax.default_device(model.device):
-                pages = empty_pages(model.config, layout.pages + 1, layout.page_size, model.dtype)
+                pages = empty_pages(
+                    model.config, layout.pages + 1, layout.page_size, model.compute.dtype
+                )
             self._pages = jax.device_put(pages, model.device)
         return self._pages
 
@@ -123,7 +125,7 @@ class Runner:
 @jax.jit(static_argnums=(0, 1, 2), donate_argnums=4)
 def _step(
     config: ModelConfig,
-    dtype: DTypeLike,
+    compute: Compute,
     length: int,
     weights: Weights,
     pages: list[Pages],
@@ -136,11 +138,10 @@ def _step(
     positions = start[:, None] + jnp.arange(length)[None]
     positions = jnp.where(positions < end[:, None], positions, PADDING)
     cache = [LayerCache(layer, table, dropped_pages) for layer in pages]
-    hidden, cache = weights.bound(config, dtype, len(feed) * length)(
-        ids[:, 1:], ids[:, :-1], positions, cache
-    )
+    model = weights.bound(config, compute, len(feed) * length)
+    hidden, cache = model(ids[:, 1:], ids[:, :-1], positions, cache)
     last = hidden[jnp.arange(len(feed)), jnp.maximum(end - start - 1, 0)]
-    logits = weights.bound(config, dtype, len(feed)).logits(last)
+    logits = weights.bound(config, compute, len(feed)).logits(last)
     tokens, scores = sampling.sample(logits, settings, counts, end)
     return tokens, scores, [layer.pages for layer in cache]
 

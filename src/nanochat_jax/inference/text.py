@@ -75,14 +75,21 @@ def stream(
 
 
 def complete(
-    engine: Engine, prompts: Sequence[list[int]], sampling: Sampling, tools: bool = False
+    engine: Engine,
+    prompts: Sequence[list[int]],
+    sampling: Sampling,
+    tools: bool = False,
+    first: int = 0,
 ) -> list[Completion]:
-    """Equal prompts get independent samples, and are read only once."""
+    """Equal prompts get independent samples, and are read only once.
+
+    `first` is the place of the first prompt in a longer list, and decides the random numbers.
+    """
     for prompt in prompts:
         engine.check(prompt)
     completions = {
         engine.add(prompt, sampling.for_sample(index), tools): Completion()
-        for index, prompt in enumerate(prompts)
+        for index, prompt in enumerate(prompts, first)
     }
     done = 0
     with Progress() as progress:

@@ -1,34 +1,75 @@
 """A model with its weights and its tokenizer: all that generation and scoring need."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self, TypeVar
 
 import jax
-from jax.typing import DTypeLike
 
-from nanochat_jax import checkpoints
-from nanochat_jax.config import Device, Dtype, ModelConfig
+from nanochat_jax import checkpoints, hosts
+from nanochat_jax.config import Device, Dtype, ModelConfig, SystemConfig
 from nanochat_jax.console import say
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.devices import compute_dtype, select_device
+from nanochat_jax.devices import select_devices
+from nanochat_jax.model import kernels
 from nanochat_jax.model.architectures import admit_for
+from nanochat_jax.model.compute import PLAIN, Compute
 from nanochat_jax.model.params import Params
 from nanochat_jax.model.stored import restore_weights
 from nanochat_jax.runs import Run
+from nanochat_jax.sharding import Placement, local_copies
 
 SYNTHETIC_NOTICE = "This model learned from synthetic stories made by a template generator."
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class TrainedModel:
     config: ModelConfig
-    params: Params
+    params: Params  # on one device
     tokenizer: Tokenizer
-    dtype: DTypeLike = "float32"
+    compute: Compute = PLAIN
+    # Where several devices share the work, the weights on each of this host's.
+    copies: tuple[Params, ...] = ()
 
     @property
     def device(self) -> jax.Device:
         return next(iter(jax.tree.leaves(self.params)[0].devices()))
+
+    @property
+    def replicas(self) -> list[Self]:
+        return [replace(self, params=params, copies=()) for params in self.copies or [self.params]]
+
+    def with_weights(self, params: Params) -> Self:
+        """Every device that holds some of these gets all. What is split is made smaller first."""
+        found = {}
+        for name, value in params.items():
+            is_cast = not value.is_fully_replicated and name.endswith((".kernel", ".table"))
+            found[name] = local_copies(value.astype(self.compute.dtype) if is_cast else value)
+        copies = tuple(
+            dict(zip(found, own, strict=True)) for own in zip(*found.values(), strict=True)
+        )
+        is_shared = len(value.sharding.device_set) > 1
+        return replace(self, params=copies[0], copies=copies * is_shared)
+
+    def share_out(
+        self,
+        work: Callable[[Self, Iterable[Item]], list[Result]],
+        items: Iterable[Item],
+        kind: Callable[..., Result],
+    ) -> list[Result]:
+        """`work` gives a result of the dataclass `kind` for each item."""
+        if not self.copies:
+            return work(self, items)
+        listed = list(items)
+
+        def take(replica: Self, share: slice) -> list[Result]:
+            return work(replica, listed[share])
+
+        return hosts.share_out(self.replicas, take, len(listed), lambda fields: kind(**fields))
 
 
 def load(
@@ -37,14 +78,25 @@ def load(
     dtype: Dtype = "auto",
     architecture: Path | None = None,
     step: int | None = None,
+    for_scoring: bool = False,
 ) -> TrainedModel:
-    """The model at a run's newest checkpoint. A run with its own architecture needs that named."""
+    """The model at a run's newest checkpoint. A run with its own architecture needs that named.
+
+    For scoring it goes on every device, with the kernel for whole rows. Otherwise it takes one.
+    """
     run = Run.open(folder)
     admit_for(run, architecture)
-    step, chosen = step or checkpoints.latest_step(folder), select_device(device)
+    step, devices = step or checkpoints.latest_step(run), select_devices(device)
     if step < (steps := run.description["recipe"]["steps"]):
         say(f"{folder} is unfinished: using step {step:,} of {steps:,}.")
     if run.is_synthetic:
         say(SYNTHETIC_NOTICE)
-    params = restore_weights(run, step, chosen)
-    return TrainedModel(run.model, params, Tokenizer.load(folder), compute_dtype(chosen, dtype))
+    system = SystemConfig(dtype, attention="auto" if for_scoring else "xla")
+    compute, warnings = kernels.choose(run.model, system, devices[0])
+    for warning in warnings:
+        say(f"Note: {warning}")
+    if compute.attention != "xla" or (for_scoring and len(devices) > 1):
+        say(f"Scoring on {len(devices)} × {devices[0].device_kind}, by {compute.attention}.")
+    used = devices if for_scoring else jax.local_devices(backend=compute.platform)[:1]
+    params = restore_weights(run, step, Placement.over(used))
+    return TrainedModel(run.model, {}, Tokenizer.load(folder), compute).with_weights(params)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 from nanochat_jax.config import SCRATCH, ModelConfig
 
 PADDING = -1  # the position of a token that only fills a compiled shape
+HIDDEN = -1e30  # a masked score. Finite, so that padding, which sees no key, doesn't turn into NaN
 
 
 class Pages(NamedTuple):
@@ -90,6 +91,17 @@ class Walk:
         )
         positions = start[:, None] * self._page_size + jnp.arange(keys.shape[2])[None]
         return Blocks(rows, positions, keys, values)
+
+
+def window_pages(
+    cache: LayerCache, positions: Int[Array, "batch"], window: int, count: int
+) -> tuple[Int[Array, "batch count"], Int[Array, "batch"]]:
+    """The pages that each row's token sees, then the scratch page; and where the first starts."""
+    page_size = cache.pages.keys.shape[2]
+    first = jnp.maximum(positions - window, 0) // page_size
+    numbers = first[:, None] + jnp.arange(count)[None]
+    pages = _look_up(cache, jnp.arange(len(positions)), numbers)
+    return jnp.where(numbers <= positions[:, None] // page_size, pages, SCRATCH), first * page_size
 
 
 def _look_up(

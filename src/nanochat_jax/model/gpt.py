@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.model.attention import attend, soft_cap
 from nanochat_jax.model.cache import LayerCache
+from nanochat_jax.model.compute import Compute
 from nanochat_jax.model.linear import Linear
 
 Stream = Float[Array, "batch seq width"]
@@ -70,6 +71,8 @@ class Table(nnx.Module):
 
 
 class Attention(nnx.Module):
+    compute = Compute()  # `bind` sets it, here and in the model
+
     def __init__(self, config: ModelConfig, layer: int, rngs: nnx.Rngs) -> None:
         self.config = config
         self.window = config.window(layer)
@@ -102,7 +105,8 @@ class Attention(nnx.Module):
             is_unit = config.qk_norm == "unit"
             gain = math.sqrt(config.qk_scale / config.head_dim) if is_unit else config.qk_scale
             q, k = gain * rms_norm(q, config.norm_eps), gain * rms_norm(k, config.norm_eps)
-        mixed, cache = attend(q, k, v, positions, self.window, config.attention_cap, cache)
+        cap = config.attention_cap
+        mixed, cache = attend(q, k, v, positions, self.window, cap, cache, self.compute)
         return self.out(mixed.reshape(x.shape)), cache
 
 
@@ -136,6 +140,8 @@ class Block(nnx.Module):
 
 
 class GPT(nnx.Module):
+    compute = Compute()
+
     def __init__(self, config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.config, self.dtype = config, dtype
         depth, width, vocab = config.depth, config.width, config.padded_vocab_size

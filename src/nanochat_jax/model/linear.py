@@ -5,12 +5,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from nanochat_jax.model import fp8
+from nanochat_jax.model.compute import Compute
+
 # The names of a LoRA adapter's factors, after their Linear's, and of its one scale.
 DOWN, UP, SCALE = ".lora_down", ".lora_up", "lora_scale"
 
 
 class Linear(nnx.Module):
     """A product with float32 weights, done in the type of its input."""
+
+    compute = Compute()
 
     def __init__(
         self, inputs: int, outputs: int, init: jax.nn.initializers.Initializer, rngs: nnx.Rngs
@@ -20,10 +25,15 @@ class Linear(nnx.Module):
         self.adapter: tuple[Float[Array, "inputs rank"], Float[Array, "rank outputs"]] | None = None
 
     def __call__(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
+        if not self.adapter:
+            return self._product(x)
+        down, up = (factor.astype(x.dtype) for factor in self.adapter)
+        return self._product(x) + (x @ down) @ up
+
+    def _product(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
         kernel = self.kernel[...].astype(x.dtype)
-        if self.adapter:
-            down, up = (factor.astype(x.dtype) for factor in self.adapter)
-            return x @ kernel + (x @ down) @ up
+        if self.compute.fp8 and fp8.suits(kernel.shape):
+            return fp8.matmul(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
         if not self.weights_first:
             return x @ kernel
         # A CPU repacks the right operand at each call, which for a few tokens is most of the work.

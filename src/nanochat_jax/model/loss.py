@@ -9,7 +9,8 @@ from jaxtyping import Array, Float, Int
 
 from nanochat_jax.model.gpt import GPT, Ids
 
-CHUNK_TOKENS = 1024
+# An accelerator needs long chunks to be busy with more than adding up the head's gradient.
+CHUNK_TOKENS = {"cpu": 1024, "gpu": 8192, "tpu": 4096}
 
 Logits = Float[Array, "tokens vocab"]
 PerToken = Float[Array, "batch seq"]
@@ -48,7 +49,7 @@ def _by_chunk(
     def measure_chunk(chunk: tuple[Float[Array, "tokens width"], Int[Array, "tokens"]]) -> Any:
         return measure(model.logits(chunk[0]), chunk[1])
 
-    chunks = -(-targets.size // CHUNK_TOKENS)
+    chunks = -(-targets.size // CHUNK_TOKENS[model.compute.platform])
     spare = -targets.size % chunks
     states = jnp.pad(hidden.reshape(targets.size, -1), ((0, spare), (0, 0)))
     wanted = jnp.pad(targets.ravel(), (0, spare), constant_values=-1).reshape(chunks, -1)

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from nanochat_jax.config import ModelConfig, require
 from nanochat_jax.model import architectures
+from nanochat_jax.model.compute import PLAIN, Compute
 from nanochat_jax.model.gpt import GPT
 from nanochat_jax.model.linear import SCALE, attach_adapters
 from nanochat_jax.usercode import blamed_on
@@ -18,19 +19,19 @@ from nanochat_jax.usercode import blamed_on
 Params = dict[str, Array]
 
 
-def init_params(config: ModelConfig, seed: int) -> Params:
+def init_params(config: ModelConfig, seed: int | Array) -> Params:
     return _init(config, jax.random.key(seed))
 
 
 def param_shapes(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
     """The shape of every weight, without making any."""
-    _, names, shapes = _skeleton(config, jnp.dtype("float32"))
+    _, names, shapes = _skeleton(config, PLAIN)
     return dict(zip(names, shapes, strict=True))
 
 
-def bind(config: ModelConfig, params: Params, dtype: DTypeLike = "float32") -> GPT:
+def bind(config: ModelConfig, params: Params, compute: Compute = PLAIN) -> GPT:
     """The model with these weights. Call it inside a compiled function, where it costs nothing."""
-    structure, names, _ = _skeleton(config, jnp.dtype(dtype))
+    structure, names, _ = _skeleton(config, compute)
     model = jax.tree.unflatten(structure, [params[name] for name in names])
     if SCALE in params:
         attach_adapters(model, params)
@@ -43,8 +44,9 @@ def _init(config: ModelConfig, key: Array) -> Params:
 
 
 @functools.cache
-def _skeleton(config: ModelConfig, dtype: DTypeLike) -> tuple[Any, list[str], list[Any]]:
-    model = jax.eval_shape(lambda: _build(config, dtype, nnx.Rngs(params=0)))
+def _skeleton(config: ModelConfig, compute: Compute) -> tuple[Any, list[str], list[Any]]:
+    model = jax.eval_shape(lambda: _build(config, jnp.dtype(compute.dtype), nnx.Rngs(params=0)))
+    model.set_attributes(compute=compute)
     shapes = _by_name(model)
     return jax.tree.structure(model), list(shapes), list(shapes.values())
 

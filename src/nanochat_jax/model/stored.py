@@ -4,28 +4,32 @@ import jax
 import numpy as np
 
 from nanochat_jax import checkpoints
+from nanochat_jax.config import ModelConfig
 from nanochat_jax.model import lora
 from nanochat_jax.model.linear import SCALE
 from nanochat_jax.model.params import Params, param_shapes
 from nanochat_jax.runs import FROZEN, Run
+from nanochat_jax.sharding import Placement, shardings
 
 
-def trained_shapes(run: Run) -> dict[str, jax.ShapeDtypeStruct]:
-    return (
-        lora.adapter_shapes(run.model, run.lora.rank) if run.lora.rank else param_shapes(run.model)
-    )
+def trained_shapes(model: ModelConfig, rank: int) -> dict[str, jax.ShapeDtypeStruct]:
+    return lora.adapter_shapes(model, rank) if rank else param_shapes(model)
 
 
-def restore_frozen(run: Run, device: jax.Device) -> Params:
+def restore_frozen(run: Run, placement: Placement) -> Params:
     """What the trained weights need to make a model: nothing, or all but the adapter."""
     if not run.lora.rank:
         return {}
     step = run.description["init"]["step"]
     cure = f"Copy checkpoints/{step}/params of the run that this one started from to there."
-    weights = checkpoints.read(run.folder / FROZEN, param_shapes(run.model), device, cure)
-    return weights | {SCALE: jax.device_put(np.float32(run.lora.scale), device)}
+    like = placement.weights(param_shapes(run.model))
+    weights = checkpoints.read(checkpoints.place(run, FROZEN), like, cure)
+    scale = np.float32(run.lora.scale)
+    return weights | {SCALE: jax.device_put(scale, placement.weights(scale).sharding)}
 
 
-def restore_weights(run: Run, step: int, device: jax.Device) -> Params:
-    trained = checkpoints.restore(run.folder, step, "params", trained_shapes(run), device)
-    return lora.merged(restore_frozen(run, device) | trained)
+def restore_weights(run: Run, step: int, placement: Placement) -> Params:
+    like = placement.weights(trained_shapes(run.model, run.lora.rank))
+    trained = checkpoints.restore(run, step, "params", like)
+    weights = lora.merged(restore_frozen(run, placement) | trained)
+    return jax.device_put(weights, shardings(placement.weights(weights)))

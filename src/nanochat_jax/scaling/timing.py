@@ -1,28 +1,15 @@
 """How long points will take, from timing the real step of a small one and a large one."""
 
 import statistics
-import time
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from nanochat_jax.config import PretrainConfig
-from nanochat_jax.data.packing import Batch
-from nanochat_jax.devices import compute_dtype, select_device
 from nanochat_jax.model.counts import flops_per_token
-from nanochat_jax.model.params import init_params
 from nanochat_jax.sweeps import Point
-from nanochat_jax.training.optimizer import build_optimizer
-from nanochat_jax.training.recipe import pretraining_recipe
-from nanochat_jax.training.step import (
-    TrainState,
-    into_micro_batches,
-    make_step,
-    micro_batch_rows,
-    next_token_loss,
-)
+from nanochat_jax.training.dry_run import DryRun
 
 TIMED_SECONDS = 1.0
 # Starting Python and JAX, compiling and saving, as measured for small models on one core.
@@ -44,27 +31,11 @@ class Clock:
 
 def time_steps(config: PretrainConfig) -> dict[str, Any]:
     """The program that this compiles is cached, so the point itself won't compile it again."""
-    device, model = select_device(config.device), config.model
-    dtype, recipe = (
-        compute_dtype(device, config.system.dtype),
-        pretraining_recipe(model, config.train),
-    )
-    optimizer, rows = build_optimizer(recipe.optimizer, dtype), recipe.batch_tokens // model.context
-    ids = np.random.default_rng(0).integers(
-        model.vocab_size, size=(rows, model.context), dtype="i4"
-    )
-    at_once = micro_batch_rows(model, rows, config.system.micro_batch_rows, device)
-    batch = into_micro_batches(Batch(ids, ids), at_once)
-    with jax.default_device(device):
-        params = init_params(model, 0)
-        state = jax.device_put(TrainState(params, jax.jit(optimizer.init)(params)), device)
-    step = make_step(next_token_loss(model, dtype), optimizer)
-    compiled = step.lower(state, batch, recipe.at(0), {}).compile()
+    run = DryRun(config)
     times: list[float] = []
     while len(times) < 3 or sum(times) < TIMED_SECONDS:
-        started = time.perf_counter()
-        state, _ = jax.block_until_ready(compiled(state, batch, recipe.at(0), {}))
-        times.append(time.perf_counter() - started)
-    cost = flops_per_token(model)
-    speed = recipe.batch_tokens * cost / statistics.median(times)
-    return {"flops_per_token": cost, "flops_per_second": speed, "device": device.device_kind}
+        times.append(run.step())
+    cost = flops_per_token(config.model)
+    speed = run.recipe.batch_tokens * cost / statistics.median(times)
+    device = run.rig.placement.device.device_kind
+    return {"flops_per_token": cost, "flops_per_second": speed, "device": device}

@@ -2,22 +2,83 @@
 
 import math
 import statistics
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
-from nanochat_jax import checkpoints
+from nanochat_jax import buckets, checkpoints, hosts
+from nanochat_jax.config import require
 from nanochat_jax.console import say
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.files import TOKENIZER_NAME, write_atomically
+from nanochat_jax.files import TOKENIZER_NAME, differences, write_atomically
 from nanochat_jax.model import architectures
 from nanochat_jax.model.counts import flops_per_token, parameter_counts
 from nanochat_jax.model.stored import trained_shapes
-from nanochat_jax.runs import ARCHITECTURE, RESULT, Run
+from nanochat_jax.runs import ARCHITECTURE, DESCRIPTION, RESULT, Run, start_run
+
+
+class JobRun(Run):
+    """A run that several hosts may train. Only the first touches its files, and tells the rest."""
+
+    def _plain(self) -> Run:
+        return Run(self.folder, self.description)
+
+    def result(self) -> dict[str, Any] | None:
+        return hosts.on_first(self._plain().result)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return hosts.on_first(self._plain().metrics)
+
+    def finish(self, result: dict[str, Any]) -> dict[str, Any]:
+        stored = hosts.on_first(lambda: self._plain().finish(result))
+        hosts.on_first(lambda: buckets.upload(self))
+        return stored
+
+    def log(self, kind: str, step: int, **values: Any) -> None:
+        if hosts.is_first():
+            super().log(kind, step, **values)
+
+    def keep_metrics(self, keep: Callable[[dict[str, Any]], bool]) -> None:
+        hosts.on_first(lambda: self._plain().keep_metrics(keep))
+
+
+@contextmanager
+def start_job(
+    out: Path, fixed: dict[str, Any], recorded: dict[str, Any], bucket: str | None
+) -> Iterator[Run]:
+    """`start_run`, for every host and with the run's bucket."""
+    address = buckets.address(bucket, out)
+
+    def start() -> dict[str, Any]:
+        if address:
+            buckets.recover(address, out)
+        # A run that has a bucket keeps it, whether that is named again or not.
+        named = fixed | {"bucket": address} if address else fixed
+        run = stack.enter_context(start_run(out, named, recorded))
+        buckets.upload(run)
+        return run.description
+
+    with ExitStack() as stack:
+        run = JobRun(out, hosts.on_first(start))
+        for host, changed in enumerate(hosts.gather(differences(run.description, fixed))):
+            require(
+                not changed,
+                f"Host {host} has other settings or data than the first: {'; '.join(changed)}. "
+                "Give every host the same command and the same files.",
+            )
+        require(
+            bool(run.bucket) or all(hosts.gather((out / DESCRIPTION).exists())),
+            f"Not every host sees {out}, and each saves its part of a checkpoint there. "
+            "Use a shared file system, or --system.bucket.",
+        )
+        yield run
 
 
 def finished_result(run: Run) -> dict[str, Any] | None:
     if result := run.result():
         say(f"{run.folder} has already finished.")
-        if result["steps"] not in checkpoints.saved_steps(run.folder):
+        if result["steps"] not in checkpoints.saved_steps(run):
             say(f"Its last checkpoint is gone. Remove {run.folder / RESULT} to train it again.")
     return result
 
@@ -25,9 +86,9 @@ def finished_result(run: Run) -> dict[str, Any] | None:
 def furnish(run: Run, tokenizer: Tokenizer) -> None:
     """Stores what the run needs to stand alone, and says what the model is."""
     model = run.model
-    if not (run.folder / TOKENIZER_NAME).exists():
+    if hosts.is_first() and not (run.folder / TOKENIZER_NAME).exists():
         tokenizer.save(run.folder)
-    if own := architectures.find(model):
+    if hosts.is_first() and (own := architectures.find(model)):
         write_atomically(run.folder / ARCHITECTURE, own.source)
     say(
         f"Model: {parameter_counts(model).total():,} parameters; depth {model.depth}, width "
@@ -41,6 +102,8 @@ def cost_figures(run: Run, passes: int = 1) -> dict[str, Any]:
     """The size, the work and the time of a run that has taken its last step."""
     records, recipe = run.metrics(), run.description["recipe"]
     steps = [record for record in records if record["kind"] == "train"]
+    compilations = [record for record in records if record["kind"] == "compile"] or [{}]
+    mfus = [record["mfu"] for record in steps if "mfu" in record]
     tokens = recipe["steps"] * recipe["batch_tokens"]
     return {
         "parameters": parameter_counts(run.model).total(),
@@ -50,12 +113,14 @@ def cost_figures(run: Run, passes: int = 1) -> dict[str, Any]:
         "tokens": tokens,
         "targets": sum(record["targets"] for record in steps),
         "flops": passes * tokens * flops_per_token(run.model),
-        "compile_seconds": next((r["seconds"] for r in records if r["kind"] == "compile"), None),
+        "compile_seconds": compilations[0].get("seconds"),
         "step_seconds": statistics.median(record["seconds"] for record in steps) if steps else None,
         "train_seconds": sum(record["seconds"] for record in steps),
+        "mfu": statistics.median(mfus) if mfus else None,
+        **compilations[-1].get("system", {}),
         "synthetic": run.is_synthetic,
     }
 
 
 def _trained(run: Run) -> int:
-    return sum(math.prod(like.shape) for like in trained_shapes(run).values())
+    return sum(math.prod(like.shape) for like in trained_shapes(run.model, run.lora.rank).values())

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from nanochat_jax import checkpoints
 from nanochat_jax.config import require
-from nanochat_jax.devices import select_device
+from nanochat_jax.devices import select_devices
 from nanochat_jax.files import TOKENIZER_NAME
 from nanochat_jax.model.architectures import admit_for
 from nanochat_jax.model.stored import restore_weights
 from nanochat_jax.runs import ARCHITECTURE, METRICS, Run, start_run
+from nanochat_jax.sharding import Placement
 from nanochat_jax.stages.job import finished_result
 
 
@@ -19,15 +20,15 @@ def merge(folder: Path, out: Path, architecture: Path | None = None) -> None:
     admit_for(run, architecture)
     result = run.result() or {}
     require(bool(result), f"{folder} is unfinished. Run its training command again first.")
-    step = checkpoints.latest_step(folder)
-    weights = restore_weights(run, step, select_device("cpu"))
-    description = run.description | {"lora": None, "merged": run.description["lora"]}
-    with start_run(out, description, {}) as merged:
+    step = checkpoints.latest_step(run)
+    weights = restore_weights(run, step, Placement.over(select_devices("cpu", 1)))
+    plain = {"lora": None, "bucket": None, "merged": run.description["lora"]}
+    with start_run(out, run.description | plain, {}) as merged:
         if finished_result(merged):
             return
         for name in (TOKENIZER_NAME, METRICS, ARCHITECTURE):
             if (folder / name).exists():
                 shutil.copyfile(folder / name, out / name)
-        if step not in checkpoints.saved_steps(out):
-            checkpoints.save(out, step, {"params": weights}, keep=1)
+        if step not in checkpoints.saved_steps(merged):
+            checkpoints.save(merged, step, {"params": weights}, keep=1)
         merged.finish(result)

@@ -1,23 +1,25 @@
 """The run that SFT or RL starts from."""
 
+import functools
 import hashlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import jax
-import optax
 
-from nanochat_jax import checkpoints
+from nanochat_jax import checkpoints, hosts
 from nanochat_jax.config import LoraConfig
 from nanochat_jax.model.architectures import admit_for
 from nanochat_jax.model.lora import init_adapter
 from nanochat_jax.model.params import Params
 from nanochat_jax.model.stored import restore_frozen, restore_weights
 from nanochat_jax.runs import DESCRIPTION, FROZEN, Run
+from nanochat_jax.sharding import Placement
 from nanochat_jax.training.loop import restore_state
 from nanochat_jax.training.recipe import Recipe
-from nanochat_jax.training.step import TrainState
+from nanochat_jax.training.rig import Rig
+from nanochat_jax.training.setup import TrainState
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Origin:
     def open(cls, folder: Path, architecture: Path | None) -> Self:
         run = Run.open(folder)
         admit_for(run, architecture)
-        return cls(run, checkpoints.latest_step(folder))
+        return cls(run, checkpoints.latest_step(run))
 
     @property
     def pretraining(self) -> Recipe:
@@ -51,31 +53,26 @@ class Origin:
     def recorded(self) -> dict[str, Any]:
         return {"pretraining": asdict(self.pretraining)}
 
-    def weights(self, device: jax.Device) -> Params:
-        return restore_weights(self.run, self.step, device)
+    def weights(self, placement: Placement) -> Params:
+        return restore_weights(self.run, self.step, placement)
 
-    def frozen_for(self, run: Run, device: jax.Device) -> Params:
+    def frozen_for(self, run: Run, placement: Placement) -> Params:
         """A LoRA run gets the weights that it adapts, so that it stands alone."""
-        if run.lora.rank and not (run.folder / FROZEN).exists():
-            if self.run.lora.rank:
-                checkpoints.write(run.folder / FROZEN, self.weights(device))
+        path = checkpoints.place(run, FROZEN)
+        if run.lora.rank and not hosts.on_first(lambda: checkpoints.is_whole(path)):
+            if self.run.lora.rank or self.run.bucket or run.bucket:
+                checkpoints.write(path, self.weights(placement))
             else:
-                stored = checkpoints.item(self.run.folder, self.step, "params")
-                checkpoints.link(stored, run.folder / FROZEN)
-        return restore_frozen(run, device)
+                checkpoints.link(checkpoints.item(self.run, self.step, "params"), path)
+        return restore_frozen(run, placement)
 
-    def first_state(
-        self, run: Run, optimizer: optax.GradientTransformationExtraArgs, device: jax.Device
-    ) -> TrainState:
+    def first_state(self, run: Run, rig: Rig) -> TrainState:
         """SFT carries the optimizer's moments over where they were saved, as upstream does."""
-        has_moments = checkpoints.item(self.run.folder, self.step, "optimizer").exists()
+        if run.lora.rank:
+            make = functools.partial(init_adapter, run.model, run.lora.rank)
+            return rig.fresh_state(make, jax.random.key(run.description["seed"]))
+        has_moments = checkpoints.item(self.run, self.step, "optimizer").exists()
         is_plain = all(not r.lora.rank and r.description["stage"] != "rl" for r in (run, self.run))
         if has_moments and is_plain:
-            return restore_state(self.run, self.step, optimizer, device)
-        with jax.default_device(device):
-            if run.lora.rank:
-                key = jax.random.key(run.description["seed"])
-                params = init_adapter(run.model, run.lora.rank, key)
-            else:
-                params = self.weights(device)
-            return TrainState(params, jax.jit(optimizer.init)(params))
+            return restore_state(self.run, self.step, rig.state)
+        return rig.fresh_state(lambda weights: weights, self.weights(rig.placement))

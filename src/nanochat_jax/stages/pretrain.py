@@ -1,22 +1,23 @@
 """Pretraining: prepared text in, a base model out."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import jax
-import optax
+import numpy as np
 
 from nanochat_jax.config import PretrainConfig
 from nanochat_jax.data.mixture import MixedRows, Mixture
-from nanochat_jax.devices import select_device
+from nanochat_jax.devices import select_devices
 from nanochat_jax.model.architectures import admit
 from nanochat_jax.model.params import init_params
 from nanochat_jax.runs import Run
 from nanochat_jax.stages.supervised import EPOCHS_WORTH_A_WARNING, Job, run_job
 from nanochat_jax.training.recipe import pretraining_recipe
-from nanochat_jax.training.step import TrainState
+from nanochat_jax.training.rig import Rig
+from nanochat_jax.training.setup import TrainState
 
 
 def pretrain(
@@ -29,15 +30,11 @@ def pretrain(
     mixture = Mixture.open([data] if isinstance(data, str | Path) else data)
     tokenizer = mixture.tokenizer
     model = admit(config.model).resolve(tokenizer.vocab_size)
-    select_device(config.device)
+    select_devices(config.device)
     recipe = pretraining_recipe(model, config.train)
 
-    def first_state(
-        _: Run, optimizer: optax.GradientTransformation, device: jax.Device
-    ) -> TrainState:
-        with jax.default_device(device):
-            params = init_params(model, config.seed)
-            return TrainState(params, jax.jit(optimizer.init)(params))
+    def first_state(_: Run, rig: Rig) -> TrainState:
+        return rig.fresh_state(functools.partial(init_params, model), np.uint32(config.seed))
 
     warnings = []
     passes = mixture.passes(recipe.steps * recipe.batch_tokens)

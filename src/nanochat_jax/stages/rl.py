@@ -2,31 +2,26 @@
 
 import statistics
 from collections import deque
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-
-import jax
 
 from nanochat_jax.config import RlConfig
 from nanochat_jax.console import Progress, duration, say
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.devices import compute_dtype, select_device
-from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.counts import flops_per_token
 from nanochat_jax.model.lora import unadapted
 from nanochat_jax.model.params import Params
 from nanochat_jax.model.stored import restore_weights
-from nanochat_jax.runs import Run, start_run
-from nanochat_jax.stages.job import cost_figures, finished_result, furnish
+from nanochat_jax.runs import Run
+from nanochat_jax.stages.job import cost_figures, finished_result, furnish, start_job
 from nanochat_jax.stages.origin import Origin
 from nanochat_jax.stages.problems import Problems, load_problems
 from nanochat_jax.stages.rollouts import Sampler, row_length, sampling_for
 from nanochat_jax.training.grpo import grpo_loss
 from nanochat_jax.training.loop import Stage, train
-from nanochat_jax.training.optimizer import build_optimizer
 from nanochat_jax.training.recipe import Recipe, rl_recipe
-from nanochat_jax.training.step import micro_batch_rows
+from nanochat_jax.training.rig import Rig
 
 RECENT_STEPS = 5  # the progress line averages over these
 SHOWN = ("reward", "pass_at_k", "kl", "entropy", "length", "seconds")
@@ -46,15 +41,12 @@ def rl(
 
     `task` is a name or a file of prompts. `reward` is a Python file, which is run.
     """
-    origin, device = Origin.open(init, architecture), select_device(config.device)
+    origin = Origin.open(init, architecture)
     model, tokenizer = origin.run.model, Tokenizer.load(init)
-    dtype = compute_dtype(device, config.system.dtype)
     problems = load_problems(task, val, reward, task_data, tokenizer, model.context)
     length, rows = row_length(problems, config), config.train.prompts * config.train.samples
-    at_once = micro_batch_rows(
-        replace(model, context=length), rows, config.system.micro_batch_rows, device
-    )
     recipe = rl_recipe(model, config, origin.pretraining, len(problems.train), rows * length)
+    rig = Rig.assemble(model, config, recipe.optimizer, (rows, length), config.lora.rank)
     fixed = {
         "stage": "rl",
         "train": asdict(config.train),
@@ -70,35 +62,32 @@ def rl(
         "synthetic": origin.run.is_synthetic,
         "flops_per_token": flops_per_token(model),
     }
-    with start_run(out, fixed | origin.identity(config.lora), recorded | origin.recorded()) as run:
+    fixed, recorded = fixed | origin.identity(config.lora), recorded | origin.recorded()
+    with start_job(out, fixed, recorded, config.system.bucket) as run:
         if result := finished_result(run):
             return result
         furnish(run, tokenizer)
-        recipe, frozen = Recipe(**run.description["recipe"]), origin.frozen_for(run, device)
-        warnings = problems.warnings + origin.warnings
+        recipe, frozen = Recipe(**run.description["recipe"]), origin.frozen_for(run, rig.placement)
+        warnings = problems.warnings + origin.warnings + rig.warnings
         if origin.run.is_base:
             warnings.append("The first run has had no SFT, so it will hardly ever earn a reward.")
         _introduce(problems, config, recipe, warnings)
-        reference = unadapted(frozen) or origin.weights(device)
-        sampler = Sampler(
-            TrainedModel(model, reference, tokenizer, dtype), problems, config, at_once
-        )
-        optimizer = build_optimizer(recipe.optimizer, dtype, adapter=bool(frozen))
+        reference = unadapted(frozen) or origin.weights(rig.placement)
+        sampler = Sampler(rig.model(reference, tokenizer), problems, config, rig.setups[0])
         stage = Stage(
             recipe=recipe,
-            optimizer=optimizer,
-            loss=grpo_loss(model, dtype, config.grpo, config.train.temperature),
+            rig=rig,
+            loss=grpo_loss(config.grpo, config.train.temperature),
             feed=sampler.feed,
-            first_state=lambda: origin.first_state(run, optimizer, device),
-            micro_batch_rows=at_once,
+            first_state=lambda: origin.first_state(run, rig),
             frozen=frozen,
             updates=config.grpo.updates,
             is_on_policy=True,
         )
         if not _start(run):
             _validate(run, sampler, reference, 0)
-        _train(run, stage, sampler, config, device)
-        weights = restore_weights(run, recipe.steps, device)
+        _train(run, stage, sampler, config)
+        weights = restore_weights(run, recipe.steps, rig.placement)
         figures = _validate(run, sampler, weights, recipe.steps, "final")
         if not any(record.get("mixed_groups") for record in run.metrics()):
             warnings.append(
@@ -110,8 +99,6 @@ def rl(
             "start": {key: value for key, value in _start(run).items() if key in figures},
             "epochs": recipe.steps * config.train.prompts / len(problems.train),
             "warnings": warnings,
-            "device": device.device_kind,
-            "dtype": str(dtype),
         }
         return run.finish(cost_figures(run, config.grpo.updates) | figures)
 
@@ -145,12 +132,12 @@ def _introduce(problems: Problems, config: RlConfig, recipe: Recipe, warnings: l
         say(f"Note: {warning}")
 
 
-def _train(run: Run, stage: Stage, sampler: Sampler, config: RlConfig, device: jax.Device) -> None:
+def _train(run: Run, stage: Stage, sampler: Sampler, config: RlConfig) -> None:
     steps = stage.recipe.steps
     every = config.monitor.validation_interval(steps)
     recent: deque[dict[str, float]] = deque(maxlen=RECENT_STEPS)
     with Progress() as progress:
-        for step, params, metrics in train(run, stage, config.monitor, device):
+        for step, params, metrics in train(run, stage, config.monitor):
             recent.append(metrics)
             reward, passed, kl, entropy, length, seconds = (
                 statistics.fmean(one[key] for one in recent) for key in SHOWN

@@ -8,18 +8,20 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
+from nanochat_jax import hosts
 from nanochat_jax.config import RlConfig, Sampling
-from nanochat_jax.data.packing import NO_TARGET
+from nanochat_jax.data.packing import NO_TARGET, Batch
 from nanochat_jax.evaluation import replies as judging
-from nanochat_jax.inference.engine import Engine
-from nanochat_jax.inference.text import Completion, complete
+from nanochat_jax.inference.engines import Engines
+from nanochat_jax.inference.text import Completion
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.lora import merged
 from nanochat_jax.model.params import Params
 from nanochat_jax.stages.problems import Posed, Problems
 from nanochat_jax.training import grpo
 from nanochat_jax.training.loop import Feed
-from nanochat_jax.training.step import into_micro_batches
+from nanochat_jax.training.setup import Setup
+from nanochat_jax.training.step import into_micro_batches, padded
 
 MAX_TOKENS = 256
 SHOWN_SAMPLES = 3
@@ -52,45 +54,49 @@ def as_rows(
 
 class Sampler:
     def __init__(
-        self, reference: TrainedModel, problems: Problems, config: RlConfig, micro_batch_rows: int
+        self, reference: TrainedModel, problems: Problems, config: RlConfig, setup: Setup
     ) -> None:
         self._reference, self._problems, self._config = reference, problems, config
-        self._micro_batch_rows, self._length = micro_batch_rows, row_length(problems, config)
+        self._setup, self._length = setup, row_length(problems, config)
         self._sampling = sampling_for(problems, config)
-        self._engine = Engine(reference, config.engine)
-        self._engine.warm_up()
+        self._engines = Engines(reference, config.engine)
+        self._engines.warm_up()
 
     def feed(self, step: int, params: Params) -> Feed:
         """A function of the seed, the step and the weights, so a resumed run samples the same."""
         config, samples = self._config, self._config.train.samples
         posed = self._problems.at(step, config.train.prompts, config.seed)
-        weights = merged(params)
-        self._engine.set_weights(weights)
+        current = self._reference.with_weights(merged(params))
+        self._engines.set_weights(current)
         seed = random.Random(f"{config.seed} step {step}").getrandbits(32)
         replies, rewards = self._sample(posed, samples, replace(self._sampling, seed=seed))
-        rows = as_rows([one.prompt for one in posed for _ in range(samples)], replies, self._length)
-        sampled, entropy = self._score(weights, rows)
-        reference, _ = self._score(self._reference.params, rows)
+        own = self._setup.placement.own_rows(len(replies))
+        prompts = [posed[row // samples].prompt for row in own]
+        rows = Batch(*as_rows(prompts, [replies[row] for row in own], self._length))
+        sampled, entropy = self._score(current, rows, len(replies))
+        reference, _ = self._score(self._reference, rows, len(replies))
         advantages = grpo.advantages(rewards, config.grpo.divide_by_spread).astype(np.float32)
-        chosen = rows[1] != NO_TARGET
+        chosen, divergence = rows.targets != NO_TARGET, grpo.divergence(sampled, reference)  # type: ignore[arg-type]
+        sums = [float(np.asarray(array)[chosen].sum()) for array in (divergence, entropy, chosen)]
+        kl_sum, entropy_sum, targets = np.sum(hosts.gather(sums), axis=0)
         facts = {
             "reward": rewards.mean(),
             "pass_at_1": judging.pass_at(1, rewards).mean(),
             "pass_at_k": judging.pass_at(samples, rewards).mean(),
-            "kl": np.asarray(grpo.divergence(sampled, reference))[chosen].mean(),  # type: ignore[arg-type]
-            "entropy": entropy[chosen].mean(),
+            "kl": kl_sum / targets,
+            "entropy": entropy_sum / targets,
             "length": np.mean([len(reply.outputs) for reply in replies]),
             "unfinished": np.mean([reply.finish_reason == "length" for reply in replies]),
             "mixed_groups": advantages.any(1).mean(),
         }
-        batch = grpo.Rollouts(*rows, advantages.ravel(), sampled, reference)
+        batch = grpo.Rollouts(*rows, advantages.ravel()[own.start : own.stop], sampled, reference)
         return Feed(batch, {name: float(value) for name, value in facts.items()})
 
     def validate(self, params: Params) -> dict[str, Any]:
         """Always the same problems and random numbers, so that only the model differs."""
         monitor = self._config.monitor
         posed, k = self._problems.val[: monitor.val_problems], monitor.val_samples
-        self._engine.set_weights(merged(params))
+        self._engines.set_weights(self._reference.with_weights(merged(params)))
         replies, rewards = self._sample(posed, k, replace(self._sampling, seed=0))
         _, greedy = self._sample(posed, 1, replace(self._sampling, temperature=0))
         passes = judging.pass_at(1, rewards)
@@ -117,15 +123,19 @@ class Sampler:
         self, posed: list[Posed], samples: int, sampling: Sampling
     ) -> tuple[list[Completion], Float[np.ndarray, "problems samples"]]:
         prompts = [one.prompt for one in posed for _ in range(samples)]
-        replies = complete(self._engine, prompts, sampling, tools=True)
+        replies = self._engines.complete(prompts, sampling)
         problems = [one.problem for one in posed]
         return replies, judging.reward_replies(self._problems.task, problems, replies)
 
     def _score(
-        self, weights: Params, rows: tuple[Int[np.ndarray, "rows length"], ...]
-    ) -> list[Float[np.ndarray, "rows length"]]:
-        model, passes = self._reference, into_micro_batches(rows, self._micro_batch_rows)
-        scores = grpo.score_rows(
-            model.config, model.dtype, self._sampling.temperature, weights, passes
-        )
-        return [array.reshape(rows[0].shape) for array in jax.device_get(scores)]
+        self, model: TrainedModel, own: Batch, rows: int
+    ) -> list[Float[np.ndarray, "own length"]]:
+        """Each device scores the very rows that it will train on."""
+        each, replicas = self._setup.placement.rows_each(rows), model.replicas
+        shares, found = into_micro_batches(padded(own, each * len(replicas)), each), []
+        for replica, *share in zip(replicas, *shares, strict=True):
+            passes = into_micro_batches(tuple(share), self._setup.micro_batch_rows)
+            fixed = model.config, model.compute, self._sampling.temperature
+            found.append(grpo.score_rows(*fixed, replica.params, passes))
+        joined = (np.concatenate(arrays) for arrays in zip(*jax.device_get(found), strict=True))
+        return [array.reshape(-1, self._length)[: len(own.inputs)] for array in joined]

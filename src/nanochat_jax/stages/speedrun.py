@@ -10,7 +10,7 @@ from nanochat_jax.config import RlConfig, RlMonitorConfig, SftConfig, SpeedrunCo
 from nanochat_jax.console import say
 from nanochat_jax.data.prepare import DEFAULT_VOCAB_SIZE, prepare, summary
 from nanochat_jax.data.sources import CLIMBMIX_VAL_SHARD
-from nanochat_jax.devices import select_device
+from nanochat_jax.devices import select_devices
 from nanochat_jax.evaluation.evaluate import default_tasks, evaluate
 from nanochat_jax.evaluation.plan import EvalOptions, expand, plan
 from nanochat_jax.files import claim_folder, write_versioned
@@ -41,7 +41,7 @@ def speedrun(
     Every stage resumes, so the same call again goes on from wherever it stopped.
     """
     options, vocab_size = options or EvalOptions(), config.model.vocab_size or DEFAULT_VOCAB_SIZE
-    select_device(config.device)
+    select_devices(config.device)
     recipe = pretraining_recipe(admit(config.model).resolve(vocab_size), config.train)
     shards = min(math.ceil(recipe.steps * recipe.batch_tokens / SHARD_TOKENS), CLIMBMIX_VAL_SHARD)
     architecture = Path(own) if (own := config.model.architecture) else None

@@ -7,15 +7,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import jax
-import optax
-
+from nanochat_jax import hosts
 from nanochat_jax.config import ModelConfig, MonitorConfig, PretrainConfig, Sampling, SftConfig
 from nanochat_jax.console import Progress, duration, say
 from nanochat_jax.data.mixture import MixedRows
 from nanochat_jax.data.packing import Documents, Rows
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.devices import compute_dtype, select_device
 from nanochat_jax.evaluation.likelihood import Likelihood, bits_spread, validate_each
 from nanochat_jax.evaluation.replies import transcript
 from nanochat_jax.inference.engine import Engine
@@ -23,14 +20,16 @@ from nanochat_jax.inference.text import complete
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.counts import flops_per_token
 from nanochat_jax.model.lora import merged
+from nanochat_jax.model.params import Params
 from nanochat_jax.model.stored import restore_weights
-from nanochat_jax.runs import Run, start_run
-from nanochat_jax.stages.job import cost_figures, finished_result, furnish
+from nanochat_jax.runs import Run
+from nanochat_jax.stages.job import cost_figures, finished_result, furnish, start_job
 from nanochat_jax.stages.origin import Origin
 from nanochat_jax.training.loop import Feed, Stage, train
-from nanochat_jax.training.optimizer import build_optimizer
 from nanochat_jax.training.recipe import Recipe
-from nanochat_jax.training.step import TrainState, micro_batch_rows, next_token_loss
+from nanochat_jax.training.rig import Rig
+from nanochat_jax.training.setup import TrainState
+from nanochat_jax.training.step import next_token_loss
 
 SAMPLE_TOKENS = 100
 EPOCHS_WORTH_A_WARNING = 2
@@ -45,7 +44,7 @@ class Job:
     tokenizer: Tokenizer
     rows: Rows | MixedRows
     val: dict[str, Documents]  # by the name of each set
-    first_state: Callable[[Run, optax.GradientTransformationExtraArgs, jax.Device], TrainState]
+    first_state: Callable[[Run, Rig], TrainState]
     sample_prompt: list[int]
     identity: dict[str, Any]  # the stage, its settings and its inputs: a resume must match them
     data: dict[str, Any]  # what the data was, for the record
@@ -56,10 +55,13 @@ class Job:
 
 def run_job(job: Job, out: Path, config: PretrainConfig | SftConfig) -> dict[str, Any]:
     """Trains in `out`, from where it stopped, and returns the run's result."""
-    device = select_device(config.device)
-    dtype = compute_dtype(device, config.system.dtype)
-    rows, asked = job.recipe.batch_tokens // job.model.context, config.system.micro_batch_rows
-    micro_batch_rows(job.model, rows, asked, device)  # refuse before the folder exists
+    context, rank = job.model.context, config.lora.rank if isinstance(config, SftConfig) else 0
+
+    def assemble(recipe: Recipe) -> Rig:
+        batch = recipe.batch_tokens // context, context
+        return Rig.assemble(job.model, config, recipe.optimizer, batch, rank)
+
+    rig = assemble(job.recipe)  # refuses before the folder exists
     if sum(len(held_out.tokens) for held_out in job.val.values()) < FEW_VAL_TOKENS:
         few = f"Validation has under {FEW_VAL_TOKENS:,} tokens, so its loss is rough. See --val."
         job = replace(job, warnings=[*job.warnings, few])
@@ -67,48 +69,41 @@ def run_job(job: Job, out: Path, config: PretrainConfig | SftConfig) -> dict[str
     recorded = {"recipe": asdict(job.recipe), "data": job.data, "synthetic": job.synthetic}
     recorded["flops_per_token"] = flops_per_token(job.model)
     recorded |= job.origin.recorded() if job.origin else {}
-    with start_run(out, fixed, recorded) as run:
+    with start_job(out, fixed, recorded, config.system.bucket) as run:
         if result := finished_result(run):
             return result
         furnish(run, job.tokenizer)
         # The stored recipe, so that a rule that has changed since can't bend a resumed run.
-        job = replace(job, recipe=Recipe(**run.description["recipe"]))
-        rows = job.recipe.batch_tokens // job.model.context
-        frozen = job.origin.frozen_for(run, device) if job.origin else {}
-        optimizer = build_optimizer(job.recipe.optimizer, dtype, adapter=bool(frozen))
-        stage = Stage(
-            recipe=job.recipe,
-            optimizer=optimizer,
-            loss=next_token_loss(job.model, dtype),
-            feed=lambda step, _: Feed(job.rows.batch(step, rows), {}),
-            first_state=lambda: job.first_state(run, optimizer, device),
-            micro_batch_rows=micro_batch_rows(job.model, rows, asked, device),
-            frozen=frozen,
-        )
-        system = {"device": device.device_kind, "dtype": str(dtype)}
-        _introduce(job, stage, **system)
-        model = TrainedModel(job.model, {}, job.tokenizer, dtype)
+        if (recipe := Recipe(**run.description["recipe"])) != job.recipe:
+            rig = assemble(recipe)
+        job = replace(job, recipe=recipe, warnings=job.warnings + rig.warnings)
+        rows, own = rig.work.rows, rig.placement.own_rows(rig.work.rows)
+
+        def feed(step: int, _: Params) -> Feed:
+            return Feed(job.rows.between(step * rows + own.start, step * rows + own.stop), {})
+
+        frozen = job.origin.frozen_for(run, rig.placement) if job.origin else {}
+        stage = Stage(recipe, rig, next_token_loss, feed, lambda: job.first_state(run, rig), frozen)
+        _introduce(job)
         if job.origin and not any(record["kind"] == "val" for record in run.metrics()):
             # Over all of the held-out text, like the closing validation that it is compared with.
-            _evaluate(run, job, replace(model, params=job.origin.weights(device)), 0, None, False)
-        _train(run, job, stage, model, config.monitor, device)
+            _evaluate(run, job, rig.model(job.origin.weights(rig.placement), job.tokenizer), 0)
+        _train(run, job, stage, config.monitor)
 
-        steps = job.recipe.steps
-        model = replace(model, params=restore_weights(run, steps, device))
-        val = _evaluate(run, job, model, steps, None, config.monitor.samples)
-        figures = {"epochs": _epochs(job, steps), **val, "warnings": job.warnings}
+        model = rig.model(restore_weights(run, recipe.steps, rig.placement), job.tokenizer)
+        val = _evaluate(run, job, model, recipe.steps, None, config.monitor.samples)
+        figures = {"epochs": _epochs(job, recipe.steps), **val, "warnings": job.warnings}
         if job.origin:
             start = next(record for record in run.metrics() if record["kind"] == "val")
             figures |= {"start": {key: start[key] for key in val}, "data": run.description["data"]}
-        return run.finish(cost_figures(run) | figures | system)
+        return run.finish(rig.describe(rig.setups[0]) | cost_figures(run) | figures)
 
 
-def _introduce(job: Job, stage: Stage, device: str, dtype: str) -> None:
-    model, recipe = job.model, job.recipe
+def _introduce(job: Job) -> None:
+    recipe = job.recipe
     say(
         f"Plan: {recipe.steps:,} steps of {recipe.batch_tokens:,} tokens"
-        f"{' of synthetic text' * job.synthetic}, "
-        f"{stage.micro_batch_rows * model.context:,} at a time, in {dtype} on {device}.\n"
+        f"{' of synthetic text' * job.synthetic}.\n"
         f"Optimizer: {recipe.optimizer} by the {recipe.rule} rule; rates × {recipe.lr_scale:.3g}, "
         f"decay {recipe.weight_decay:.3g}."
     )
@@ -116,33 +111,33 @@ def _introduce(job: Job, stage: Stage, device: str, dtype: str) -> None:
         say(f"Note: {warning}")
 
 
-def _train(
-    run: Run,
-    job: Job,
-    stage: Stage,
-    model: TrainedModel,
-    monitor: MonitorConfig,
-    device: jax.Device,
-) -> None:
+def _train(run: Run, job: Job, stage: Stage, monitor: MonitorConfig) -> None:
     steps, batch = job.recipe.steps, job.recipe.batch_tokens
     every = monitor.validation_interval(steps)
     recent: deque[dict[str, float]] = deque(maxlen=RECENT_STEPS)
     with Progress() as progress:
-        for step, params, metrics in train(run, stage, monitor, device):
+        for step, params, metrics in train(run, stage, monitor):
             recent.append(metrics)
             loss, seconds = (statistics.fmean(m[k] for m in recent) for k in ("loss", "seconds"))
+            mfu = f"MFU {share:.1%} | " if (share := stage.rig.mfu(seconds)) else ""
             progress.show(
                 f"step {step:,}/{steps:,} | loss {loss:.3f} | {batch / seconds:,.0f} tokens/s | "
-                f"epoch {_epochs(job, step):.2f} | {duration(seconds * (steps - step))} left"
+                f"{mfu}epoch {_epochs(job, step):.2f} | {duration(seconds * (steps - step))} left"
             )
             if every and step % every == 0 and step < steps:
                 tokens = monitor.val_tokens or 16 * batch
-                current = replace(model, params=merged(params))
-                _evaluate(run, job, current, step, tokens, monitor.samples)
+                model = stage.rig.model(merged(params), job.tokenizer)
+                _evaluate(run, job, model, step, tokens, monitor.samples)
+                del model  # a whole copy of split weights must go before the next step
 
 
 def _evaluate(
-    run: Run, job: Job, model: TrainedModel, step: int, most_tokens: int | None, sample: bool
+    run: Run,
+    job: Job,
+    model: TrainedModel,
+    step: int,
+    most_tokens: int | None = None,
+    sample: bool = False,
 ) -> dict[str, Any]:
     each = {name: validate_each(model, held_out, most_tokens) for name, held_out in job.val.items()}
     by_set = {name: sum(documents, Likelihood()) for name, documents in each.items()}
@@ -161,7 +156,7 @@ def _evaluate(
     )
     if len(by_set) > 1:
         say("  " + "; ".join(f"{name}: loss {part.loss:.4f}" for name, part in by_set.items()))
-    if sample:
+    if sample and hosts.is_first():
         sampling = Sampling(max_tokens=SAMPLE_TOKENS, seed=step)
         reply = complete(Engine(model), [job.sample_prompt], sampling, tools=bool(job.origin))[0]
         record["sample"] = job.tokenizer.decode(job.sample_prompt[1:]) + transcript(reply)

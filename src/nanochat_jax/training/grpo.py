@@ -5,10 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from nanochat_jax.config import GrpoConfig, ModelConfig
+from nanochat_jax.model.compute import Compute
+from nanochat_jax.model.gpt import GPT
 from nanochat_jax.model.loss import policy_logprobs
 from nanochat_jax.model.params import Params, bind
 from nanochat_jax.training.step import Loss, Tallies
@@ -42,13 +43,13 @@ def divergence(logprobs: PerToken, reference: PerToken) -> PerToken:
     return jnp.expm1(gap) - gap
 
 
-def grpo_loss(model: ModelConfig, dtype: DTypeLike, grpo: GrpoConfig, temperature: float) -> Loss:
+def grpo_loss(grpo: GrpoConfig, temperature: float) -> Loss:
     """At the first update the ratio is 1, and its gradient that of the log-probability. So with
     no clip, no KL term and one update, this is REINFORCE."""
 
-    def loss(params: Params, batch: Rollouts) -> tuple[Float[Array, ""], Tallies]:
+    def loss(model: GPT, batch: Rollouts) -> tuple[Float[Array, ""], Tallies]:
         inputs, targets, advantage, sampled, reference = map(jnp.asarray, batch)
-        logprobs, _ = policy_logprobs(bind(model, params, dtype), inputs, targets, temperature)
+        logprobs, _ = policy_logprobs(model, inputs, targets, temperature)
         ratio = jnp.exp(logprobs - sampled)
         gain = free = advantage[:, None] * ratio
         if grpo.clip:
@@ -65,12 +66,12 @@ def grpo_loss(model: ModelConfig, dtype: DTypeLike, grpo: GrpoConfig, temperatur
 @jax.jit(static_argnums=(0, 1, 2))
 def score_rows(
     model: ModelConfig,
-    dtype: DTypeLike,
+    compute: Compute,
     temperature: float,
     params: Params,
     rows: tuple[Int[Array, "passes rows seq"], Int[Array, "passes rows seq"]],
 ) -> tuple[PerToken, PerToken]:
     """Log-probabilities and entropies, by the very computation of the loss and not the engine's,
     so that their rounding doesn't pass for a change of policy."""
-    bound = bind(model, params, dtype)
+    bound = bind(model, params, compute)
     return jax.lax.map(lambda pair: policy_logprobs(bound, pair[0], pair[1], temperature), rows)

@@ -10,32 +10,31 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
-import optax
 
-from nanochat_jax import checkpoints
+from nanochat_jax import checkpoints, hosts
 from nanochat_jax.config import Monitoring
 from nanochat_jax.console import say
 from nanochat_jax.errors import Diverged, Interrupted
 from nanochat_jax.model.params import Params
-from nanochat_jax.model.stored import trained_shapes
 from nanochat_jax.runs import Run
 from nanochat_jax.training.recipe import Recipe
-from nanochat_jax.training.step import Loss, TrainState, into_micro_batches, make_step
+from nanochat_jax.training.rig import Rig
+from nanochat_jax.training.setup import Setup, TrainState
+from nanochat_jax.training.step import Loss, compile_fitting, make_step, put_rows
 
 
 class Feed(NamedTuple):
-    batch: Any  # arrays of rows
+    batch: Any  # arrays of this host's own rows
     facts: dict[str, float]  # logged with the step
 
 
 @dataclass(frozen=True)
 class Stage:
     recipe: Recipe
-    optimizer: optax.GradientTransformationExtraArgs
+    rig: Rig
     loss: Loss
     feed: Callable[[int, Params], Feed]  # for a step, counted from 0, and the weights before it
     first_state: Callable[[], TrainState]
-    micro_batch_rows: int
     frozen: Params = field(default_factory=dict)
     updates: int = 1  # on each batch
     is_on_policy: bool = False  # a batch needs the weights, so it can't be fetched ahead
@@ -47,43 +46,38 @@ class Update(NamedTuple):
     metrics: dict[str, float]
 
 
-def train(run: Run, stage: Stage, monitor: Monitoring, device: jax.Device) -> Iterator[Update]:
+def train(run: Run, stage: Stage, monitor: Monitoring) -> Iterator[Update]:
     """Yields after each step, from the last checkpoint on. It saves the last step before it ends.
 
     A step's checkpoint follows its yield, so what the caller logs then is never lost or repeated.
     """
-    recipe = stage.recipe
-    done = max(checkpoints.saved_steps(run.folder), default=0)
+    recipe, rig = stage.recipe, stage.rig
+    done = hosts.on_first(lambda: max(checkpoints.saved_steps(run), default=0))
     run.keep_metrics(lambda record: record["step"] <= done and record["kind"] != "final")
     if done == recipe.steps:
         return
     if done:
         say(f"Resuming from step {done:,} of {recipe.steps:,}.")
-        state = restore_state(run, done, stage.optimizer, device)
-    else:
-        state = jax.device_put(stage.first_state(), device)
+    state = restore_state(run, done, rig.state) if done else stage.first_state()
 
     def fetch(step: int) -> Feed:
         batch, facts = stage.feed(step, stage.frozen | state.params)
-        return Feed(into_micro_batches(batch, stage.micro_batch_rows), facts)
+        return Feed(put_rows(batch, rig.work.rows, rig.placement), facts)
 
     started = time.perf_counter()
     ahead: Feed | None = fetch(done)
     assert ahead
-    fetching, started = time.perf_counter() - started, time.perf_counter()
-    step_function = make_step(stage.loss, stage.optimizer)
-    compiled = step_function.lower(state, ahead.batch, recipe.at(done), stage.frozen).compile()
-    compile_seconds = time.perf_counter() - started
-    say(f"Compiled the training step in {compile_seconds:.1f} s.")
-    run.log("compile", done, seconds=compile_seconds)
+    fetching = time.perf_counter() - started
+    compiled = _compile(run, stage, done, state, ahead.batch)
 
     saved_at = time.monotonic()
     with _deferred_signals() as received:
         while done < recipe.steps:
             started, fetching = time.perf_counter() - fetching, 0
             batch, facts = ahead or fetch(done)
-            measured = []
+            measured: list[dict[str, Any]] = []
             for _ in range(stage.updates):
+                jax.block_until_ready(measured)  # CPU devices deadlock with many steps in flight
                 state, on_device = compiled(state, batch, recipe.at(done), stage.frozen)
                 measured.append(on_device)
             done += 1
@@ -98,28 +92,37 @@ def train(run: Run, stage: Stage, monitor: Monitoring, device: jax.Device) -> It
                 )
             metrics["lr_multiplier"] = recipe.lr_multiplier(done - 1)
             metrics["seconds"] = time.perf_counter() - started
+            if mfu := rig.mfu(metrics["seconds"] / stage.updates):
+                metrics["mfu"] = mfu
             run.log("train", done, tokens=done * recipe.batch_tokens, **metrics)
             yield Update(done, stage.frozen | state.params, metrics)
 
-            is_stopping = bool(received)
+            # A signal may reach just one host, and their clocks differ.
             is_due = time.monotonic() - saved_at >= monitor.checkpoint_seconds
-            if is_stopping or is_due or done == recipe.steps:
-                checkpoints.save(run.folder, done, state._asdict(), monitor.keep_checkpoints)
+            if any(hosts.gather(is_due or bool(received))) or done == recipe.steps:
+                checkpoints.save(run, done, state._asdict(), monitor.keep_checkpoints)
                 saved_at = time.monotonic()
-                if received:
+                if stop := max(hosts.gather(max(received, default=0))):
                     message = f"Stopped and saved at step {done:,}. The same command resumes."
-                    raise Interrupted(message, received[0])
+                    raise Interrupted(message, stop)
 
 
-def restore_state(
-    run: Run, step: int, optimizer: optax.GradientTransformationExtraArgs, device: jax.Device
-) -> TrainState:
-    shapes = trained_shapes(run)
-    moments = jax.eval_shape(optimizer.init, shapes)
-    return TrainState(
-        checkpoints.restore(run.folder, step, "params", shapes, device),
-        checkpoints.restore(run.folder, step, "optimizer", moments, device),
-    )
+def restore_state(run: Run, step: int, like: TrainState) -> TrainState:
+    return TrainState(*(checkpoints.restore(run, step, *item) for item in like._asdict().items()))
+
+
+def _compile(run: Run, stage: Stage, step: int, state: TrainState, batch: Any) -> Any:
+    rig, started = stage.rig, time.perf_counter()
+
+    def lower(setup: Setup) -> jax.stages.Lowered:
+        function = make_step(rig.work.model, stage.loss, rig.optimizer, setup)
+        return function.lower(state, batch, stage.recipe.at(step), stage.frozen)
+
+    setup, compiled = compile_fitting(lower, rig.setups, rig.memory)
+    seconds, facts = time.perf_counter() - started, rig.describe(setup)
+    say(f"Compiled the training step in {seconds:.1f} s: {rig.sentence(setup)}")
+    run.log("compile", step, seconds=seconds, system=facts)
+    return compiled
 
 
 def _means(updates: list[dict[str, Any]]) -> dict[str, float]:

@@ -5,7 +5,9 @@ file works on its transpose, so `rows` are outputs throughout.
 """
 
 import math
+import operator
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -35,7 +37,8 @@ class MuonState(NamedTuple):
 def scale_by_muon(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
     """Turns gradients into the direction to subtract, weight decay included.
 
-    `update` takes `momentum` and `weight_decay` as keywords, since both change at each step.
+    `update` takes `momentum` and `weight_decay` as keywords, since both change at each step,
+    and `each_whole`, which applies a function to a stack of matrices that may be split.
     """
 
     def init(params: Any) -> MuonState:
@@ -43,7 +46,14 @@ def scale_by_muon(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
         return MuonState(jax.tree.map(jnp.zeros_like, params), variance)
 
     def update(
-        grads: Any, state: MuonState, params: Any, *, momentum: Array, weight_decay: Array, **_: Any
+        grads: Any,
+        state: MuonState,
+        params: Any,
+        *,
+        momentum: Array,
+        weight_decay: Array,
+        each_whole: Callable[[Callable[[Matrices], Matrices], Matrices], Matrices] = operator.call,
+        **_: Any,
     ) -> tuple[Any, MuonState]:
         average = optax.incremental_update(state.momentum, grads, momentum)
         nesterov, structure = jax.tree.flatten(optax.incremental_update(average, grads, momentum))
@@ -54,7 +64,8 @@ def scale_by_muon(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
         for index, weight in enumerate(weights):
             by_shape[weight.shape].append(index)
         for (columns, rows), indices in by_shape.items():
-            x = orthogonalise(jnp.stack([nesterov[i].T for i in indices]), dtype)
+            stack = jnp.stack([nesterov[i] for i in indices])
+            x = each_whole(lambda whole: orthogonalise(whole.mT, dtype).mT, stack).mT
             x, variance = _even_out(x, jnp.stack([variances[i] for i in indices]))
             for place, i in enumerate(indices):
                 direction, variances[i] = x[place].T, variance[place]

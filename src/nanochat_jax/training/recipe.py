@@ -30,6 +30,7 @@ SMALL_LR_BATCH = 1024  # below about half of this, rates fall as √batch to sta
 SMALL_DECAY = 0.05
 
 PLAIN_ADAM_DECAY = 0.1
+SCALAR_GROUPS = ("resid_scales", "x0_scales", "smear_backout")
 RL_LR_SCALE = 0.05
 ADAPTER_RATES = {"adapter": ADAPTER_ADAM.rate}
 RL_ADAPTER_RATES = {"adapter": 0.006}
@@ -53,12 +54,16 @@ class Recipe:
     peak_momentum: float
     final_momentum: float
     first_momentum: float = 0.85
+    # A fresh model's output doesn't depend on most of its scalars. Their first gradient is only
+    # rounding, which Adam would scale up to a full update that differs from device to device.
+    scalars_wait: bool = False
 
     def at(self, step: int) -> dict[str, Any]:
         """The optimizer's arguments for a step, counted from 0."""
         multiplier = self.lr_multiplier(step)
+        waiting = dict.fromkeys(SCALAR_GROUPS if self.scalars_wait and step == 0 else (), 0.0)
         return {
-            "rates": {group: rate * multiplier for group, rate in self.rates.items()},
+            "rates": {group: rate * multiplier for group, rate in self.rates.items()} | waiting,
             "momentum": self.momentum(step),
             "weight_decay": self.weight_decay * (1 + math.cos(math.pi * step / self.steps)) / 2,
         }
@@ -131,6 +136,7 @@ def pretraining_recipe(model: ModelConfig, train: TrainConfig) -> Recipe:
         momentum_warmup_steps=min(400, steps - decay_steps),
         peak_momentum=0.97,
         final_momentum=0.90,
+        scalars_wait=True,
     )
 
 

@@ -1,99 +1,184 @@
-"""The compiled training step: accumulate over micro-batches, then update once."""
+"""The compiled training step. Each device sums over its own micro-batches, the sums are added
+up once, and the optimizer makes one update."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.typing import DTypeLike
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
-from nanochat_jax.config import ModelConfig, require
-from nanochat_jax.data.packing import Batch
+from nanochat_jax.config import ModelConfig
+from nanochat_jax.console import say
+from nanochat_jax.data.packing import NO_TARGET, Batch
+from nanochat_jax.errors import is_out_of_memory
+from nanochat_jax.model.gpt import GPT
 from nanochat_jax.model.loss import token_nats
 from nanochat_jax.model.params import Params, bind
+from nanochat_jax.sharding import AXIS, Placement, shardings, specs
+from nanochat_jax.training.setup import USABLE_SHARE, Setup, TrainState
 
 # How many "targets" there were, and other sums over them, which are logged as means.
 Tallies = dict[str, Array]
 # A stage's loss: the sum over a micro-batch's targets.
-Loss = Callable[[Params, Any], tuple[Float[Array, ""], Tallies]]
-
-# The size of one forward pass. A CPU is fastest with small ones, whose buffers it can reuse.
-CPU_TOKENS = 512
-ACCELERATOR_ACTIVATIONS = 2**27  # tokens × width × depth
+Loss = Callable[[GPT, Any], tuple[Float[Array, ""], Tallies]]
 
 
-class TrainState(NamedTuple):
-    params: Params
-    optimizer: optax.OptState
+def next_token_loss(model: GPT, batch: Batch) -> tuple[Float[Array, ""], Tallies]:
+    inputs, targets = map(jnp.asarray, batch)
+    return token_nats(model, inputs, targets).sum(), {"targets": (targets >= 0).sum()}
 
 
-def next_token_loss(config: ModelConfig, dtype: DTypeLike) -> Loss:
-    def loss(params: Params, batch: Batch) -> tuple[Float[Array, ""], Tallies]:
-        inputs, targets = jnp.asarray(batch.inputs), jnp.asarray(batch.targets)
-        nats = token_nats(bind(config, params, dtype), inputs, targets)
-        return nats.sum(), {"targets": (targets >= 0).sum()}
-
-    return loss
-
-
-def mean_loss_and_grads(
-    loss: Loss, params: Params, micro_batches: Any
-) -> tuple[Float[Array, ""], Params, Tallies]:
-    """Sums over the leading axis and divides once, so every target weighs the same."""
-    measure = jax.jit(functools.partial(jax.value_and_grad(loss, has_aux=True), params))
-    first = jax.tree.map(lambda array: array[0], micro_batches)
-    if len(jax.tree.leaves(micro_batches)[0]) == 1:
-        sums = measure(first)
-    else:
-        zeros = jax.tree.map(jnp.zeros_like, measure.eval_shape(first))
-        sums, _ = jax.lax.scan(
-            lambda sums, batch: (jax.tree.map(jnp.add, sums, measure(batch)), None),
-            zeros,
-            micro_batches,
-        )
-    (total, tallies), grads = sums
-    divisor = jnp.maximum(tallies["targets"], 1).astype(jnp.float32)
-    mean, grads, means = jax.tree.map(lambda value: value / divisor, (total, grads, tallies))
-    return mean, grads, means | {"targets": tallies["targets"]}
-
-
-def make_step(loss: Loss, optimizer: optax.GradientTransformationExtraArgs) -> Any:
-    """step(state, micro_batches, schedule, frozen) -> (state, metrics). It consumes the old state.
+def make_step(
+    config: ModelConfig, loss: Loss, optimizer: optax.GradientTransformationExtraArgs, setup: Setup
+) -> Any:
+    """step(state, batch, schedule, frozen) -> (state, metrics). It consumes the old state.
 
     `frozen` are weights that the loss needs and that don't train.
     """
+    placement, pin = setup.placement, jax.lax.with_sharding_constraint
 
     @functools.partial(jax.jit, donate_argnums=0)
     def step(
-        state: TrainState, micro_batches: Any, schedule: dict[str, Any], frozen: Params
+        state: TrainState, batch: Any, schedule: dict[str, Any], frozen: Params
     ) -> tuple[TrainState, dict[str, Array]]:
-        mean, grads, tallies = mean_loss_and_grads(
-            lambda params, batch: loss(frozen | params, batch), state.params, micro_batches
+        means, grads = mean_loss_and_grads(config, loss, setup, state.params, frozen, batch)
+        # Each device updates the part of the weights that it has the gradient of.
+        split = shardings(placement.state(grads))
+        params = pin(state.params, split)
+        updates, moments = optimizer.update(
+            grads, state.optimizer, params, **schedule, each_whole=placement.each_whole
         )
-        updates, moments = optimizer.update(grads, state.optimizer, state.params, **schedule)
-        metrics = {"loss": mean, "grad_norm": optax.tree.norm(grads), **tallies}
-        return TrainState(optax.apply_updates(state.params, updates), moments), metrics
+        params = pin(optax.apply_updates(params, updates), split)
+        new = TrainState(
+            pin(params, shardings(placement.weights(params))),
+            pin(moments, shardings(placement.state(moments))),
+        )
+        return new, means | {"grad_norm": optax.tree.norm(grads)}
 
     return step
 
 
-def micro_batch_rows(config: ModelConfig, rows: int, asked: int | None, device: jax.Device) -> int:
-    divisors = [count for count in range(1, rows + 1) if rows % count == 0]
-    if asked is None:
-        tokens = ACCELERATOR_ACTIVATIONS // (config.width * config.depth)
-        fitting = max(1, (CPU_TOKENS if device.platform == "cpu" else tokens) // config.context)
-        return max(count for count in divisors if count <= fitting)
-    require(
-        asked in divisors or asked > rows,
-        f"system.micro_batch_rows ({asked}) must divide the batch's {rows} rows. "
-        f"Try {max(count for count in divisors if count <= asked)}.",
-    )
-    return min(asked, rows)
+def mean_loss_and_grads(
+    config: ModelConfig, loss: Loss, setup: Setup, params: Params, frozen: Params, batch: Any
+) -> tuple[Tallies, Params]:
+    """Divides once, by the targets of the whole batch, so that each weighs the same."""
+    placement, shapes = setup.placement, frozen | params
+
+    def on_each_device(params: Params, frozen: Params, rows: Any) -> tuple[Tallies, Params]:
+        def measure(params: Params, micro_batch: Any) -> tuple[Array, Tallies]:
+            total, tallies = loss(_model(config, setup, frozen | params, shapes), micro_batch)
+            return total, tallies | {"loss": total}
+
+        grads, sums = _accumulate(
+            functools.partial(jax.grad(measure, has_aux=True), params),
+            into_micro_batches(rows, setup.micro_batch_rows),
+        )
+        reduced = {name: _reduce(g, shapes[name].shape, placement) for name, g in grads.items()}
+        return jax.lax.psum(sums, AXIS), reduced
+
+    sums, grads = jax.shard_map(
+        on_each_device,
+        mesh=placement.mesh,
+        in_specs=(*specs(placement.weights((params, frozen))), P(AXIS)),
+        out_specs=(P(), specs(placement.state(params))),
+        check_vma=False,  # or JAX would add up the gradients by itself, for every micro-batch
+    )(params, frozen, batch)
+    divisor = jnp.maximum(sums["targets"], 1).astype(jnp.float32)
+    means, grads = jax.tree.map(lambda value: value / divisor, (sums, grads))
+    return means | {"targets": sums["targets"]}, grads
+
+
+def compile_fitting(
+    lower: Callable[[Setup], jax.stages.Lowered], setups: Sequence[Setup], memory: int | None
+) -> tuple[Setup, jax.stages.Compiled]:
+    """The first that fits by the compiler's own count, or else the last."""
+    for setup in setups[:-1]:
+        try:
+            compiled = lower(setup).compile()
+            if not memory or peak_bytes(compiled) <= USABLE_SHARE * memory:
+                return setup, compiled
+        except Exception as error:  # a TPU's compiler refuses what doesn't fit
+            if not is_out_of_memory(error):
+                raise
+        say(f"{setup.micro_batch_rows} rows at a time don't fit. Compiling a smaller step.")
+    return setups[-1], lower(setups[-1]).compile()
+
+
+def peak_bytes(compiled: jax.stages.Compiled) -> int:
+    """On one device. The outputs take the place of the donated arguments."""
+    sizes: Any = compiled.memory_analysis()
+    kept = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return kept + sizes.temp_size_in_bytes + sizes.generated_code_size_in_bytes
+
+
+def padded(batch: Any, rows: int) -> Any:
+    """Fills a batch up with rows that have no target."""
+
+    def pad(array: np.ndarray, value: int = 0) -> np.ndarray:
+        spare = [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1)
+        return np.pad(array, spare, constant_values=value)
+
+    return jax.tree.map(pad, batch)._replace(targets=pad(batch.targets, NO_TARGET))
+
+
+def put_rows(batch: Any, rows: int, placement: Placement) -> Any:
+    """This host's own rows, as its part of a batch of `rows`."""
+    batch = padded(batch, placement.rows_each(rows) * len(placement.mesh.local_devices))
+    return jax.make_array_from_process_local_data(shardings(placement.rows(batch)), batch)
 
 
 def into_micro_batches(batch: Any, rows: int) -> Any:
-    return jax.tree.map(lambda array: np.reshape(array, (-1, rows, *array.shape[1:])), batch)
+    return jax.tree.map(lambda array: array.reshape(-1, rows, *array.shape[1:]), batch)
+
+
+def _accumulate(measure: Callable[[Any], Any], micro_batches: Any) -> Any:
+    first = jax.tree.map(lambda array: array[0], micro_batches)
+    if len(jax.tree.leaves(micro_batches)[0]) == 1:
+        return measure(first)
+    once = jax.jit(measure)  # so that it is traced once
+    sums, _ = jax.lax.scan(
+        lambda sums, batch: (jax.tree.map(jnp.add, sums, once(batch)), None),
+        jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), once.eval_shape(first)),
+        micro_batches,
+    )
+    return sums
+
+
+def _model(config: ModelConfig, setup: Setup, parts: Params, shapes: Params) -> GPT:
+    """The model on one device, which may hold only a part of each weight."""
+
+    def gathered(prefix: str) -> Params:
+        own = {name: part for name, part in parts.items() if name.startswith(prefix)}
+        return {n: _gather(part, shapes[n].shape, setup.placement) for n, part in own.items()}
+
+    def again(layer: int) -> Callable[..., Any]:
+        # Its weights are gathered inside, so that the backward pass does that again too.
+        return jax.checkpoint(
+            lambda *inputs, **named: bind(
+                config, weights | gathered(f"blocks.{layer}."), setup.compute
+            ).blocks[layer](*inputs, **named)
+        )
+
+    weights = gathered("")  # the compiler drops what isn't used
+    model = bind(config, weights, setup.compute)
+    for layer in range(len(model.blocks) * setup.remat):
+        model.blocks[layer] = again(layer)  # type: ignore[assignment]
+    return model
+
+
+def _gather(part: Array, shape: tuple[int, ...], placement: Placement) -> Array:
+    axis = placement.weight_axis(shape)
+    return part if axis is None else jax.lax.all_gather(part, AXIS, axis=axis, tiled=True)
+
+
+def _reduce(grad: Array, shape: tuple[int, ...], placement: Placement) -> Array:
+    if placement.weight_axis(shape) is not None:
+        return grad  # the backward pass of `_gather` has added it up
+    if (axis := placement.state_axis(shape)) is None:
+        return jax.lax.psum(grad, AXIS)
+    return jax.lax.psum_scatter(grad, AXIS, scatter_dimension=axis, tiled=True)

@@ -1,0 +1,77 @@
+import contextlib
+import importlib
+import io
+import itertools
+import os
+import sys
+from dataclasses import dataclass
+
+from nanochat_jax.cli.flags import parse
+from nanochat_jax.config import require
+from nanochat_jax.console import mute, say
+
+JOBS = ("pretrain", "sft", "rl", "eval")
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Run pretrain, sft, rl or eval as one job on many hosts. Start it on each of them:
+
+    nanochat launch [options] COMMAND [the command's options]
+    """
+
+    coordinator: str | None = None
+    """HOST:PORT, an address of host 0 that all can reach. None: JAX finds the hosts by asking
+    Slurm, MPI or the TPU's metadata server."""
+    hosts: int | None = None
+    """With a coordinator: how many there are."""
+    index: int | None = None
+    """With a coordinator: which one this is, from 0."""
+    timeout: int = 100
+    """Seconds of silence after which a host counts as lost, and the others exit."""
+
+    def __post_init__(self) -> None:
+        require(
+            len({value is None for value in (self.coordinator, self.hosts, self.index)}) == 1,
+            "Give all of --coordinator, --hosts and --index, or none of them.",
+        )
+        require(
+            self.coordinator is None or self.coordinator.rpartition(":")[2].isdecimal(),
+            f"--coordinator needs a port, as in {self.coordinator}:1234.",
+        )
+        require(
+            self.hosts is None or self.index in range(self.hosts),
+            f"--index counts from 0 and must be below --hosts ({self.hosts}).",
+        )
+        require(self.timeout > 0, "--timeout must be at least 1.")
+
+
+def main(arguments: list[str]) -> None:
+    own = list(itertools.takewhile(lambda word: word not in JOBS, arguments))
+    command = arguments[len(own) :]
+    require(
+        bool(command or {"-h", "--help"} & set(own)),
+        f"Name the command to launch, after launch's own options: {', '.join(JOBS)}.",
+    )
+    flags, job = parse(Flags, "launch", own), importlib.import_module(f"{__package__}.{command[0]}")
+    if {"-h", "--help"} & set(command):
+        job.main(command[1:])
+
+    from nanochat_jax import hosts
+
+    hosts.join(flags.coordinator, flags.hosts, flags.index, flags.timeout)
+    # Gloo and NCCL print to the process's standard output, which is for the result alone.
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+    os.dup2(2, 1)
+    try:
+        with contextlib.ExitStack() as stack:
+            if not hosts.is_first():
+                mute()
+                stack.callback(mute, False)  # a failure is reported wherever it happens
+                stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+            job.main(command[1:])
+    except Exception as error:
+        if not hosts.is_lost(error):
+            raise
+        say("Error: Another host has stopped. The same commands resume from the last checkpoint.")
+        os._exit(1)  # at an ordinary exit, JAX would wait for that host

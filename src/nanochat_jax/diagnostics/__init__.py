@@ -1,0 +1,1 @@
+"""What a run will need, or is doing."""

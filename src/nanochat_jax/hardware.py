@@ -1,0 +1,97 @@
+"""What accelerators can do at best, by their makers' sheets. One that isn't here gets no MFU."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nanochat_jax.config import require
+from nanochat_jax.errors import UserError, suggestion
+
+# Of its memory. JAX takes this much of a GPU's, and a TPU's runtime keeps a little for itself.
+AVAILABLE_SHARE = {"gpu": 0.75, "tpu": 0.96}
+
+
+class Hardware(NamedTuple):
+    """For one device as JAX counts them, which on a TPU v2, v3 or 7x is half a chip."""
+
+    kind: str  # a pattern for JAX's `device_kind`
+    teraflops: float  # dense, in bfloat16
+    terabytes_per_second: float
+    gigabytes: float
+    capability: float = 0  # NVIDIA's compute capability
+
+    @property
+    def platform(self) -> str:
+        return "tpu" if self.kind.startswith("TPU") else "gpu"
+
+    @property
+    def usable_bytes(self) -> int:
+        return int(AVAILABLE_SHARE[self.platform] * self.gigabytes * 1e9)
+
+
+# The first that matches counts.
+HARDWARE = {
+    "gb200": Hardware("GB200", 2500, 8.0, 186, 10.0),
+    "b200": Hardware("B200", 2250, 8.0, 180, 10.0),
+    "h200-nvl": Hardware("H200 NVL", 836, 4.8, 141, 9.0),
+    "h200": Hardware("H200", 989, 4.8, 141, 9.0),
+    "h100-nvl": Hardware("H100 NVL", 835, 3.9, 94, 9.0),
+    "h100-pcie": Hardware("H100 PCIe", 756, 2.0, 80, 9.0),
+    "h100": Hardware("H100", 989, 3.35, 80, 9.0),
+    "a100-40gb": Hardware("A100.*40GB", 312, 1.56, 40, 8.0),
+    "a100": Hardware("A100", 312, 2.0, 80, 8.0),
+    "l40s": Hardware("L40S", 362, 0.864, 48, 8.9),
+    "l4": Hardware("L4", 121, 0.3, 24, 8.9),
+    "rtx5090": Hardware("RTX 5090$", 209.5, 1.79, 32, 12.0),
+    "rtx4090": Hardware("RTX 4090$", 165.2, 1.01, 24, 8.9),
+    "rtx3090": Hardware("RTX 3090$", 71, 0.936, 24, 8.6),
+    "v2": Hardware("TPU v2", 23, 0.358, 8),
+    "v3": Hardware("TPU v3", 61.5, 0.45, 17.2),
+    "v4": Hardware("TPU v4$", 275, 1.2, 34.4),
+    "v5e": Hardware("TPU v5( lite|e)", 197, 0.819, 17.2),
+    "v5p": Hardware("TPU v5p?$", 459, 2.765, 102),
+    "v6e": Hardware("TPU v6( lite|e)", 918, 1.64, 34.4),
+    "tpu7x": Hardware("TPU7x", 1153.5, 3.7, 103),
+}
+
+
+@dataclass(frozen=True)
+class Rental:
+    """What the run is planned for."""
+
+    hardware: str | None = None
+    """The kind of device, such as a100, l4 or v6e. None: h100."""
+    devices: int | None = None
+    """How many, over all hosts. None: 8."""
+    topology: str | None = None
+    """A TPU slice instead, such as v6e-8. The real step is compiled for it, on this machine's CPU,
+    and the memory is the compiler's count. Needs the tpu extra."""
+    mfu: float = 0.4
+    """The share of the devices' peak that the hours assume."""
+    price: float = 3.0
+    """Dollars for an hour of one device."""
+
+    def __post_init__(self) -> None:
+        if self.hardware is not None and self.hardware.lower() not in HARDWARE:
+            hint = suggestion(self.hardware.lower(), HARDWARE)
+            raise UserError(f"There are no figures for --hardware {self.hardware}. {hint}")
+        require(
+            self.topology is None or self.hardware is self.devices is None,
+            "--topology says what the devices are. Leave out --hardware and --devices.",
+        )
+        require(self.devices is None or self.devices > 0, "--devices must be at least 1.")
+        require(0 < self.mfu <= 1, f"--mfu is a share such as 0.4, not {self.mfu:g}.")
+        require(0 <= self.price < math.inf, "--price must be 0 or more.")
+
+
+def identify(device_kind: str) -> Hardware | None:
+    if "MIG" in device_kind:  # an unknown share of a GPU
+        return None
+    return next((h for h in HARDWARE.values() if re.search(rf"\b{h.kind}\b", device_kind)), None)
+
+
+def peak_flops(device_kind: str, dtype: str) -> float | None:
+    """FP8 is held to the peak of bfloat16 too, so that the two compare."""
+    known = identify(device_kind)
+    return known.teraflops * 1e12 if known and dtype == "bfloat16" else None

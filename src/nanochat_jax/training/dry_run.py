@@ -1,0 +1,44 @@
+"""The real pretraining step on random tokens, for timing it."""
+
+import functools
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from nanochat_jax.config import PretrainConfig
+from nanochat_jax.data.packing import Batch
+from nanochat_jax.model.params import init_params
+from nanochat_jax.training.recipe import pretraining_recipe
+from nanochat_jax.training.rig import Rig
+from nanochat_jax.training.setup import Setup
+from nanochat_jax.training.step import compile_fitting, make_step, next_token_loss, put_rows
+
+
+class DryRun:
+    def __init__(self, config: PretrainConfig) -> None:
+        """`config.model` is resolved."""
+        model = config.model
+        self.recipe = pretraining_recipe(model, config.train)
+        rows = self.recipe.batch_tokens // model.context
+        self.rig = rig = Rig.assemble(model, config, self.recipe.optimizer, (rows, model.context))
+        shape = 2, len(rig.placement.own_rows(rows)), model.context
+        ids = np.random.default_rng(0).integers(model.vocab_size, size=shape, dtype=np.int32)
+        batch = put_rows(Batch(*ids), rows, rig.placement)
+        self._inputs: tuple[Any, ...] = batch, self.recipe.at(0), {}
+        self.state = rig.fresh_state(functools.partial(init_params, model), np.uint32(0))
+
+        def lower(setup: Setup) -> jax.stages.Lowered:
+            step = make_step(model, next_token_loss, rig.optimizer, setup)
+            return step.lower(self.state, *self._inputs)
+
+        started = time.perf_counter()
+        self.setup, self.compiled = compile_fitting(lower, rig.setups, rig.memory)
+        self.compile_seconds = time.perf_counter() - started
+
+    def step(self) -> float:
+        """Takes one, and returns its seconds."""
+        started = time.perf_counter()
+        self.state, self.metrics = jax.block_until_ready(self.compiled(self.state, *self._inputs))
+        return time.perf_counter() - started

@@ -1,0 +1,100 @@
+"""What a job trains on and with: its devices, kernels and optimizer, all chosen at the start."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax
+import optax
+
+from nanochat_jax import hardware, hosts
+from nanochat_jax.config import JobConfig, ModelConfig, OptimizerName
+from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.devices import memory_limit, select_devices
+from nanochat_jax.inference.trained import TrainedModel
+from nanochat_jax.model import kernels
+from nanochat_jax.model.counts import flops_per_token
+from nanochat_jax.model.params import Params
+from nanochat_jax.model.stored import trained_shapes
+from nanochat_jax.sharding import Placement, shardings
+from nanochat_jax.training.optimizer import build_optimizer
+from nanochat_jax.training.setup import Setup, TrainState, Workload, setups, state_shapes, waste
+
+
+@dataclass(frozen=True)
+class Rig:
+    work: Workload
+    optimizer: optax.GradientTransformationExtraArgs
+    setups: list[Setup]  # the best first. They differ in the micro-batch and in remat
+    memory: int | None  # of a device
+    warnings: list[str]
+
+    @classmethod
+    def assemble(
+        cls,
+        model: ModelConfig,
+        config: JobConfig,
+        optimizer_name: OptimizerName,
+        batch: tuple[int, int],
+        lora_rank: int = 0,
+    ) -> Self:
+        """`batch` is a step's rows and their length."""
+        placement = Placement.over(select_devices(config.device, config.system.devices))
+        compute, warnings = kernels.choose(model, config.system, placement.device)
+        memory = min(hosts.gather(memory_limit(placement.mesh.local_devices[0]) or 0)) or None
+        optimizer = build_optimizer(optimizer_name, compute.dtype, adapter=lora_rank > 0)
+        work = Workload(model, state_shapes(trained_shapes(model, lora_rank), optimizer), *batch)
+        found = setups(work, config.system, placement, compute, memory)
+        return cls(work, optimizer, found, memory, warnings + waste(work, found[0].placement))
+
+    @property
+    def placement(self) -> Placement:
+        return self.setups[0].placement
+
+    @property
+    def state(self) -> TrainState:
+        """Its shapes and shardings."""
+        return self.work.placed(self.placement)
+
+    @property
+    def peak_flops(self) -> float | None:
+        """Of one device."""
+        return hardware.peak_flops(self.placement.device.device_kind, self.setups[0].compute.dtype)
+
+    def fresh_state(self, make: Callable[[Any], Params], source: Any) -> TrainState:
+        """Each device makes only its own part of the weights `make(source)`, and of the moments."""
+        placed = shardings(self.state)
+        params = jax.jit(make, out_shardings=placed.params)(source)
+        return TrainState(
+            params, jax.jit(self.optimizer.init, out_shardings=placed.optimizer)(params)
+        )
+
+    def model(self, params: Params, tokenizer: Tokenizer) -> TrainedModel:
+        """For validation and sampling, which never use FP8."""
+        compute = replace(self.setups[0].compute, fp8=False)
+        return TrainedModel(self.work.model, {}, tokenizer, compute).with_weights(params)
+
+    def mfu(self, seconds: float) -> float | None:
+        """The share of the devices' peak that a step of this many seconds uses."""
+        if not self.peak_flops:
+            return None
+        flops = self.work.rows * self.work.length * flops_per_token(self.work.model)
+        return flops / (seconds * self.peak_flops * self.placement.count)
+
+    def describe(self, setup: Setup) -> dict[str, Any]:
+        layers = kernels.fp8_layers(self.work.model) * setup.compute.fp8
+        more = {"hosts": jax.process_count(), "fp8_layers": layers, "peak_flops": self.peak_flops}
+        return {"device": self.placement.device.device_kind} | setup.describe() | more
+
+    def sentence(self, setup: Setup) -> str:
+        facts, count = self.describe(setup), self.placement.count
+        words = [
+            f"{facts['dtype']} on {f'{count} × ' * (count > 1)}{facts['device']}",
+            f"{facts['hosts']} hosts" * (facts["hosts"] > 1),
+            f"sharding {facts['sharding']}" * (count > 1),
+            f"{setup.micro_batch_rows * self.work.length:,} tokens at a time",
+            "remat" * setup.remat,
+            f"{facts['attention']} attention",
+            f"FP8 in {facts['fp8_layers']} layers" * setup.compute.fp8,
+        ]
+        return ", ".join(filter(None, words)) + "."

@@ -1,0 +1,175 @@
+"""Pallas kernels are interpreted here, and the CUDA program is lowered."""
+
+import re
+from dataclasses import replace
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import ENDLESS, TINY, TINY_FLAGS, setup_of, tiny
+from reference import CONFIG, FORWARD, weights
+from test_sharding import values
+
+from nanochat_jax.config import EngineConfig, ModelConfig, Sampling, SystemConfig, TrainConfig
+from nanochat_jax.data.packing import Batch
+from nanochat_jax.errors import UserError
+from nanochat_jax.inference.engine import Engine
+from nanochat_jax.inference.text import complete
+from nanochat_jax.model import flash, kernels
+from nanochat_jax.model.attention import attend
+from nanochat_jax.model.compute import PLAIN, Compute
+from nanochat_jax.model.params import bind, param_shapes
+from nanochat_jax.model.trials import attention_error, decoding_error
+from nanochat_jax.stages.pretrain import pretrain
+from nanochat_jax.training.optimizer import build_optimizer
+from nanochat_jax.training.recipe import pretraining_recipe
+from nanochat_jax.training.setup import state_shapes
+from nanochat_jax.training.step import make_step, next_token_loss
+
+CPU = jax.devices()[0]
+SMALL = TINY.resolve(256)
+SHAPES = {
+    "GQA and a cap": replace(SMALL, context=200, attention_cap=30),
+    "three heads of 128": ModelConfig(width=384, context=256).resolve(256),
+}
+
+
+@pytest.fixture(autouse=True)
+def _no_remembered_trials():
+    kernels._fault.cache_clear()
+    yield
+    kernels._fault.cache_clear()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_splash_gives_the_values_and_gradients_of_the_xla_path(shape):
+    assert 0 < attention_error(SHAPES[shape], Compute(attention="splash")) < 1e-5
+
+
+def test_splash_gives_upstreams_logits():
+    @jax.jit
+    def forward(params):
+        model = bind(CONFIG, params, Compute(attention="splash"))
+        return model.logits(model(FORWARD["inputs"])[0])
+
+    np.testing.assert_allclose(forward(weights()), FORWARD["logits"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("shape", "page_size"), list(zip(SHAPES, (16, 200), strict=True)))
+def test_the_paged_kernel_gives_the_values_of_the_xla_path(shape, page_size):
+    assert 0 < decoding_error(SHAPES[shape], Compute(decoding="paged"), page_size) < 1e-5
+
+
+def test_the_engine_writes_the_same_by_the_paged_kernel_past_the_context():
+    prompts = [[ENDLESS.tokenizer.control.bos, *range(length)] for length in (3, 40, 150)]
+    sampling = Sampling(temperature=0, max_tokens=40)
+    engines = [Engine(ENDLESS, EngineConfig(4, decoding=name)) for name in ("paged", "xla")]
+    paged, plain = ([r.ids for r in complete(engine, prompts, sampling)] for engine in engines)
+    assert engines[0].model.compute.decoding == "paged" and paged == plain
+
+
+def test_a_run_says_which_kernel_it_trains_with(data, tmp_path, capsys):
+    config = tiny(steps=3)
+    for name in ("xla", "splash"):
+        system = SystemConfig(attention=name)
+        assert pretrain(data, tmp_path / name, replace(config, system=system))["attention"] == name
+        assert f"{name} attention" in capsys.readouterr().err
+    np.testing.assert_allclose(values(tmp_path / "splash"), values(tmp_path / "xla"), atol=1e-5)
+
+
+def plain_attention(q, k, v, window):
+    return jax.nn.dot_product_attention(
+        q, k, v, scale=1.0, is_causal=True, local_window_size=(window, 0)
+    )
+
+
+def broken(*_):
+    raise RuntimeError("no driver")
+
+
+def wrong_gradient(q, k, v, window, *_):
+    return plain_attention(q, jax.lax.stop_gradient(k), v, window)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [
+        (broken, "RuntimeError: no driver"),
+        (lambda q, k, v, window, *_: plain_attention(q, k, v, window - 1), "differed"),
+        (lambda q, *_: q * jnp.nan, "differed"),
+        (wrong_gradient, "differed"),
+    ],
+    ids=["it raises", "one key too few", "NaN", "a wrong gradient"],
+)
+def test_a_bad_kernel_is_replaced_with_a_warning_unless_it_was_named(monkeypatch, kernel, reason):
+    monkeypatch.setattr(flash, "splash", kernel)
+    monkeypatch.setitem(kernels.ATTENTION, "cpu", "splash")
+    compute, [warning] = kernels.choose(SMALL, SystemConfig(), CPU)
+    assert compute.attention == "xla" and reason in warning
+    with pytest.raises(UserError, match=reason):
+        kernels.choose(SMALL, SystemConfig(attention="splash"), CPU)
+
+
+def test_a_sound_kernel_passes_its_trial(monkeypatch):
+    monkeypatch.setattr(flash, "splash", lambda *inputs: plain_attention(*inputs[:4]))
+    monkeypatch.setitem(kernels.ATTENTION, "cpu", "splash")
+    assert kernels.choose(SMALL, SystemConfig(), CPU) == (Compute(attention="splash"), [])
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "cap", "attention", "reason"),
+    [
+        ("gpu", "9.0", 0, "cudnn", ""),
+        ("gpu", "9.0", 30, "xla", "no cap"),
+        ("gpu", "7.5", 0, "xla", "needs bfloat16"),
+        ("tpu", None, 30, "splash", ""),
+        ("cpu", None, 0, "xla", ""),
+    ],
+)
+def test_the_choice_for_each_device(platform, capability, cap, attention, reason):
+    device = SimpleNamespace(platform=platform, compute_capability=capability)
+    compute, warnings = kernels.untried(replace(SMALL, attention_cap=cap), SystemConfig(), device)
+    assert compute.attention == attention and len(warnings) == bool(reason)
+    assert reason in "".join(warnings)
+
+
+def test_cudnn_without_a_gpu_is_refused_before_there_is_a_folder(cli, data, tmp_path):
+    flags = ["--data", data, "--out", tmp_path / "run", *TINY_FLAGS, "--system.attention", "cudnn"]
+    status, _, messages = cli("pretrain", *flags)
+    assert status == 2 and "needs an NVIDIA GPU" in messages and not (tmp_path / "run").exists()
+
+
+def test_the_memory_of_the_xla_path_grows_in_line_with_the_context():
+    def temporary_bytes(length):
+        def total(q, k, v):
+            return attend(q, k, v, jnp.arange(length)[None], length, 0, None, PLAIN)[0].sum()
+
+        x = jax.ShapeDtypeStruct((1, length, 2, 32), jnp.float32)
+        compiled = jax.jit(jax.grad(total, (0, 1, 2))).lower(x, x, x).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(16_384) < 9 * temporary_bytes(2048)
+
+
+def test_the_cuda_program_has_cudnn_attention_and_fp8_in_all_three_products(monkeypatch):
+    monkeypatch.setattr(
+        "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91_000
+    )
+    model = ModelConfig(depth=2, width=256, kv_heads=1, context=512).resolve(256)
+    optimizer = build_optimizer("muon", "bfloat16")
+    setup = setup_of(2, Compute("bfloat16", "gpu", "cudnn", fp8=True))
+    ids, state = np.zeros((4, 512), np.int32), state_shapes(param_shapes(model), optimizer)
+    schedule = pretraining_recipe(model, TrainConfig(steps=5)).at(0)
+    step = make_step(model, next_token_loss, optimizer, setup)
+    traced = step.trace(state, Batch(ids, ids), schedule, {})
+    program = traced.lower(lowering_platforms=["cuda"]).as_text()
+
+    calls = re.findall(r"custom_call @(__cudnn\$\w+).*sliding_window_length\\22: (\d+)", program)
+    kinds = "__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"
+    assert set(calls) == {(kind, keys) for kind in kinds for keys in ("129", "0")}
+    products = re.findall(r"dot_general.*\(tensor<\S+x(f8\w+)>, tensor<\S+x(f8\w+)>\)", program)
+    weight, gradient, layers = "f8E4M3FN", "f8E5M2", kernels.fp8_layers(model)
+    assert layers == 2 * 6 + 1 <= products.count((weight, weight))
+    assert products.count((gradient, weight)) == products.count((weight, gradient)) == layers
