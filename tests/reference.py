@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from safetensors.numpy import load_file
 
 from nanochat_jax.config import ModelConfig
+from nanochat_jax.training.optimizer import learning_rates
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CASE = json.loads((FIXTURES / "gqa-window/case.json").read_text())
@@ -57,3 +58,13 @@ def ours(tensors, prefix=""):
 
 def weights():
     return ours(load_file(FIXTURES / "gqa-window/weights.safetensors"))
+
+
+def schedule(step):
+    """The optimizer's arguments at one of `CASE["steps"]`."""
+    rates = learning_rates("muon", CONFIG.width, 1.0)
+    return {
+        "rates": {group: rate * step["lr_multiplier"] for group, rate in rates.items()},
+        "momentum": step["muon_momentum"],
+        "weight_decay": step["muon_weight_decay"],
+    }

@@ -164,7 +164,7 @@ def test_the_cuda_program_has_cudnn_attention_and_fp8_in_all_three_products(monk
     schedule = pretraining_recipe(model, TrainConfig(steps=5)).at(0)
     step = make_step(model, next_token_loss, optimizer, setup)
     traced = step.trace(state, Batch(ids, ids), schedule, {})
-    program = traced.lower(lowering_platforms=["cuda"]).as_text()
+    program = traced.lower(lowering_platforms=("cuda",)).as_text()
 
     calls = re.findall(r"custom_call @(__cudnn\$\w+).*sliding_window_length\\22: (\d+)", program)
     kinds = "__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"

@@ -6,13 +6,13 @@ import jax
 import numpy as np
 import pytest
 from helpers import setup_of
-from reference import CASE, CONFIG, DIAL, FORWARD, TRAINING, ours, weights
+from reference import CASE, CONFIG, DIAL, FORWARD, TRAINING, ours, schedule, weights
 
 from nanochat_jax.config import ModelConfig, TrainConfig
 from nanochat_jax.data.packing import Batch
 from nanochat_jax.model.counts import flops_per_token, parameter_counts, scaling_parameters
 from nanochat_jax.model.params import bind, param_shapes
-from nanochat_jax.training.optimizer import build_optimizer, learning_rates
+from nanochat_jax.training.optimizer import build_optimizer
 from nanochat_jax.training.recipe import pretraining_recipe
 from nanochat_jax.training.setup import TrainState
 from nanochat_jax.training.step import make_step, mean_loss_and_grads, next_token_loss
@@ -72,15 +72,9 @@ def test_twenty_steps_of_training(micro_batches):
     setup = setup_of(len(TRAINING["batches"][0]) // micro_batches)
     step = make_step(CONFIG, next_token_loss, optimizer, setup)
     state = TrainState(weights(), optimizer.init(weights()))
-    rates = learning_rates("muon", CONFIG.width, 1.0)
     for index, expected in enumerate(CASE["steps"]):
         rows = TRAINING["batches"][index]
-        schedule = {
-            "rates": {group: rate * expected["lr_multiplier"] for group, rate in rates.items()},
-            "momentum": expected["muon_momentum"],
-            "weight_decay": expected["muon_weight_decay"],
-        }
-        state, metrics = step(state, Batch(rows[..., :-1], rows[..., 1:]), schedule, {})
+        state, metrics = step(state, Batch(rows[..., :-1], rows[..., 1:]), schedule(expected), {})
         assert float(metrics["loss"]) == pytest.approx(expected["loss"], abs=1e-4), index
         if index == 2:
             after = ours(TRAINING, "after_3_steps/")

@@ -11,7 +11,7 @@ from nanochat_jax.config import PretrainConfig, require
 from nanochat_jax.console import aligned, duration, say
 from nanochat_jax.data.packing import Batch
 from nanochat_jax.data.prepare import DEFAULT_VOCAB_SIZE
-from nanochat_jax.diagnostics.topology import slice_devices
+from nanochat_jax.diagnostics.topology import kernels_in, slice_devices
 from nanochat_jax.errors import is_out_of_memory
 from nanochat_jax.hardware import HARDWARE, Hardware, Rental, identify
 from nanochat_jax.model import kernels
@@ -37,18 +37,18 @@ def plan(config: PretrainConfig, rental: Rental) -> dict[str, Any]:
     state = state_shapes(param_shapes(model), build_optimizer(recipe.optimizer, compute.dtype))
     work = Workload(model, state, recipe.batch_tokens // model.context, model.context)
     found = setups(work, config.system, placement, compute, known.usable_bytes)
-    setup, needed, is_compiled = found[0], estimate(work, found[0]), False
+    setup, needed, compiled = found[0], estimate(work, found[0]), None
     if rental.topology:
         say(f"Compiling the training step for {rental.topology}. A large model takes minutes.")
         try:
             setup, compiled = compile_step(work, recipe, found, known.usable_bytes)
-            needed, is_compiled = peak_bytes(compiled), True
+            needed = peak_bytes(compiled)
         except jax.errors.JaxRuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             setup, needed = found[-1], estimate(work, found[-1])
             warnings.append(f"The compiler refused: {str(error).splitlines()[0]}")
-    fits = needed <= known.usable_bytes and is_compiled == bool(rental.topology)
+    fits = needed <= known.usable_bytes and bool(compiled or not rental.topology)
     tokens, cost = recipe.steps * recipe.batch_tokens, flops_per_token(model)
     device_hours = tokens * cost / (rental.mfu * known.teraflops * 1e12) / 3600
     warnings += waste(work, setup.placement) + [f"It doesn't fit. {CURE}"] * (not fits)
@@ -68,7 +68,8 @@ def plan(config: PretrainConfig, rental: Rental) -> dict[str, Any]:
         "bytes_per_device": needed,
         "state_bytes_per_device": bytes_each(work.placed(setup.placement)),
         "memory_per_device": known.usable_bytes,
-        "compiled": is_compiled,
+        "compiled": compiled is not None,
+        "kernels": kernels_in(compiled) if compiled else None,
         "fits": fits,
         "mfu": rental.mfu,
         "hours": device_hours / placement.count,

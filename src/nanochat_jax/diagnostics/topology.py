@@ -26,6 +26,7 @@ def slice_devices(name: str) -> list[jax.Device]:
         TPU_SKIP_MDS_QUERY="1",  # or libtpu would ask a metadata server for the next two
         TPU_WORKER_HOSTNAMES="localhost",
         TPU_ACCELERATOR_TYPE=name.replace("v5e", "v5litepod"),
+        ALLOW_MULTIPLE_LIBTPU_LOAD="1",  # its lock guards the chips, and this opens none
     )
     os.environ.setdefault("TPU_LOG_DIR", "disabled")
     # A program for absent devices can be written to the cache, but never read back.
@@ -33,6 +34,12 @@ def slice_devices(name: str) -> list[jax.Device]:
     joined = {"chip_config_name": "megacore"} if len(sides) == 3 else {}
     described = f"{generation}:{'x'.join(map(str, sides))}"
     return topologies.get_topology_desc(described, platform="tpu", **joined).devices
+
+
+def kernels_in(compiled: jax.stages.Compiled) -> list[str]:
+    """The names of the Pallas kernels that a program calls."""
+    call = r'%([A-Za-z_]+)[.\d]* = .*custom_call_target="tpu_custom_call"'
+    return sorted(set(re.findall(call, compiled.as_text() or "")))
 
 
 def shape_of(name: str) -> tuple[str, list[int]]:
