@@ -18,13 +18,12 @@ from typing import Any
 from nanochat_jax import hardware, settings
 from nanochat_jax.config import EngineConfig, ModelConfig, PretrainConfig, Sampling, SystemConfig
 from nanochat_jax.console import aligned, duration, say
-from nanochat_jax.errors import UserError
 
 # A step's settings and its vocabulary. The batches are per device.
 MODELS = {
     "nano": (settings.PRESETS["nano"]["model"], 256, 128 * 64),
-    "d12": ({"depth": 12}, 32_768, 2**19),
-    "d24": ({"depth": 24}, 32_768, 2**19),
+    "d12": ({"depth": 12}, 32_768, 2**18),
+    "d24": ({"depth": 24}, 32_768, 2**18),
     "small": ({"depth": 1, "context": 64}, 256, 256),
 }
 # The most telling come first, since what is left at the deadline is skipped.
@@ -42,6 +41,19 @@ HEADINGS = {
 Table = list[list[str]]
 
 
+def why_not(work: str, device: Any) -> str | None:
+    """The only reasons to leave something out."""
+    from nanochat_jax.devices import BFLOAT16_CAPABILITY, capability
+    from nanochat_jax.model.kernels import FP8_CAPABILITY
+
+    needs = {"fp8": FP8_CAPABILITY, "attention kernel": BFLOAT16_CAPABILITY}
+    if device.platform != "gpu":
+        return None
+    if any(word in work and capability(device) < least for word, least in needs.items()):
+        return f"{device.device_kind} is too old for it"
+    return "a GPU decodes through XLA" if work == "decoding kernel" else None
+
+
 def checks() -> Table:
     from accelerator_checks import CHECKS
 
@@ -51,14 +63,14 @@ def checks() -> Table:
     say(f"{len(devices)} × {devices[0].device_kind}")
     for check in CHECKS:
         name = check.__name__.replace("_", " ")
+        if reason := why_not(name, devices[0]):
+            rows.append([name, "", "", f"skipped: {reason}"])
+            continue
         try:
-            if name == "decoding kernel" and devices[0].platform == "gpu":
-                raise UserError("a GPU decodes through XLA")
             error, limit = check(devices)
             rows.append([name, f"{error:.1e}", f"{limit:g}", "ok" if error <= limit else "FAILED"])
         except Exception as failure:  # the others still tell something
-            verdict = "skipped" if isinstance(failure, UserError) else "FAILED"
-            rows.append([name, "", "", f"{verdict}: {str(failure).splitlines()[0][:200]}"])
+            rows.append([name, "", "", f"FAILED: {failure!r:.200}"])
     return rows
 
 
@@ -124,11 +136,12 @@ def decode(name: str) -> Table:
 
 
 def run_part(part: str) -> Any:
+    from nanochat_jax.devices import select_devices
+
     kind, *arguments = part.split()
-    try:
-        return {"checks": checks, "train": train, "decode": decode}[kind](*arguments)
-    except UserError as refusal:
-        return str(refusal)
+    if reason := why_not(part, select_devices()[0]):
+        return f"skipped: {reason}"
+    return {"checks": checks, "train": train, "decode": decode}[kind](*arguments)
 
 
 def run_all(parts: list[str], seconds: float) -> bool:
@@ -141,7 +154,7 @@ def run_all(parts: list[str], seconds: float) -> bool:
             done = subprocess.run(command, stdout=subprocess.PIPE, timeout=left - time.monotonic())
         except subprocess.TimeoutExpired:
             notes.append(f"{part}: out of time. Raise --minutes, or name it with --parts.")
-            has_failed |= part == "checks"
+            has_failed = True
             continue
         found = "FAILED" if done.returncode else json.loads(done.stdout.splitlines()[-1])
         has_failed |= "FAILED" in str(found)

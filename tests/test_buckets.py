@@ -52,18 +52,21 @@ def test_other_files_in_a_bucket_and_other_kinds_of_bucket_are_refused(data, tmp
 
 @pytest.mark.skipif(not importlib.util.find_spec("gcsfs"), reason="the gcs extra isn't installed")
 def test_two_hosts_without_a_shared_folder_save_to_cloud_storage(cli, data, tmp_path, monkeypatch):
-    def command(machine):
-        flags = ["--system.bucket", "gs://bucket/runs", "--monitor.checkpoint-seconds", 0]
-        return [*pretraining(data, tmp_path / machine / "run", steps=4), *flags]
-
+    flags = ["--system.bucket", "gs://bucket/runs", "--monitor.checkpoint-seconds", 0]
+    command = [*pretraining(data, "run", steps=4), *flags]
+    *disks, third = [tmp_path / name for name in ("first", "second", "third")]
+    for disk in (*disks, third):
+        disk.mkdir()
     with fake_bucket(monkeypatch) as objects:
-        with launched(*command("first"), second=["--out", tmp_path / "second/run"]) as processes:
+        with launched(*command, folders=disks) as processes:
             for status, _, messages in outcomes(processes):
                 assert status == 0, messages
+        with launched("eval", "run", "--tasks", "bpb", "--data", data, folders=disks) as processes:
+            assert [status for status, *_ in outcomes(processes)] == [0, 0]
         assert {name.split("/")[3] for name in objects if "checkpoints/" in name} == {"3", "4"}
         for name in [name for name in objects if re.search("result.json|checkpoints/4", name)]:
             del objects[name]
-        subprocess.run([*COMMAND, *map(str, command("third"))], check=True)
+        subprocess.run([*COMMAND, *map(str, command)], cwd=third, check=True)
     assert cli(*pretraining(data, tmp_path / "plain", steps=4))[0] == 0
     assert [step for step, _ in curve(tmp_path / "third/run", "compile", "step")] == [0, 3]
     assert values(tmp_path / "third/run") == pytest.approx(values(tmp_path / "plain"), abs=1e-5)

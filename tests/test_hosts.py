@@ -14,13 +14,14 @@ from helpers import COMMAND, TINY_FLAGS
 from test_sharding import values
 from test_training import at_batch, saved_steps
 
+from nanochat_jax.hosts import own_gpus
 from nanochat_jax.runs import Run
 
 TIMEOUT = 30
 
 
 @contextmanager
-def launched(*command, second=()):
+def launched(*command, second=(), folders=(None, None)):
     """`second` are flags that only the second host gets."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -30,7 +31,7 @@ def launched(*command, second=()):
         for index, more in enumerate(((), second)):
             own = ["--coordinator", address, "--hosts", 2, "--index", index, "--timeout", TIMEOUT]
             words = [*COMMAND, "launch", *map(str, (*own, *command, *more))]
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": folders[index]}
             processes.append(stack.enter_context(subprocess.Popen(words, text=True, **pipes)))
             stack.callback(processes[-1].kill)
         yield processes
@@ -116,6 +117,20 @@ def test_hosts_that_differ_are_refused(data, tmp_path):
     with launched(*pretraining(data, tmp_path), second=["--seed", 1]) as processes:
         for status, _, messages in outcomes(processes):
             assert status == 2 and "Host 1 has other settings" in messages
+
+
+def test_a_mistake_on_one_host_is_named_there_and_ends_the_other(data, tmp_path):
+    with launched(*pretraining(data, tmp_path), second=["--data", "absent"]) as processes:
+        first, second = outcomes(processes)
+    assert second[0] == 2 and "absent" in second[2] and first[0] != 0
+
+
+@pytest.mark.parametrize(
+    ("visible", "tasks", "gpus"), [("0,1,2", "2", [0, 1, 2]), ("0,1,2", "6", None), ("5", "6", [0])]
+)
+def test_a_slurm_task_takes_every_gpu_that_is_its_own(visible, tasks, gpus):
+    job = {"CUDA_VISIBLE_DEVICES": visible, "SLURM_NTASKS": tasks, "SLURM_STEP_NUM_NODES": "2"}
+    assert own_gpus(job) == gpus
 
 
 def test_sft_rl_and_eval_on_two_hosts(cli, chat, task_data, tmp_path):

@@ -25,6 +25,7 @@ from nanochat_jax.runs import Run
 from nanochat_jax.stages.rl import rl
 from nanochat_jax.stages.rollouts import Sampler, as_rows
 from nanochat_jax.stages.sft import sft
+from nanochat_jax.training import rig
 
 CONFIG = RlConfig(
     train=RolloutConfig(steps=12, prompts=2, samples=8, max_tokens=10, lr_scale=0.1),
@@ -107,6 +108,17 @@ def test_a_resumed_run_is_the_same_and_no_step_compiles(
     assert_same_bits(load(tmp_path).params, load(learned).params)
     with pytest.raises(UserError, match=r"grpo.kl was 0.04 and is now 0"):
         rl(unsure, task, tmp_path, replace(CONFIG, grpo=replace(CONFIG.grpo, kl=0)))
+
+
+def test_the_step_leaves_room_for_the_sampler(chat, task, tmp_path, monkeypatch):
+    def stop(work, system, placement, compute, memory):
+        raise UserError(f"{10**9 - memory} bytes")
+
+    monkeypatch.setattr(rig, "memory_limit", lambda _: 10**9)
+    monkeypatch.setattr(rig, "setups", stop)
+    # Two copies of the weights, and 4 rows of 3 pages of keys and values.
+    with pytest.raises(UserError, match=f"^{4 * (2 * 43_050 + 4 * 3 * 16 * 2 * 2 * 16)} bytes"):
+        rl(chat, task, tmp_path, CONFIG)
 
 
 def test_an_adapter_learns_from_a_users_reward(unsure, task, tmp_path):

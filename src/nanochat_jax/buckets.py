@@ -59,6 +59,11 @@ def recover(address: str, out: Path) -> None:
             say(f"Taking up the run in {address}.")
         elif (out / DESCRIPTION).read_bytes() != (bucket / DESCRIPTION).read_bytes():
             raise UserError(f"{address} holds another run than {out}. Choose another --out.")
-        for name in SMALL_FILES:
-            if (bucket / name).exists():
-                write_atomically(out / name, (bucket / name).read_bytes())
+        download(address, out)
+
+
+def download(address: str, out: Path) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    for name in SMALL_FILES:
+        if (path(address) / name).exists():
+            write_atomically(out / name, (path(address) / name).read_bytes())

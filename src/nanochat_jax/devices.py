@@ -30,9 +30,8 @@ def select_devices(kind: Device = "auto", each: int | None = None) -> list[jax.D
 
 
 def _visible(kind: Device) -> list[jax.Device]:
-    _enable_compilation_cache()
     try:
-        return jax.devices(None if kind == "auto" else kind)
+        devices = jax.devices(None if kind == "auto" else kind)
     except RuntimeError as error:
         if kind not in _EXTRAS:
             raise UserError(f"JAX could not start: {error}") from None
@@ -40,6 +39,11 @@ def _visible(kind: Device) -> list[jax.Device]:
             f"JAX finds no {kind.upper()}. If there is one, install its build from the project's "
             f"folder with pip install '.[{_EXTRAS[kind]}]'. Otherwise pass --device cpu."
         ) from None
+    # Only the first host fills the cache. GPU hosts share out the tuning of a program, so those
+    # that missed it would wait for ever for the first.
+    if jax.process_count() == 1 or devices[0].platform != "gpu":
+        _enable_compilation_cache()
+    return devices
 
 
 def compute_dtype(device: jax.Device, wanted: Dtype = "auto") -> str:

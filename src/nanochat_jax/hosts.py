@@ -5,8 +5,9 @@ Every process must make the same calls in the same order. Values travel as JSON.
 
 import itertools
 import json
+import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -27,13 +28,15 @@ def join(coordinator: str | None, count: int | None, index: int | None, timeout:
     """Without a coordinator, JAX asks Slurm, MPI or the TPU's metadata server."""
     # It would swallow SIGTERM, on which training saves by itself.
     jax.config.update("jax_enable_preemption_service", False)
+    is_local = (coordinator or "").startswith(("127.", "localhost:", "[::1]"))
     try:
         jax.distributed.initialize(
             coordinator,
             count,
             index,
+            None if coordinator else own_gpus(os.environ),
             cluster_detection_method="deactivate" if coordinator else None,
-            coordinator_bind_address=coordinator,  # and not every interface
+            coordinator_bind_address=coordinator if is_local else None,  # None: every interface
             heartbeat_timeout_seconds=timeout,
             shutdown_timeout_seconds=timeout,
         )
@@ -42,6 +45,16 @@ def join(coordinator: str | None, count: int | None, index: int | None, timeout:
         raise UserError(
             f"The hosts couldn't meet ({reason}). Check --coordinator, --hosts and --index."
         ) from None
+
+
+def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
+    """Under Slurm, JAX gives a task only the GPU of its own number. That is right only where
+    several tasks of a node see the same ones."""
+    visible, tasks = environment.get("CUDA_VISIBLE_DEVICES"), environment.get("SLURM_NTASKS")
+    if not (visible and tasks) or "JAX_LOCAL_DEVICE_IDS" in environment:
+        return None
+    is_alone = tasks == environment.get("SLURM_STEP_NUM_NODES")
+    return list(range(visible.count(",") + 1)) if is_alone or "," not in visible else None
 
 
 def is_lost(error: BaseException) -> bool:
@@ -76,6 +89,14 @@ def on_first(work: Callable[[], T]) -> T:
     if "refusal" in outcome:
         raise UserError(outcome["refusal"])
     return outcome["value"]
+
+
+def in_turn(work: Callable[[], object]) -> None:
+    """Each host does the work, one after another, since some may share a disk."""
+    for index in range(jax.process_count()):
+        if index == jax.process_index():
+            work()
+        gather(None)
 
 
 def share_out(

@@ -1,16 +1,17 @@
-import contextlib
-import importlib
-import io
 import itertools
 import os
 import sys
+import time
+import traceback
 from dataclasses import dataclass
 
 from nanochat_jax.cli.flags import parse
+from nanochat_jax.cli.main import main as run_command
 from nanochat_jax.config import require
 from nanochat_jax.console import mute, say
 
 JOBS = ("pretrain", "sft", "rl", "eval")
+GRACE_SECONDS = 3  # for hosts that fail alike to say why, before the coordinator goes
 
 
 @dataclass(frozen=True)
@@ -53,25 +54,28 @@ def main(arguments: list[str]) -> None:
         bool(command or {"-h", "--help"} & set(own)),
         f"Name the command to launch, after launch's own options: {', '.join(JOBS)}.",
     )
-    flags, job = parse(Flags, "launch", own), importlib.import_module(f"{__package__}.{command[0]}")
+    flags = parse(Flags, "launch", own)
     if {"-h", "--help"} & set(command):
-        job.main(command[1:])
+        run_command(command)
 
     from nanochat_jax import hosts
 
     hosts.join(flags.coordinator, flags.hosts, flags.index, flags.timeout)
     # Gloo and NCCL print to the process's standard output, which is for the result alone.
-    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+    result = os.dup(1) if hosts.is_first() else os.open(os.devnull, os.O_WRONLY)
+    sys.stdout = os.fdopen(result, "w", encoding=sys.stdout.encoding)
     os.dup2(2, 1)
+    mute(not hosts.is_first())
     try:
-        with contextlib.ExitStack() as stack:
-            if not hosts.is_first():
-                mute()
-                stack.callback(mute, False)  # a failure is reported wherever it happens
-                stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
-            job.main(command[1:])
-    except Exception as error:
-        if not hosts.is_lost(error):
+        run_command(command)
+    except SystemExit as ended:
+        if ended.code not in (1, 2):  # they all end together
             raise
-        say("Error: Another host has stopped. The same commands resume from the last checkpoint.")
-        os._exit(1)  # at an ordinary exit, JAX would wait for that host
+        status = int(ended.code)
+    except Exception as error:
+        mute(False)
+        lost = "Error: Another host has stopped. The same commands resume from the last checkpoint."
+        say(lost if hosts.is_lost(error) else traceback.format_exc())
+        status = 1
+    time.sleep(GRACE_SECONDS)
+    os._exit(status)  # at an ordinary exit, JAX would wait for hosts that are waiting for this one

@@ -7,7 +7,7 @@ import sys
 from typing import NoReturn
 
 from nanochat_jax import __version__
-from nanochat_jax.console import say
+from nanochat_jax.console import mute, say
 from nanochat_jax.errors import Diverged, Interrupted, UserError, is_out_of_memory, suggestion
 
 # Each is a module here with a `main(arguments)`. None imports JAX before its flags are parsed.
@@ -78,5 +78,6 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
+    mute(False)  # any host reports a failure
     say(message)
     sys.exit(status)

@@ -17,7 +17,7 @@ from nanochat_jax.inference.reply import Logprobs
 from nanochat_jax.inference.scheduler import Piece
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.inference.weights import Weights
-from nanochat_jax.model.cache import PADDING, LayerCache, Pages, empty_pages
+from nanochat_jax.model.cache import PADDING, LayerCache, Pages, empty_pages, page_bytes
 from nanochat_jax.model.compute import Compute
 from nanochat_jax.model.gpt import NO_TOKEN
 
@@ -42,12 +42,11 @@ def lay_out(model: TrainedModel, wanted: EngineConfig) -> Layout:
             "Raise --pages.",
         )
         return replace(layout, pages=wanted.pages)
-    page_bytes = 2 * config.depth * config.kv_heads * config.head_dim * size
-    page_bytes *= jnp.dtype(model.compute.dtype).itemsize
     memory = model.device.memory_stats() or {}
     spare = (memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)) // 2 or CPU_CACHE_BYTES
+    affordable = spare // page_bytes(config, size, model.compute.dtype)
     # With the page that the scheduler keeps spare for each request.
-    return replace(layout, pages=max(least, min(wanted.rows * (least + 1), spare // page_bytes)))
+    return replace(layout, pages=max(least, min(wanted.rows * (least + 1), affordable)))
 
 
 class Runner:

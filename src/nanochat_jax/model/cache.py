@@ -39,6 +39,12 @@ def empty_pages(config: ModelConfig, pages: int, page_size: int, dtype: DTypeLik
     return [Pages(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.depth)]
 
 
+def page_bytes(config: ModelConfig, page_size: int, dtype: DTypeLike) -> int:
+    """In all the layers."""
+    numbers = 2 * config.depth * config.kv_heads * page_size * config.head_dim
+    return numbers * jnp.dtype(dtype).itemsize
+
+
 def private_cache(config: ModelConfig, rows: int, tokens: int, page_size: int) -> list[LayerCache]:
     """Pages of its own for each row, for checks that need no scheduler."""
     each = -(-tokens // page_size)

@@ -73,6 +73,8 @@ def start_job(
             "Use a shared file system, or --system.bucket.",
         )
         yield run
+        if kept := run.bucket:  # so that a host with a disk of its own can open the run too
+            hosts.in_turn(lambda: None if (out / RESULT).exists() else buckets.download(kept, out))
 
 
 def finished_result(run: Run) -> dict[str, Any] | None:

@@ -1,8 +1,9 @@
 """Reinforcement learning: a chat run and a task with a reward in, a better chat run out."""
 
+import functools
 import statistics
 from collections import deque
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,13 @@ from nanochat_jax.runs import Run
 from nanochat_jax.stages.job import cost_figures, finished_result, furnish, start_job
 from nanochat_jax.stages.origin import Origin
 from nanochat_jax.stages.problems import Problems, load_problems
-from nanochat_jax.stages.rollouts import Sampler, row_length, sampling_for
+from nanochat_jax.stages.rollouts import (
+    Sampler,
+    engine_for,
+    row_length,
+    sampler_bytes,
+    sampling_for,
+)
 from nanochat_jax.training.grpo import grpo_loss
 from nanochat_jax.training.loop import Stage, train
 from nanochat_jax.training.recipe import Recipe, rl_recipe
@@ -46,7 +53,9 @@ def rl(
     problems = load_problems(task, val, reward, task_data, tokenizer, model.context)
     length, rows = row_length(problems, config), config.train.prompts * config.train.samples
     recipe = rl_recipe(model, config, origin.pretraining, len(problems.train), rows * length)
-    rig = Rig.assemble(model, config, recipe.optimizer, (rows, length), config.lora.rank)
+    config = replace(config, engine=engine_for(model, length, config.engine))
+    reserved = functools.partial(sampler_bytes, model, config.engine)
+    rig = Rig.assemble(model, config, recipe.optimizer, (rows, length), config.lora.rank, reserved)
     fixed = {
         "stage": "rl",
         "train": asdict(config.train),

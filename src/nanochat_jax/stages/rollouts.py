@@ -9,12 +9,15 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from nanochat_jax import hosts
-from nanochat_jax.config import RlConfig, Sampling
+from nanochat_jax.config import EngineConfig, ModelConfig, RlConfig, Sampling
 from nanochat_jax.data.packing import NO_TARGET, Batch
 from nanochat_jax.evaluation import replies as judging
 from nanochat_jax.inference.engines import Engines
 from nanochat_jax.inference.text import Completion
 from nanochat_jax.inference.trained import TrainedModel
+from nanochat_jax.model.cache import page_bytes
+from nanochat_jax.model.compute import Compute
+from nanochat_jax.model.counts import parameter_counts
 from nanochat_jax.model.lora import merged
 from nanochat_jax.model.params import Params
 from nanochat_jax.stages.problems import Posed, Problems
@@ -36,6 +39,18 @@ def row_length(problems: Problems, config: RlConfig) -> int:
     """One length for the whole run, so that the step is compiled once."""
     longest = max(len(one.prompt) for one in problems.train)
     return longest + sampling_for(problems, config).max_tokens - 1
+
+
+def engine_for(model: ModelConfig, length: int, wanted: EngineConfig) -> EngineConfig:
+    """With pages for replies of this length and no more, since training needs the memory."""
+    each, longest = (-(-n // wanted.page_size) + 2 for n in (length, model.context))
+    return replace(wanted, pages=wanted.pages or max(longest, wanted.rows * min(each, longest)))
+
+
+def sampler_bytes(model: ModelConfig, engine: EngineConfig, compute: Compute) -> int:
+    """What stays on each device during a step: the reference, the engine's weights, its pages."""
+    weights = parameter_counts(model).total() * (4 + jax.numpy.dtype(compute.dtype).itemsize)
+    return weights + (engine.pages or 0) * page_bytes(model, engine.page_size, compute.dtype)
 
 
 def as_rows(

@@ -13,6 +13,7 @@ from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.devices import memory_limit, select_devices
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model import kernels
+from nanochat_jax.model.compute import Compute
 from nanochat_jax.model.counts import flops_per_token
 from nanochat_jax.model.params import Params
 from nanochat_jax.model.stored import trained_shapes
@@ -26,7 +27,7 @@ class Rig:
     work: Workload
     optimizer: optax.GradientTransformationExtraArgs
     setups: list[Setup]  # the best first. They differ in the micro-batch and in remat
-    memory: int | None  # of a device
+    memory: int | None  # what a step may take of a device
     warnings: list[str]
 
     @classmethod
@@ -37,11 +38,13 @@ class Rig:
         optimizer_name: OptimizerName,
         batch: tuple[int, int],
         lora_rank: int = 0,
+        reserved: Callable[[Compute], int] = lambda _: 0,
     ) -> Self:
-        """`batch` is a step's rows and their length."""
+        """`batch` is a step's rows and their length. `reserved` are bytes that steps can't use."""
         placement = Placement.over(select_devices(config.device, config.system.devices))
         compute, warnings = kernels.choose(model, config.system, placement.device)
-        memory = min(hosts.gather(memory_limit(placement.mesh.local_devices[0]) or 0)) or None
+        limit = min(hosts.gather(memory_limit(placement.mesh.local_devices[0]) or 0))
+        memory = max(1, limit - reserved(compute)) if limit else None
         optimizer = build_optimizer(optimizer_name, compute.dtype, adapter=lora_rank > 0)
         work = Workload(model, state_shapes(trained_shapes(model, lora_rank), optimizer), *batch)
         found = setups(work, config.system, placement, compute, memory)

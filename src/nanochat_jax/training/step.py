@@ -12,6 +12,7 @@ import optax
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
+from nanochat_jax import hosts
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.console import say
 from nanochat_jax.data.packing import NO_TARGET, Batch
@@ -100,11 +101,13 @@ def compile_fitting(
     for setup in setups[:-1]:
         try:
             compiled = lower(setup).compile()
-            if not memory or peak_bytes(compiled) <= USABLE_SHARE * memory:
-                return setup, compiled
+            fits = not memory or peak_bytes(compiled) <= USABLE_SHARE * memory
         except Exception as error:  # a TPU's compiler refuses what doesn't fit
             if not is_out_of_memory(error):
                 raise
+            fits = False
+        if all(hosts.gather(fits)):
+            return setup, compiled
         say(f"{setup.micro_batch_rows} rows at a time don't fit. Compiling a smaller step.")
     return setups[-1], lower(setups[-1]).compile()
 
@@ -153,8 +156,12 @@ def _model(config: ModelConfig, setup: Setup, parts: Params, shapes: Params) -> 
     """The model on one device, which may hold only a part of each weight."""
 
     def gathered(prefix: str) -> Params:
-        own = {name: part for name, part in parts.items() if name.startswith(prefix)}
-        return {n: _gather(part, shapes[n].shape, setup.placement) for n, part in own.items()}
+        return {name: whole(name) for name in parts if name.startswith(prefix)}
+
+    def whole(name: str) -> Array:
+        axis = setup.placement.weight_axis(shapes[name].shape)
+        dtype = setup.compute.dtype if name.endswith(".kernel") else "float32"
+        return parts[name] if axis is None else _gather(parts[name], axis, dtype)
 
     def again(layer: int) -> Callable[..., Any]:
         # Its weights are gathered inside, so that the backward pass does that again too.
@@ -171,14 +178,23 @@ def _model(config: ModelConfig, setup: Setup, parts: Params, shapes: Params) -> 
     return model
 
 
-def _gather(part: Array, shape: tuple[int, ...], placement: Placement) -> Array:
-    axis = placement.weight_axis(shape)
-    return part if axis is None else jax.lax.all_gather(part, AXIS, axis=axis, tiled=True)
+def _gather(part: Array, axis: int, dtype: str) -> Array:
+    """A weight travels in the type that it is used in. Its gradient is added up in float32."""
+
+    @jax.custom_gradient
+    def gather(part: Array) -> tuple[Array, Callable[[Array], Array]]:
+        whole = jax.lax.all_gather(part.astype(dtype), AXIS, axis=axis, tiled=True)
+        return whole, lambda grad: _scatter(grad.astype(jnp.float32), axis)
+
+    return gather(part)
+
+
+def _scatter(grad: Array, axis: int) -> Array:
+    return jax.lax.psum_scatter(grad, AXIS, scatter_dimension=axis, tiled=True)
 
 
 def _reduce(grad: Array, shape: tuple[int, ...], placement: Placement) -> Array:
     if placement.weight_axis(shape) is not None:
         return grad  # the backward pass of `_gather` has added it up
-    if (axis := placement.state_axis(shape)) is None:
-        return jax.lax.psum(grad, AXIS)
-    return jax.lax.psum_scatter(grad, AXIS, scatter_dimension=axis, tiled=True)
+    axis = placement.state_axis(shape)
+    return jax.lax.psum(grad, AXIS) if axis is None else _scatter(grad, axis)
