@@ -1,11 +1,12 @@
 import json
 
+import numpy as np
 import pytest
 from helpers import conversation, write_jsonl
 
 from nanochat_jax.data.conversations import chat_prompt, render
 from nanochat_jax.data.packing import Rows
-from nanochat_jax.data.records import read_conversations
+from nanochat_jax.data.records import messages_of, read_conversations
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import PromptTooLong, UserError
 from nanochat_jax.tasks.mixture import load_chat_data
@@ -60,7 +61,7 @@ def test_copies_of_a_conversation_stay_on_one_side(tmp_path):
         set(BYTES.decode(d.tokens).split("<|bos|>")) - {""}
         for d in (data.train, *data.val.values())
     )
-    assert (len(train), len(val), train & val) == (98, 2, set())
+    assert (len(train), len(val), train & val) == (95, 5, set())
 
 
 def test_old_turns_go_first_and_a_last_turn_that_is_too_long_is_refused():
@@ -142,7 +143,7 @@ def test_a_weight_is_how_often_a_set_occurs(tmp_path):
     specs = [f"{tmp_path}/a.jsonl=3", f"{tmp_path}/b.jsonl=0.5", f"{tmp_path}/c.jsonl=0"]
     data = load_chat_data(specs, None, BYTES, 64)
     learned = BYTES.decode(data.train.tokens[data.train.supervised]).split("<|assistant_end|>")
-    assert [learned.count(name * 2) for name in "abc"] == [3 * 99, 50, 0]
+    assert [learned.count(name * 2) for name in "abc"] == [3 * 96, 48, 0]
     sets = data.counts["sets"].values()
     assert [own["supervised_tokens"] for own in sets] == [3 * 3 * 99, 3 * 50, 0]
     assert {name: len(val) for name, val in data.val.items()} == {f"{n}.jsonl": 2 for n in "abc"}
@@ -155,3 +156,30 @@ def test_upstreams_mixture(task_data):
     weights = {name: own["weight"] for name, own in data.counts["sets"].items()}
     assert weights == {"smoltalk": 1, "mmlu": 3, "gsm8k": 4}
     assert len(data.train) == 8 * len(data.val["mmlu"])
+
+
+@pytest.mark.parametrize(
+    ("record", "texts"),
+    [
+        ({"instruction": "Add.", "question": "1+1?", "output": 2}, ["Add.\n\n1+1?", "2"]),
+        ({"system_prompt": "S", "question": "Q", "response": "R"}, ["S", "Q", "R"]),
+        ({"prompt": "Q", "input": 0, "output": "", "response": "R"}, ["Q\n\n0", "R"]),
+        ({"prompt": "Q", "answer": ""}, ["Q"]),
+        ({"prompt": "Q", "answer": float("nan")}, ["Q"]),
+        ({"prompt": "Q", "answer": ["cat", "dog"]}, ["Q"]),
+    ],
+)
+def test_no_part_of_a_record_is_lost_and_a_missing_reply_is_not_taught(record, texts):
+    assert [message["content"] for message in messages_of(record, "here")] == texts
+
+
+def test_choices_beside_a_question_are_refused():
+    with pytest.raises(UserError, match="Write them into the prompt"):
+        messages_of({"question": "Which?", "choices": ["a", "b"], "answer": 1}, "here")
+
+
+def test_a_reply_of_weight_zero_is_only_context():
+    messages = conversation("a", "bad", "b", "good")
+    messages[1]["weight"] = 0
+    ids, supervised = map(np.array, render(messages_of(messages, "here"), BYTES))
+    assert BYTES.decode(ids[supervised]) == "good<|assistant_end|>"

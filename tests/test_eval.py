@@ -197,3 +197,20 @@ def test_chatcore_needs_humaneval_and_that_needs_the_flag(evaluate, cli, chat, t
     [own] = evaluate(run, "--tasks", write_jsonl(tmp_path / "own.jsonl", records))["scores"]
     assert (own["name"], own["value"], own["cropped"]) == ("own.jsonl", 0.75, 1)
     assert "Did you mean copa" in cli("eval", run, "--tasks", "coppa")[2]
+
+
+def test_the_saved_score_is_that_of_the_file_as_it_is_now(cli, chat, tmp_path):
+    run = shutil.copytree(chat, tmp_path / "run", ignore=shutil.ignore_patterns("scores"))
+    wrong, right = (
+        [{"prompt": "bye", "answer": "No."}] * 3,
+        [{"prompt": "bye", "answer": "So long."}],
+    )
+    for records, value in ((wrong, 0), (right, 1), (wrong, 0)):
+        cli("eval", run, "--tasks", write_jsonl(tmp_path / "own.jsonl", records))
+        assert [score.value for score in scores.saved(run)[1]] == [value]
+    (tmp_path / "two.py").write_text(
+        "def reward(reply, record):\n    return 2 * ('answer' in record)"
+    )
+    cli("eval", run, "--tasks", "spelling", "--limit", 1, "--reward", tmp_path / "two.py")
+    found = {score.name: score.value for score in scores.saved(run)[1]}
+    assert found == {"own.jsonl": 0, "spelling by two.py": 2}

@@ -17,14 +17,17 @@ from nanochat_jax.config import (
     SftConfig,
 )
 from nanochat_jax.data.conversations import chat_prompt
+from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import Interrupted, UserError
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.text import complete
 from nanochat_jax.inference.trained import load
 from nanochat_jax.runs import Run
+from nanochat_jax.stages.problems import load_problems
 from nanochat_jax.stages.rl import rl
 from nanochat_jax.stages.rollouts import Sampler, as_rows
 from nanochat_jax.stages.sft import sft
+from nanochat_jax.tasks.mixture import load_chat_data
 from nanochat_jax.training import rig
 
 CONFIG = RlConfig(
@@ -79,7 +82,7 @@ def test_only_what_the_model_chose_is_a_target(chat):
 def test_a_run_learns_and_logs(learned):
     result, records = Run.open(learned).result(), train_records(learned)
     assert result["val_pass_at_1"] > result["start"]["val_pass_at_1"] + 0.3
-    assert "1 prompts were left out" in result["warnings"][0] and result["val_problems"] == 5
+    assert "1 prompts were left out" in result["warnings"][0] and result["val_problems"] == 2
     steps = [record for record in records if record["kind"] == "train"]
     assert steps[0]["kl"] == 0 < steps[-1]["kl"] and any(step["clipped"] for step in steps)
     for step in steps:
@@ -108,6 +111,23 @@ def test_a_resumed_run_is_the_same_and_no_step_compiles(
     assert_same_bits(load(tmp_path).params, load(learned).params)
     with pytest.raises(UserError, match=r"grpo.kl was 0.04 and is now 0"):
         rl(unsure, task, tmp_path, replace(CONFIG, grpo=replace(CONFIG.grpo, kl=0)))
+
+
+def test_sft_and_rl_hold_out_the_same_prompts_of_a_file(tmp_path):
+    records = [{"prompt": f"Say {n // 2}.", "answer": n} for n in range(400)]
+    file, tokenizer = write_jsonl(tmp_path / "own.jsonl", records), Tokenizer.for_bytes()
+    held_out = load_problems(file, None, None, None, tokenizer, 64).val
+    data = load_chat_data([file], None, tokenizer, 64)
+    trained = tokenizer.decode(data.train.tokens)
+    assert len(held_out) == data.counts["held_out"] == 20
+    assert not any(tokenizer.decode(one.prompt) in trained for one in held_out)
+
+
+@pytest.mark.parametrize("answer", ["many", None])
+def test_held_out_prompts_that_no_reply_could_pass_are_refused(tmp_path, answer):
+    file = write_jsonl(tmp_path / "val.jsonl", [{"prompt": "How many?", "answer": answer}])
+    with pytest.raises(UserError, match=r"line 1: .* that arithmetic rewards"):
+        load_problems("arithmetic:20", file, None, None, Tokenizer.for_bytes(), 64)
 
 
 def test_the_step_leaves_room_for_the_sampler(chat, task, tmp_path, monkeypatch):

@@ -166,3 +166,19 @@ def test_mistakes_in_naming_a_task_or_in_its_files(tmp_path):
     ):
         with pytest.raises(UserError, match=message):
             attempt()
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply", "reward"),
+    [
+        ("1,2,3", "123", 0),
+        ("1,2,3", "1, 2, 3", 1),
+        ("1,5", "15", 0),
+        ("5", "−5", 0),
+        ("-5", "−5", 1),
+        ("18", "#### $18 for 2 days", 1),
+        ("42", "####  42 not 7", 1),
+    ],
+)
+def test_commas_signs_and_what_follows_the_marker(answer, reply, reward):
+    assert rewards.by_answer(reply, Problem([], answer)) == reward

@@ -227,7 +227,8 @@ def test_sft_carries_the_optimizer_over_and_resumes(base, chat, tmp_path, monkey
     with pytest.raises(Interrupted):
         sft(base, [talk], tmp_path, config, val=talk)
     result = sft(base, [talk], tmp_path, config, val=talk)
-    assert result["val_loss"] < 0.05 and "The conversations repeat" in result["warnings"][0]
+    assert result["val_loss"] < 0.05 and "The conversations repeat" in result["warnings"][1]
+    assert "20 of the examples in --val are trained on too" in result["warnings"][0]
     state = final_state(tmp_path)
     assert_same_bits(state, final_state(chat))
     assert {int(leaf) for leaf in jax.tree.leaves(state) if leaf.dtype == "int32"} == {60 + 200}

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import statistics
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -45,7 +46,7 @@ class Score:
 def save(run: Path, score: Score, measured: dict[str, Any]) -> None:
     """`measured` is all that the score depends on. A file for each needs no lock."""
     (run / SCORES).mkdir(exist_ok=True)
-    content = {"score": asdict(score), "measured": measured}
+    content = {"score": asdict(score), "measured": measured, "time": time.time()}
     write_versioned(_path(run, score.name, measured), FORMAT_VERSION, content)
 
 
@@ -55,10 +56,14 @@ def find(run: Path, name: str, measured: dict[str, Any]) -> dict[str, Any] | Non
 
 
 def saved(run: Path) -> tuple[int, list[Score]]:
-    """The latest step that was scored, and there each task's score on the most examples."""
+    """The latest step that was scored. There, each task's score on the most examples of the data
+    that it was last scored on."""
     files = [read_versioned(path, FORMAT_VERSION) for path in sorted((run / SCORES).glob("*.json"))]
     step = max((file["measured"]["step"] for file in files), default=0)
-    found = [Score(**file["score"]) for file in files if file["measured"]["step"] == step]
+    files = sorted((f for f in files if f["measured"]["step"] == step), key=lambda f: f["time"])
+    marked = [(Score(**file["score"]), file["measured"].get("fingerprint")) for file in files]
+    newest = {score.name: fingerprint for score, fingerprint in marked}
+    found = [score for score, fingerprint in marked if fingerprint == newest[score.name]]
     best = {score.name: score for score in sorted(found, key=lambda score: score.examples)}
     known = [BITS_PER_BYTE, *CORE_TASKS, *CHAT_TASKS]
     return step, [best[name] for name in dict.fromkeys([*known, *sorted(best)]) if name in best]

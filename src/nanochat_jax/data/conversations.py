@@ -42,14 +42,15 @@ def render(messages: Sequence[Message], tokenizer: Tokenizer) -> Rendered:
             preamble = ""
         else:
             add([control.assistant_start], False)
+            counts = message.get("weight") != 0  # OpenAI's mark for a reply that is only context
             for part in parts_of(message):
                 ids = tokenizer.encode(part["text"])
                 if part["type"] == "python":
                     ids = [control.python_start, *ids, control.python_end]
                 elif part["type"] == "python_output":
                     ids = [control.output_start, *ids, control.output_end]
-                add(ids, part["type"] != "python_output")
-            add([control.assistant_end], True)
+                add(ids, counts and part["type"] != "python_output")
+            add([control.assistant_end], counts)
     return rendered
 
 

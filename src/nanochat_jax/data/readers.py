@@ -95,7 +95,7 @@ def find_column(names: Sequence[str], column: str, place: str) -> str:
     if len(alike) != 1:
         raise UserError(
             f"{place}: there is no {column!r} among {str(list(names))[:200]}. "
-            "Name the right one with --column."
+            "Rename the right one, or give its name to the --column of prepare or score."
         )
     return alike[0]
 

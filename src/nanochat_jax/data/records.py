@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
+from math import isnan
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ FORMS = (
     'or has ShareGPT\'s "conversations", Alpaca\'s "instruction" and "output", or a "prompt" and '
     'an "answer"'
 )
+REQUESTS = ("instruction", "prompt", "question")
 SHAREGPT_ROLES = {"human": "user"} | dict.fromkeys(
     ("gpt", "chatgpt", "bing", "bard", "model"), "assistant"
 )
@@ -27,39 +29,40 @@ def messages_of(record: Any, place: str) -> list[Message]:
     """A reply that the record holds apart from the messages ends the conversation."""
     fields = _fields(record)
     turns = _first(fields, "messages", "conversations", "conversation")
-    if (
-        turns is None
-        and (request := _first(fields, "instruction", "prompt", "question")) is not None
-    ):
-        turns = request if isinstance(request, list) else _single_turn(request, fields, place)
+    if turns is None and (request := _first(fields, *REQUESTS)) is not None:
+        turns = request if isinstance(request, list) else _single_turn(fields, place)
     if not isinstance(turns, list):
         raise UserError(f"{place}: there is no list of messages. A record looks like {FORMS}.")
     messages = [_as_message(turn) for turn in turns]
-    if system := fields.get("system"):
+    if system := _first(fields, "system", "system_prompt"):
         first = {"role": "system", "content": system}
         messages = messages if messages[:1] == [first] else [first, *messages]
     check_messages(messages, place)
     reply = _first(fields, "output", "response", "completion", "answer")
-    if reply is not None and messages[-1]["role"] == "user":
-        is_turns = isinstance(reply, list) and all(
-            isinstance(t, dict) and "role" in t for t in reply
-        )
+    parts = reply if isinstance(reply, list) else []
+    # Anything else, such as a list of right answers, is for a reward function to read.
+    is_reply = isinstance(_spelled(reply), str) or any(isinstance(part, dict) for part in parts)
+    if is_reply and messages[-1]["role"] == "user":
+        is_turns = any(isinstance(part, dict) and "role" in part for part in parts)
         messages += reply if is_turns else [{"role": "assistant", "content": _spelled(reply)}]
         check_messages(messages, place)
     return messages
 
 
 def answer_of(record: Any) -> str | None:
-    answer = _spelled(_fields(record).get("answer"))
+    answer = _spelled(_first(_fields(record), "answer"))
     return answer if isinstance(answer, str) and answer.strip() else None
 
 
-def _single_turn(request: Any, fields: Mapping[str, Any], place: str) -> list[Message]:
+def _single_turn(fields: Mapping[str, Any], place: str) -> list[Message]:
     history = fields.get("history") or []
     if not isinstance(history, list) or any(type(p) is not list or len(p) != 2 for p in history):
         raise UserError(f'{place}: "history" must be a list of [request, reply] pairs.')
-    if extra := _first(fields, "input", "context"):
-        request = f"{request}\n\n{_spelled(extra)}"
+    if name := next((name for name in ("choices", "options") if _first(fields, name)), None):
+        raise UserError(f'{place}: the model wouldn\'t see "{name}". Write them into the prompt.')
+    given = [_first(fields, name) for name in (*REQUESTS, "input", "context")]
+    pieces = [_spelled(piece) for piece in given if piece is not None and piece != []]
+    request = pieces[0] if len(pieces) == 1 else "\n\n".join(dict.fromkeys(map(str, pieces)))
     texts = [*(text for pair in history for text in pair), request]
     return [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
 
@@ -68,7 +71,8 @@ def _as_message(turn: Any) -> Any:
     if not isinstance(turn, dict) or "from" not in turn:
         return turn
     speaker = str(turn["from"]).lower()
-    return {"role": SHAREGPT_ROLES.get(speaker, speaker), "content": turn.get("value")}
+    weight = {"weight": turn["weight"]} if "weight" in turn else {}
+    return {"role": SHAREGPT_ROLES.get(speaker, speaker), "content": turn.get("value")} | weight
 
 
 def _fields(record: Any) -> dict[str, Any]:
@@ -78,7 +82,10 @@ def _fields(record: Any) -> dict[str, Any]:
 
 
 def _first(fields: Mapping[str, Any], *names: str) -> Any:
-    return next((fields[name] for name in names if fields.get(name) is not None), None)
+    """Tables write a missing value as an empty text or as NaN."""
+    values = (fields.get(name) for name in names)
+    present = (v for v in values if v not in (None, "") and not (type(v) is float and isnan(v)))
+    return next(present, None)
 
 
 def _spelled(value: Any) -> Any:

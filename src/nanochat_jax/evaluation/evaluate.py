@@ -49,11 +49,9 @@ def evaluate(
     )
     for name, fingerprint, take in measurements:
         measured = settings | {"fingerprint": fingerprint}
-        if earlier := hosts.on_first(functools.partial(scores.find, folder, name, measured)):
-            found.append(Score(**earlier))
-        else:
-            found.append(take(model()))
-            _save(folder, found[-1], measured, warnings)
+        earlier = hosts.on_first(functools.partial(scores.find, folder, name, measured))
+        found.append(Score(**earlier) if earlier else take(model()))
+        _save(folder, found[-1], measured, warnings)  # an old one too, which makes it the newest
         say(f"{name}: {found[-1].value:.4f}{', as saved before' * bool(earlier)}")
     means = scores.means(found)
     warnings += notes + [f"{one.name}: {note}" for one in found for note in one.warnings]

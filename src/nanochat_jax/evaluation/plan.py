@@ -72,11 +72,14 @@ def plan(names: Sequence[str], options: EvalOptions) -> tuple[list[Measurement],
     planned = [
         _bits(options) if name == BITS_PER_BYTE
         else _core(bundle[name], options) if name in wanted
-        else _chat(name, options)
+        else _chat(name, options, names)
         for name in names
         if name not in absent
     ]  # fmt: skip
-    return planned, [f"{lack}, so those were left out."] * bool(absent)
+    notes = [f"{lack}, so those were left out."] * bool(absent)
+    if options.reward and (fixed := [name for name in names if name in CHAT_TASKS]):
+        notes.append(f"--reward wasn't used for {', '.join(fixed)}, whose scoring is fixed.")
+    return planned, notes
 
 
 def _core(task: CoreTask, options: EvalOptions) -> Measurement:
@@ -89,10 +92,14 @@ def _core(task: CoreTask, options: EvalOptions) -> Measurement:
     return Measurement(task.name, _digest(facts), take)
 
 
-def _chat(name: str, options: EvalOptions) -> Measurement:
+def _chat(name: str, options: EvalOptions, names: Sequence[str]) -> Measurement:
     reward = None if name in CHAT_TASKS else options.reward  # or ChatCORE would be something else
     task = open_task(name, options.task_data, reward, other_names=_OTHER_NAMES)
     require(options.run_code or not task.runs_code, NEEDS_CONSENT)
+    if task.test is None and sum(Path(other).name == task.name for other in names) > 1:
+        task = replace(task, name=name)
+    if reward:
+        task = replace(task, name=f"{task.name} by {reward.name}")
     if task.test is None and task.name in (*CHAT_TASKS, BITS_PER_BYTE):
         task = replace(task, name=f"./{task.name}")  # a folder of the user's is not that task
     split = task.test or task.train

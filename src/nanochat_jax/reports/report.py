@@ -103,9 +103,10 @@ def write_runs(folders: Sequence[Path], out: Path | None, formats: tuple[str, ..
     page = Page(", ".join(runs) if len(runs) < 4 else f"{len(runs)} runs")
     if len({run.description["data_fingerprint"] for run in runs.values()}) > 1:
         page.warn("These runs have different data, so their losses may not compare.")
+    if synthetic := [name for name, run in runs.items() if run.is_synthetic]:
+        page.warn(f"{', '.join(synthetic)}: learned from synthetic stories.")
     for name, run in runs.items():
-        notes = ["It learned from synthetic stories."] * run.is_synthetic
-        for note in notes + (run.result() or {"warnings": ["It is unfinished."]})["warnings"]:
+        for note in (run.result() or {"warnings": ["It is unfinished."]})["warnings"]:
             page.warn(f"{name}: {note}")
     page.add("h2", "Training")
     page.table(curves.score_table(runs))

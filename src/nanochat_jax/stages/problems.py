@@ -4,7 +4,6 @@ import functools
 import hashlib
 import json
 import random
-import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -16,12 +15,11 @@ from nanochat_jax.config import require
 from nanochat_jax.data.readers import RECORD_SUFFIXES, list_files
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.evaluation.replies import prompt_ids
+from nanochat_jax.tasks import splits
 from nanochat_jax.tasks.catalogue import open_task, scorable
 from nanochat_jax.tasks.own import own_task
+from nanochat_jax.tasks.rewards import MARKER
 from nanochat_jax.tasks.task import Problem, Task
-
-VAL_FRACTION = 0.1
-MOST_HELD_OUT = 500
 
 
 class Posed(NamedTuple):
@@ -55,19 +53,23 @@ def load_problems(
     require(bool(task.train), f"{task.name} has nothing to train on. It is for eval only.")
     if val:
         task = replace(task, test=own_task(val).train)
-    splits, dropped, warnings = [], 0, list(task.warnings)
+    sides, dropped, warnings = [], 0, list(task.warnings)
     for split in filter(None, (task.train, task.test)):
         posed = [Posed(p, prompt_ids(p, tokenizer)) for p in scorable(task, split())]
-        splits.append([one for one in posed if len(one.prompt) <= context])
-        dropped += len(posed) - len(splits[-1])
+        sides.append([one for one in posed if len(one.prompt) <= context])
+        dropped += len(posed) - len(sides[-1])
         require(
-            bool(splits[-1]),
-            f"No {'held-out ' * (len(splits) - 1)}prompt of {task.name} fits the model's context "
+            bool(sides[-1]),
+            f"No {'held-out ' * (len(sides) - 1)}prompt of {task.name} fits the model's context "
             f"of {context:,} tokens. Use shorter ones, or a model with a longer context.",
         )
     if dropped:
         warnings.append(f"{dropped:,} prompts were left out, being longer than {context:,} tokens.")
-    train, held_out = splits if task.test else _hold_out(splits[0])
+    train, held_out = sides if task.test else _hold_out(sides[0])
+    if val:
+        warnings += splits.overlap_notes(_keys(train), _keys(held_out))
+    if val and not reward:
+        _require_winnable(task, held_out)
     if not held_out:
         held_out = train[:1]
         warnings.append("There is just one prompt, so validation uses it too.")
@@ -80,14 +82,27 @@ def load_problems(
 
 
 def _hold_out(problems: list[Posed]) -> list[list[Posed]]:
-    """Chooses by a hash, so that copies of a prompt land on the same side."""
-    keys = [zlib.crc32(repr(one.prompt).encode()) for one in problems]
-    distinct = sorted(set(keys))
-    count = min(max(1, int(VAL_FRACTION * len(distinct))), MOST_HELD_OUT, len(distinct) - 1)
-    splits: list[list[Posed]] = [[], []]
-    for key, one in zip(keys, problems, strict=True):
-        splits[key < distinct[count]].append(one)
-    return splits
+    chosen = splits.held_out(_keys(problems))
+    sides: list[list[Posed]] = [[], []]
+    for one in problems:
+        sides[splits.key(one.prompt) in chosen].append(one)
+    return sides
+
+
+def _keys(problems: list[Posed]) -> list[int]:
+    return [splits.key(one.prompt) for one in problems]
+
+
+def _require_winnable(task: Task, problems: list[Posed]) -> None:
+    """A file of prompts is scored by the task's reward, which may need another kind of answer."""
+    assert task.reward
+    for problem, _ in problems:
+        replies = (problem.answer, MARKER + problem.answer) if problem.answer else ()
+        require(
+            any(task.reward(reply, problem) for reply in replies),
+            f'{problem.place}: there is no "answer" of the kind that {task.name} rewards. '
+            "Add one, or a --reward.",
+        )
 
 
 @functools.lru_cache(maxsize=2)

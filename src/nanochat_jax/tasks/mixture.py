@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import zlib
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -19,14 +18,15 @@ from nanochat_jax.data.conversations import render
 from nanochat_jax.data.mixture import split_weight
 from nanochat_jax.data.packing import Documents
 from nanochat_jax.data.readers import RECORD_SUFFIXES, list_files
+from nanochat_jax.data.records import FORMS
 from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.tasks import splits
 from nanochat_jax.tasks.catalogue import open_task
 from nanochat_jax.tasks.own import own_task
 from nanochat_jax.tasks.task import Problem, Task
 
 PRESETS = {"nanochat": {"smoltalk": 1, "mmlu": 3, "gsm8k": 4}}
-VAL_FRACTION = 0.02
-MOST_VAL_CONVERSATIONS = 2000  # of each set
+MOST_VAL_CONVERSATIONS = 2000  # of each task
 MOST_WEIGHT = 1000
 COUNTS = ("conversations", "cut", "dropped", "held_out", "supervised_tokens")
 
@@ -86,7 +86,8 @@ def load_chat_data(
         require(
             bool(kept),
             f"No conversation in {name} has an assistant's token within the model's context of "
-            f"{context:,}. Use shorter ones, or a model with a longer context.",
+            f"{context:,}. Use shorter ones or a longer context, and check that a record looks "
+            f"like {FORMS}.",
         )
         return kept
 
@@ -100,9 +101,11 @@ def load_chat_data(
         assert task.train
         sets[name] = _Set(Fraction(0))
         sets[name].val = read(name, task.train())
-        warnings += task.warnings
+        trained = (_hash(one) for part in sets.values() for one in part.train)
+        warnings += [*task.warnings, *splits.overlap_notes(trained, map(_hash, sets[name].val))]
     else:
-        _hold_out([part for part in sets.values() if not part.val])
+        unsplit = [part for part in sets.values() if not part.val]
+        _hold_out(unsplit, tokenizer.control.assistant_start)
     for part in sets.values():
         whole, rest = divmod(part.weight, 1)
         part.train = part.train * whole + _some(part.train, -(-rest * len(part.train) // 1))
@@ -134,7 +137,7 @@ def _read(
 
 
 def _hash(conversation: Masked) -> int:
-    return zlib.crc32(conversation[0])
+    return splits.key(conversation[0])
 
 
 def _some(conversations: list[Masked], count: int) -> list[Masked]:
@@ -142,16 +145,23 @@ def _some(conversations: list[Masked], count: int) -> list[Masked]:
     return sorted(conversations, key=_hash)[:count] if count else []
 
 
-def _hold_out(sets: list[_Set]) -> None:
-    """Chooses by a hash, so that copies of a conversation land on the same side, in every set."""
+def _hold_out(sets: list[_Set], assistant_start: int) -> None:
+    """By the last prompt, as RL does, and on the same side in every set."""
+
+    def prompt_key(conversation: Masked) -> int:
+        ids = conversation[0]
+        return splits.key(ids[: len(ids) - ids[::-1].index(assistant_start)])
+
     chosen: set[int] = set()
     for part in sets:
-        distinct = sorted(set(map(_hash, part.train)))
-        count = min(max(1, int(VAL_FRACTION * len(distinct))), MOST_VAL_CONVERSATIONS)
-        chosen.update(distinct[: min(count, len(distinct) - 1)])
+        prompts = set(map(prompt_key, part.train))
+        # With few prompts, one of them would be too much of the set.
+        is_varied = len(prompts) >= min(splits.ONE_IN, len(part.train))
+        chosen |= splits.held_out(prompts if is_varied else map(_hash, part.train))
     for part in sets:
-        part.val = [one for one in part.train if _hash(one) in chosen]
-        part.train = [one for one in part.train if _hash(one) not in chosen]
+        marked = [(one, prompt_key(one) in chosen or _hash(one) in chosen) for one in part.train]
+        part.val = [one for one, is_held_out in marked if is_held_out]
+        part.train = [one for one, is_held_out in marked if not is_held_out]
 
 
 def _gather(sets: dict[str, _Set], bos: int, context: int, warnings: list[str]) -> ChatData:
@@ -166,7 +176,7 @@ def _gather(sets: dict[str, _Set], bos: int, context: int, warnings: list[str]) 
     total = f"of {counts['conversations']:,} conversations"
     notes = {
         "cut": f"{total} were cut at the context of {context:,} tokens.",
-        "dropped": f"{total} were left out, having no assistant's token within the context.",
+        "dropped": f"{total} were left out, having no reply, or none within the context.",
     }
     warnings += [f"{counts[key]:,} {note}" for key, note in notes.items() if counts[key]]
     val = {name: part.val for name, part in sets.items() if part.val}

@@ -37,8 +37,9 @@ def own_reward(path: Path) -> Reward:
         raise UserError(f"{path} must define `reward(reply, record)`. See examples/reward.py.")
 
     def reward(reply: str, problem: Problem) -> float:
+        generated = {"prompt": problem.prompt[-1]["content"], "answer": problem.answer}
         with blamed_on(path):
-            value = function(reply, dict(problem.record))
+            value = function(reply, dict(problem.record) or generated)
         require(
             isinstance(value, numbers.Real | np.bool_) and math.isfinite(value),
             f"{path}: `reward` returned {value!r:.80} for the reply {reply!r:.80} to "

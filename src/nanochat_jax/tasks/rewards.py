@@ -7,7 +7,8 @@ from nanochat_jax.tasks.task import Problem
 
 MARKER = "#### "
 # A minus straight after a digit is a subtraction.
-_NUMBER = re.compile(r"(?:(?<![0-9])-)?(?:[0-9]+(?:,[0-9]+)*(?:\.[0-9]+)?|\.[0-9]+)")
+_WHOLE = r"(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)"
+_NUMBER = re.compile(rf"(?:(?<![0-9])[-−])?(?:{_WHOLE}(?:\.[0-9]+)?|\.[0-9]+)")
 _MARKED = re.compile(f"{MARKER}({_NUMBER.pattern})")
 
 
@@ -31,9 +32,11 @@ def by_text(reply: str, problem: Problem) -> float:
 
 def by_answer(reply: str, problem: Problem) -> float:
     """For answers of any kind. What follows `#### ` counts, or else the whole reply."""
-    if _NUMBER.fullmatch(problem.answer or ""):
-        return (by_marked_number if marked_number(reply) else by_last_number)(reply, problem)
-    return by_text(final_answer(reply), problem)
+    if not _NUMBER.fullmatch(problem.answer or ""):
+        return by_text(final_answer(reply), problem)
+    if MARKER not in reply:
+        return by_last_number(reply, problem)
+    return _same_number(next(iter(_NUMBER.findall(final_answer(reply))), None), problem.answer)
 
 
 def final_answer(text: str) -> str:
@@ -41,10 +44,10 @@ def final_answer(text: str) -> str:
 
 
 def _same_number(first: str | None, second: str | None) -> float:
-    if first is None or second is None:
+    if first is None or second is None or not _NUMBER.fullmatch(second):
         return 0.0
-    return float(Decimal(first.replace(",", "")) == Decimal(second.replace(",", "")))
+    return float(len({Decimal(n.replace(",", "").replace("−", "-")) for n in (first, second)}) == 1)
 
 
 def _plain(text: str) -> list[str]:
-    return text.strip().removesuffix(".").casefold().split()
+    return text.strip().removesuffix(".").casefold().replace(",", " , ").split()

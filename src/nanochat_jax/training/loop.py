@@ -64,16 +64,14 @@ def train(run: Run, stage: Stage, monitor: Monitoring) -> Iterator[Update]:
         batch, facts = stage.feed(step, stage.frozen | state.params)
         return Feed(put_rows(batch, rig.work.rows, rig.placement), facts)
 
-    started = time.perf_counter()
-    ahead: Feed | None = fetch(done)
-    assert ahead
-    fetching = time.perf_counter() - started
-    compiled = _compile(run, stage, done, state, ahead.batch)
+    first = fetch(done)  # not timed, since sampling compiles too
+    compiled = _compile(run, stage, done, state, first.batch)
+    ahead: Feed | None = first
 
     saved_at = time.monotonic()
     with _deferred_signals() as received:
         while done < recipe.steps:
-            started, fetching = time.perf_counter() - fetching, 0
+            started = time.perf_counter()
             batch, facts = ahead or fetch(done)
             measured: list[dict[str, Any]] = []
             for _ in range(stage.updates):
