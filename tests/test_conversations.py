@@ -145,7 +145,7 @@ def test_a_weight_is_how_often_a_set_occurs(tmp_path):
     learned = BYTES.decode(data.train.tokens[data.train.supervised]).split("<|assistant_end|>")
     assert [learned.count(name * 2) for name in "abc"] == [3 * 96, 48, 0]
     sets = data.counts["sets"].values()
-    assert [own["supervised_tokens"] for own in sets] == [3 * 3 * 99, 3 * 50, 0]
+    assert [own["supervised_tokens"] for own in sets] == [3 * 3 * 96, 3 * 48, 0]
     assert {name: len(val) for name, val in data.val.items()} == {f"{n}.jsonl": 2 for n in "abc"}
     with pytest.raises(UserError, match="weight 0"):
         load_chat_data(specs[2:], None, BYTES, 64)

@@ -66,3 +66,15 @@ def test_a_stored_sweep_opens_fits_and_grows(tmp_path, cli):
     grown = Sweep.open(out).rows()
     assert grown[:3] == EXPECTED_SWEEP["rows"]
     assert grown[3]["loss"] == pytest.approx(grown[0]["loss"], abs=0.2)
+
+
+def test_a_stored_rl_run_with_an_adapter_and_a_score_opens(tmp_path, cli):
+    run = shutil.copytree(STORED / "adapter", tmp_path / "adapter")
+    expected = json.loads((STORED / "expected-adapter.json").read_text())["last_logits"]
+    assert cli("merge", run, "--out", tmp_path / "merged")[0] == 0
+    for model in (load(run), load(tmp_path / "merged")):
+        logits = full_logits(model.config, model.params, EXPECTED["ids"])
+        np.testing.assert_allclose(logits[-1], expected, atol=1e-4)
+    assert cli("report", run, "--formats")[0] == 0
+    page = (run / "report.html").read_text()
+    assert '<td>own.jsonl by reward.py</td><td class="number">0.5833<' in page and ">0.625<" in page

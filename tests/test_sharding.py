@@ -97,6 +97,7 @@ def test_what_a_device_holds_and_what_it_sends(on_eight, level):
     assert moments == pytest.approx(1 if level == "data" else 1 / 8, rel=0.05)
     sent = collectives(program)
     assert sent and any("/while/" in line for line in sent) == (level == "full")
+    assert sum("reduce-scatter(" in line for line in sent) == (0 if level == "data" else 16)
     if level != "data":  # Muon's stacks have three sides, and only the gates' is gathered
         assert any("all-to-all(" in line for line in sent)
         assert not any(re.search(r"f32\[\d+,\d\d+,\d\d+\].* all-gather\(", line) for line in sent)

@@ -184,7 +184,10 @@ def _gather(part: Array, axis: int, dtype: str) -> Array:
     @jax.custom_gradient
     def gather(part: Array) -> tuple[Array, Callable[[Array], Array]]:
         whole = jax.lax.all_gather(part.astype(dtype), AXIS, axis=axis, tiled=True)
-        return whole, lambda grad: _scatter(grad.astype(jnp.float32), axis)
+        # Without the barrier a TPU's compiler moves the sum out of the loop over micro-batches,
+        # and each device then holds a whole gradient.
+        barrier = jax.lax.optimization_barrier
+        return whole, lambda grad: barrier(_scatter(grad.astype(jnp.float32), axis))
 
     return gather(part)
 
