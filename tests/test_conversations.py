@@ -146,7 +146,7 @@ def test_a_weight_is_how_often_a_set_occurs(tmp_path):
     assert [learned.count(name * 2) for name in "abc"] == [3 * 96, 48, 0]
     sets = data.counts["sets"].values()
     assert [own["supervised_tokens"] for own in sets] == [3 * 3 * 96, 3 * 48, 0]
-    assert {name: len(val) for name, val in data.val.items()} == {f"{n}.jsonl": 2 for n in "abc"}
+    assert {name: len(val) for name, val in data.val.items()} == {f"{n}.jsonl": 5 for n in "abc"}
     with pytest.raises(UserError, match="weight 0"):
         load_chat_data(specs[2:], None, BYTES, 64)
 
@@ -183,3 +183,9 @@ def test_a_reply_of_weight_zero_is_only_context():
     messages[1]["weight"] = 0
     ids, supervised = map(np.array, render(messages_of(messages, "here"), BYTES))
     assert BYTES.decode(ids[supervised]) == "good<|assistant_end|>"
+
+
+def test_blank_rows_of_a_table_are_no_conversations(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,answer\nQ,A\n  \n,\nR,B\n")
+    found = list(read_conversations(tmp_path / "a.csv"))
+    assert found == [conversation("Q", "A"), conversation("R", "B")]

@@ -53,6 +53,13 @@ def test_the_number_after_the_marker_is_compared_by_value(reply, answer, reward)
         ("I think\n#### Paris", "Paris", 1),
         ("Paris or Rome", "Paris", 0),
         ("", "7", 0),
+        ("123", "1,2,3", 0),
+        ("1, 2, 3", "1,2,3", 1),
+        ("15", "1,5", 0),
+        ("−5", "5", 0),
+        ("−5", "-5", 1),
+        ("#### $18 for 2 days", "18", 1),
+        ("####  42 not 7", "42", 1),
     ],
 )
 def test_a_users_answer(reply, answer, reward):
@@ -166,19 +173,3 @@ def test_mistakes_in_naming_a_task_or_in_its_files(tmp_path):
     ):
         with pytest.raises(UserError, match=message):
             attempt()
-
-
-@pytest.mark.parametrize(
-    ("answer", "reply", "reward"),
-    [
-        ("1,2,3", "123", 0),
-        ("1,2,3", "1, 2, 3", 1),
-        ("1,5", "15", 0),
-        ("5", "−5", 0),
-        ("-5", "−5", 1),
-        ("18", "#### $18 for 2 days", 1),
-        ("42", "####  42 not 7", 1),
-    ],
-)
-def test_commas_signs_and_what_follows_the_marker(answer, reply, reward):
-    assert rewards.by_answer(reply, Problem([], answer)) == reward

@@ -11,7 +11,7 @@ import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 from nanochat_jax import settings
-from nanochat_jax.config import Device, Dtype
+from nanochat_jax.config import Device, Dtype, PretrainConfig
 from nanochat_jax.data.readers import END_OF_TEXT
 from nanochat_jax.errors import UserError
 
@@ -47,6 +47,14 @@ class RunFlags:
     """Type of the computation. auto: bfloat16 on accelerators with it."""
     architecture: Path | None = None
     """The Python file of a run that has an architecture of its own. It is run."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PresetFlags:
+    preset: str | None = None
+    """nano, small, medium, large, xlarge or speedrun."""
+    config: Path | None = None
+    """A TOML file of settings. It overrides the preset, and flags override it."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -95,6 +103,12 @@ class ReadingFlags:
 def parse(flags: type[T], command: str, arguments: list[str]) -> T:
     arguments = _gathered(arguments, _list_flags(flags))
     return tyro.cli(flags, args=arguments, prog=f"nanochat {command}", registry=_registry)
+
+
+def parse_pretraining(flags: type[T], command: str, arguments: list[str]) -> tuple[T, Any]:
+    name = peek("--preset", arguments)
+    defaults = settings.preset(name) if name else PretrainConfig()
+    return parse_layered(flags, command, arguments, defaults)
 
 
 def parse_layered(flags: type[T], command: str, arguments: list[str], config: Any) -> tuple[T, Any]:

@@ -167,7 +167,9 @@ def _table_records(path: Path, column: str | None) -> Iterator[Record]:
                 }
             for row in rows:
                 place = f"{path}, line {skipped + rows.line_num}"
-                if not row and len(header) > 1:
+                # Where one column is read, a row of empty cells is counted as an empty document.
+                is_blank = not "".join(row).strip()
+                if len(header) > 1 and is_blank and (column is None or len(row) < 2):
                     continue
                 row = row or [""]  # under a single column, a blank line is an empty record
                 if delimiter == "\t" and _looks_like_several_rows(row):
