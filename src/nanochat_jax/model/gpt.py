@@ -13,7 +13,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from nanochat_jax.config import ModelConfig
-from nanochat_jax.model.attention import attend, soft_cap
+from nanochat_jax.model.attention import attend
+from nanochat_jax.model.blockwise import soft_cap
 from nanochat_jax.model.cache import LayerCache
 from nanochat_jax.model.compute import Compute
 from nanochat_jax.model.linear import Linear
@@ -100,13 +101,14 @@ class Attention(nnx.Module):
             v = v + config.value_gate_scale * gate[..., None] * token_values.reshape(by_head)
         if config.rope:
             q, k = rope(q, positions, config.rope_base), rope(k, positions, config.rope_base)
+        gain = math.inf
         if config.qk_norm != "off":
             # An RMS of 1 is a length of √head_dim. Unit length puts qk_scale on the score once.
             is_unit = config.qk_norm == "unit"
             gain = math.sqrt(config.qk_scale / config.head_dim) if is_unit else config.qk_scale
             q, k = gain * rms_norm(q, config.norm_eps), gain * rms_norm(k, config.norm_eps)
         cap = config.attention_cap
-        mixed, cache = attend(q, k, v, positions, self.window, cap, cache, self.compute)
+        mixed, cache = attend(q, k, v, positions, self.window, cap, cache, self.compute, gain)
         return self.out(mixed.reshape(x.shape)), cache
 
 

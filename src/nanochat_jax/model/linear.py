@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from nanochat_jax.model import fp8
+from nanochat_jax.model import fp8, products
 from nanochat_jax.model.compute import Compute
 
 # The names of a LoRA adapter's factors, after their Linear's, and of its one scale.
@@ -21,7 +21,7 @@ class Linear(nnx.Module):
         self, inputs: int, outputs: int, init: jax.nn.initializers.Initializer, rngs: nnx.Rngs
     ) -> None:
         self.kernel = nnx.Param(init(rngs.params(), (inputs, outputs), jnp.float32))
-        self.weights_first = False
+        self.weights_first = False  # the engine sets it
         self.adapter: tuple[Float[Array, "inputs rank"], Float[Array, "rank outputs"]] | None = None
 
     def __call__(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
@@ -33,13 +33,12 @@ class Linear(nnx.Module):
     def _product(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
         kernel = self.kernel[...].astype(x.dtype)
         if self.compute.fp8 and fp8.suits(kernel.shape):
-            return fp8.matmul(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
-        if not self.weights_first:
+            multiply = fp8.matmul
+        elif self.compute.platform == "cpu":
+            multiply = products.weights_first if self.weights_first else products.cpu_matmul
+        else:
             return x @ kernel
-        # A CPU repacks the right operand at each call, which for a few tokens is most of the work.
-        # The engine sets this, and keeps kernels transposed. The barrier stops XLA swapping back.
-        product = jnp.einsum("oi,ti->ot", kernel.T, x.reshape(-1, x.shape[-1]))
-        return jax.lax.optimization_barrier(product).T.reshape(*x.shape[:-1], -1)
+        return multiply(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
 
 
 def linears(model: nnx.Module) -> dict[str, Linear]:

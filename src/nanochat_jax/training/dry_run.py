@@ -27,7 +27,7 @@ class DryRun:
         ids = np.random.default_rng(0).integers(model.vocab_size, size=shape, dtype=np.int32)
         batch = put_rows(Batch(*ids), rows, rig.placement)
         self._inputs: tuple[Any, ...] = batch, self.recipe.at(0), {}
-        self.state = rig.fresh_state(functools.partial(init_params, model), np.uint32(0))
+        self.state = rig.fresh_state(functools.partial(init_params, model), np.uint32(config.seed))
 
         def lower(setup: Setup) -> jax.stages.Lowered:
             step = make_step(model, next_token_loss, rig.optimizer, setup)
@@ -37,8 +37,11 @@ class DryRun:
         self.setup, self.compiled = compile_fitting(lower, rig.setups, rig.memory)
         self.compile_seconds = time.perf_counter() - started
 
-    def step(self) -> float:
+    def step(self, batch: Batch | None = None, schedule: dict[str, Any] | None = None) -> float:
         """Takes one, and returns its seconds."""
         started = time.perf_counter()
-        self.state, self.metrics = jax.block_until_ready(self.compiled(self.state, *self._inputs))
+        rows, first, frozen = self._inputs
+        rows = put_rows(batch, self.rig.work.rows, self.rig.placement) if batch else rows
+        outcome = self.compiled(self.state, rows, schedule or first, frozen)
+        self.state, self.metrics = jax.block_until_ready(outcome)
         return time.perf_counter() - started

@@ -1,13 +1,14 @@
 """nanochat's Muon as an optax transform: orthogonalised momentum, evened out per neuron.
 
-Muon isn't symmetric in rows and columns. Flax stores a matrix as [inputs, outputs], and this
-file works on its transpose, so `rows` are outputs throughout.
+Muon isn't symmetric in inputs and outputs. Flax stores a matrix as [inputs, outputs], which is
+the transpose of nanochat's.
 """
 
+import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ import optax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-Matrices = Float[Array, "stack rows columns"]
+Matrices = Float[Array, "stack inputs outputs"]
 
 # Polar Express (Amsel et al. 2025): quintics that, in turn, push every singular value towards 1.
 POLAR_EXPRESS = (
@@ -63,15 +64,15 @@ def scale_by_muon(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
         by_shape = defaultdict(list)
         for index, weight in enumerate(weights):
             by_shape[weight.shape].append(index)
-        for (columns, rows), indices in by_shape.items():
+        for (inputs, outputs), indices in by_shape.items():
             stack = jnp.stack([nesterov[i] for i in indices])
-            x = each_whole(lambda whole: orthogonalise(whole.mT, dtype).mT, stack).mT
+            x = each_whole(lambda whole: orthogonalise(whole, dtype), stack)
             x, variance = _even_out(x, jnp.stack([variances[i] for i in indices]))
             for place, i in enumerate(indices):
-                direction, variances[i] = x[place].T, variance[place]
+                direction, variances[i] = x[place], variance[place]
                 # Cautious decay: only where the update shrinks the weight as well.
                 decay = jnp.where(direction * weights[i] >= 0, weight_decay * weights[i], 0)
-                updates[i] = math.sqrt(max(1, rows / columns)) * (direction + decay)
+                updates[i] = math.sqrt(max(1, outputs / inputs)) * (direction + decay)
         new_state = MuonState(average, jax.tree.unflatten(structure, variances))
         return jax.tree.unflatten(structure, updates), new_state
 
@@ -80,23 +81,37 @@ def scale_by_muon(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
 
 def orthogonalise(x: Matrices, dtype: DTypeLike) -> Matrices:
     """Nearly the closest semi-orthogonal matrices, with exactly their Frobenius norm."""
-    rows, columns = x.shape[1:]
-    row_lengths = jnp.linalg.norm(x, axis=2, keepdims=True)
-    x = x * (_frobenius(x) / math.sqrt(rows) / jnp.maximum(row_lengths, 1e-6))
+    inputs, outputs = x.shape[1:]
+    lengths = jnp.linalg.norm(x, axis=1, keepdims=True)
+    x = x * (_frobenius(x) / math.sqrt(outputs) / jnp.maximum(lengths, 1e-6))
     x = (x / (1.01 * _frobenius(x) + 1e-6)).astype(dtype)
-    wide = x.mT if rows > columns else x  # so that the Gram matrix is the smaller one
-    for a, b, c in POLAR_EXPRESS:
-        gram = wide @ wide.mT
-        wide = a * wide + (b * gram + c * (gram @ gram)) @ wide
-    x = (wide.mT if rows > columns else wide).astype(jnp.float32)
-    return x * (math.sqrt(min(rows, columns)) / jnp.maximum(_frobenius(x), 1e-6))
+    wide = x.mT if inputs > outputs else x  # so that the Gram matrix is the smaller one
+    is_long = max(inputs, outputs) >= 2 * min(inputs, outputs)
+    if is_long and x.dtype == jnp.float32:
+        # Rounding errors grow in the Gram matrix, so it is made afresh once.
+        wide = _on_gram(_on_gram(wide, POLAR_EXPRESS[:2]), POLAR_EXPRESS[2:])
+    else:
+        for a, b, c in POLAR_EXPRESS:
+            gram = wide @ wide.mT
+            wide = a * wide + (b * gram + c * (gram @ gram)) @ wide
+    x = (wide.mT if inputs > outputs else wide).astype(jnp.float32)
+    return x * (math.sqrt(min(inputs, outputs)) / jnp.maximum(_frobenius(x), 1e-6))
+
+
+def _on_gram(wide: Matrices, quintics: Sequence[tuple[float, float, float]]) -> Matrices:
+    """Several steps for two products with the long side, where each would take two."""
+    gram, factors = wide @ wide.mT, []
+    for a, b, c in quintics:
+        factors.append(a * jnp.eye(gram.shape[1])[None] + b * gram + c * (gram @ gram))
+        gram = factors[-1] @ gram @ factors[-1]
+    return functools.reduce(operator.matmul, reversed(factors)) @ wide
 
 
 def _even_out(
     x: Matrices, variance: Float[Array, "stack lines"]
 ) -> tuple[Matrices, Float[Array, "stack lines"]]:
     """Divides each line by its running RMS, and keeps the norm of the whole."""
-    short_axis = 2 if x.shape[1] >= x.shape[2] else 1
+    short_axis = 1 if x.shape[2] >= x.shape[1] else 2
     variance = VARIANCE_BETA * variance + (1 - VARIANCE_BETA) * jnp.mean(x * x, short_axis)
     evened = x * jnp.expand_dims(jax.lax.rsqrt(jnp.maximum(variance, 1e-10)), short_axis)
     return evened * (_frobenius(x) / jnp.maximum(_frobenius(evened), 1e-10)), variance

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from nanochat_jax.config import Level, ModelConfig, SystemConfig, require
-from nanochat_jax.model.attention import BLOCK, LONGEST_KEPT
+from nanochat_jax.model.blockwise import BLOCK
 from nanochat_jax.model.compute import Compute
 from nanochat_jax.model.loss import CHUNK_TOKENS
 from nanochat_jax.model.params import param_shapes
@@ -90,11 +90,12 @@ def estimate(work: Workload, setup: Setup) -> int:
     cast = size * kernels if not is_gathered_in_turn else 3 * 4 * kernels // model.depth
 
     tokens, layer = setup.micro_batch_rows * work.length, KEPT_STREAMS * model.width * size
-    scores = 2 * 4 * model.heads * work.length * (compute.attention == "xla")
-    if work.length <= LONGEST_KEPT:
-        layer, scores = layer + scores, 0
+    block = min(BLOCK[compute.platform], work.length) * (compute.attention == "xla")
+    scores = 4 * model.heads * block  # of a token, in one pair of blocks
+    if block == work.length:  # with no loop, the compiler keeps them for the backward pass
+        layer += 2 * scores
     layers = model.depth * 2 * model.width * size + layer if setup.remat else model.depth * layer
-    activations = tokens * (layers + layer) + 2 * setup.micro_batch_rows * BLOCK * scores
+    activations = tokens * (layers + layer) + 4 * setup.micro_batch_rows * block * scores
     logits = 3 * 4 * min(tokens, CHUNK_TOKENS[compute.platform]) * model.padded_vocab_size
     return held + gradients + cast + activations + logits
 

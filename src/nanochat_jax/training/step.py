@@ -18,7 +18,7 @@ from nanochat_jax.console import say
 from nanochat_jax.data.packing import NO_TARGET, Batch
 from nanochat_jax.errors import is_out_of_memory
 from nanochat_jax.model.gpt import GPT
-from nanochat_jax.model.loss import token_nats
+from nanochat_jax.model.loss import total_nats
 from nanochat_jax.model.params import Params, bind
 from nanochat_jax.sharding import AXIS, Placement, shardings, specs
 from nanochat_jax.training.setup import USABLE_SHARE, Setup, TrainState
@@ -31,7 +31,7 @@ Loss = Callable[[GPT, Any], tuple[Float[Array, ""], Tallies]]
 
 def next_token_loss(model: GPT, batch: Batch) -> tuple[Float[Array, ""], Tallies]:
     inputs, targets = map(jnp.asarray, batch)
-    return token_nats(model, inputs, targets).sum(), {"targets": (targets >= 0).sum()}
+    return total_nats(model, inputs, targets), {"targets": (targets >= 0).sum()}
 
 
 def make_step(
@@ -199,5 +199,7 @@ def _scatter(grad: Array, axis: int) -> Array:
 def _reduce(grad: Array, shape: tuple[int, ...], placement: Placement) -> Array:
     if placement.weight_axis(shape) is not None:
         return grad  # the backward pass of `_gather` has added it up
+    if placement.count == 1:
+        return grad  # a CPU would copy it
     axis = placement.state_axis(shape)
     return jax.lax.psum(grad, AXIS) if axis is None else _scatter(grad, axis)

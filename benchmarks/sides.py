@@ -1,0 +1,156 @@
+"""Our training step and upstream's, each in a live process of its own, behind one interface.
+
+Neither process imports the other's framework, so each one's memory is its own.
+"""
+
+import multiprocessing
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nanochat_jax.config import ModelConfig, PretrainConfig
+from nanochat_jax.data.packing import Batch
+
+REST_SECONDS = 0.15  # idle threads spin for a while, and would slow the other side
+PRODUCT_SIDE = 2048
+
+
+class Ours:
+    def __init__(self, config: PretrainConfig) -> None:
+        from nanochat_jax.training.dry_run import DryRun
+
+        self.run = DryRun(config)
+
+    def step(self, batch: Batch, schedule: dict[str, Any]) -> float:
+        self.run.step(batch, schedule)
+        return float(self.run.metrics["loss"])
+
+    def nats(self, batch: Batch) -> float:
+        import jax
+
+        from nanochat_jax.model.loss import token_nats
+        from nanochat_jax.model.params import bind
+
+        if not hasattr(self, "_nats"):
+            model = self.run.rig.work.model
+            self._nats = jax.jit(lambda params, rows: token_nats(bind(model, params), *rows).sum())
+        return float(self._nats(self.run.state.params, batch))
+
+    def product_flops(self) -> float:
+        import jax
+
+        square, product = jax.numpy.ones((PRODUCT_SIDE,) * 2), jax.jit(jax.numpy.matmul)
+        return _best_rate(lambda: product(square, square).block_until_ready())
+
+
+class Upstream:
+    """The calls of upstream's scripts/base_train.py, without its data loader."""
+
+    def __init__(self, checkout: Path, model: ModelConfig, pass_rows: int, seed: int = 0) -> None:
+        sys.path.insert(0, str(checkout))
+        sys.stdout = sys.stderr
+        import torch
+        from nanochat.gpt import GPT, GPTConfig
+
+        torch.manual_seed(seed)
+        sizes = model.context, model.vocab_size, model.depth, model.heads, model.kv_heads
+        with torch.device("meta"):
+            self.plain = GPT(GPTConfig(*sizes, model.width, model.window_pattern))
+        self.plain.to_empty(device="cpu").init_weights()
+        self.compiled = torch.compile(self.plain, dynamic=False)
+        self.optimizer, self.pass_rows = self.plain.setup_optimizer(), pass_rows
+
+    def step(self, batch: Batch, schedule: dict[str, Any]) -> float:
+        import torch
+
+        inputs, targets = (torch.from_numpy(x).long().split(self.pass_rows) for x in batch)
+        for rows in zip(inputs, targets, strict=True):
+            loss = self.compiled(*rows)
+            (loss / len(inputs)).backward()
+        groups = iter(self.optimizer.param_groups)
+        for name in ("head", "embedding", "value_tables", "resid_scales", "x0_scales"):
+            next(groups)["lr"] = schedule["rates"][name]
+        next(groups)["lr"] = schedule["rates"]["smear_backout"]
+        for group in groups:
+            group["lr"] = schedule["rates"]["matrices"]
+            group.update(momentum=schedule["momentum"], weight_decay=schedule["weight_decay"])
+        self.optimizer.step()
+        self.plain.zero_grad(set_to_none=True)
+        return loss.item()
+
+    def nats(self, batch: Batch) -> float:
+        import torch
+
+        with torch.no_grad():
+            rows = (torch.from_numpy(x).long() for x in batch)
+            return self.plain(*rows, loss_reduction="sum").item()
+
+    def product_flops(self) -> float:
+        import torch
+
+        square = torch.ones(PRODUCT_SIDE, PRODUCT_SIDE)
+        return _best_rate(lambda: square @ square)
+
+
+class Side:
+    """Makes an `Ours` or an `Upstream` in a new process, and calls it there."""
+
+    def __init__(self, kind: type, *arguments: Any) -> None:
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._run(_make, kind, *arguments)
+
+    def steps(self, work: list[tuple[Batch, dict[str, Any]]]) -> float:
+        """Takes a step for each batch and schedule, and returns their seconds."""
+        time.sleep(REST_SECONDS)
+        return self._run(_steps, work)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return self._run(_call, method, *arguments)
+
+    def peak_bytes(self) -> int:
+        return self._run(_peak_bytes)
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+    def _run(self, function: Any, *arguments: Any) -> Any:
+        return self._pool.submit(function, *arguments).result()
+
+
+_made: list[Any] = []  # in a side's process
+
+
+def _make(kind: type, *arguments: Any) -> None:
+    _made.append(kind(*arguments))
+
+
+def _call(method: str, *arguments: Any) -> Any:
+    return getattr(_made[0], method)(*arguments)
+
+
+def _steps(work: list[tuple[Batch, dict[str, Any]]]) -> float:
+    started = time.perf_counter()
+    losses = [_made[0].step(*one) for one in work]
+    assert np.isfinite(losses).all(), "training diverged"
+    return time.perf_counter() - started
+
+
+def _peak_bytes() -> int:
+    # Linux's ru_maxrss starts from the parent's size.
+    if (status := Path("/proc/self/status")).exists():
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _best_rate(product: Any) -> float:
+    seconds = []
+    for _ in range(8):
+        started = time.perf_counter()
+        product()
+        seconds.append(time.perf_counter() - started)
+    return 2 * PRODUCT_SIDE**3 / min(seconds)
