@@ -1,12 +1,11 @@
 """The training step beside upstream's, in float32 on the CPU: two processes that take turns.
 
 python benchmarks/training.py --upstream PATH_OF_A_NANOCHAT_CHECKOUT    (needs torch)
-python benchmarks/training.py --growth    (ours alone, at 10 times the batch and 4 times the context)
+python benchmarks/training.py --growth    (ours alone, at a larger batch and a longer context)
 """
 
 import argparse
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any

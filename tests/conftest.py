@@ -8,6 +8,7 @@ from hypothesis import settings
 
 # Child processes inherit these. No test reaches the real hub or the user's caches.
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "1"  # so that no result depends on the number of cores
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 # Compiling takes most of the tests' time, and this halves it. An empty XLA_FLAGS turns it off.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")

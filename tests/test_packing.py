@@ -19,13 +19,18 @@ def documents_of(lengths):
     return Documents(tokens, offsets)
 
 
+def rows_of(documents, context):
+    tape = pack(documents, context)
+    return [list(tape.row(index)) for index in range(len(tape))]
+
+
 def test_best_fit_takes_the_longest_that_fits():
-    rows = pack([Piece(0, length) for length in (2, 5, 3, 7, 4, 6, 3)], 10)
+    rows = rows_of([Piece(0, length) for length in (2, 5, 3, 7, 4, 6, 3)], 10)
     assert [[piece.length for piece in row] for row in rows] == [[7, 3], [6, 4], [5, 3, 2]]
 
 
 def test_a_long_document_goes_on_in_other_rows():
-    rows = pack([Piece(0, 25), Piece(25, 4)], 10)
+    rows = rows_of([Piece(0, 25), Piece(25, 4)], 10)
     assert rows == [[(0, 10)], [(10, 10)], [(20, 5), (25, 4)]]
 
 

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
 from etils import epath
 
 from nanochat_jax import buckets, hosts
@@ -51,7 +50,7 @@ def save(run: Run, step: int, items: dict[str, Any], keep: int) -> None:
                 _remove(root / name.removesuffix(UNFINISHED_SUFFIX))
                 (root / name).unlink()
 
-    with _marked(root / str(step)) as folder, ocp.StandardCheckpointer() as checkpointer:
+    with _marked(root / str(step)) as folder, _checkpointer() as checkpointer:
         for name, tree in items.items():
             checkpointer.save(folder / name, _flatten(tree))
         hosts.on_first(lambda: buckets.upload(run))  # so that no checkpoint is ahead of its metrics
@@ -72,7 +71,7 @@ def is_whole(path: epath.Path) -> bool:
 
 
 def write(path: epath.Path, tree: Any) -> None:
-    with _marked(path), ocp.StandardCheckpointer() as checkpointer:
+    with _marked(path), _checkpointer() as checkpointer:
         checkpointer.save(path, _flatten(tree))
 
 
@@ -94,7 +93,7 @@ def read(path: epath.Path, like: Any, cure: str) -> Any:
     require(is_whole(path), f"{path} is missing. {cure}")
     wanted = _flatten(like)
     try:
-        with ocp.StandardCheckpointer() as checkpointer:
+        with _checkpointer() as checkpointer:
             found = checkpointer.restore(path, wanted)
     except Exception as error:  # Orbax raises a bare Exception for a damaged file
         reason = str(error).strip().partition("\n")[0][:200]
@@ -102,6 +101,12 @@ def read(path: epath.Path, like: Any, cure: str) -> Any:
             f"{path} is damaged or doesn't fit the run's model ({reason}). {cure}"
         ) from None
     return jax.tree.unflatten(jax.tree.structure(like), [found[key] for key in wanted])
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint  # slow to import
+
+    return orbax.checkpoint.StandardCheckpointer()
 
 
 @contextmanager

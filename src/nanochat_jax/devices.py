@@ -1,5 +1,8 @@
 """Starts JAX: the devices, the type to compute in, and the persistent compilation cache."""
 
+import contextlib
+import ctypes
+import functools
 import os
 
 import jax
@@ -11,11 +14,17 @@ from nanochat_jax.files import cache_folder
 
 _EXTRAS = {"gpu": "cuda", "tpu": "tpu"}
 BFLOAT16_CAPABILITY = 8.0
+MOST_CPU_DEVICES = 8
 
 
 def select_devices(kind: Device = "auto", each: int | None = None) -> list[jax.Device]:
-    """Those of all hosts: every one that is visible, or the first `each` of each host's."""
+    """Those of all hosts: every one that is visible, or the first `each` of each host's.
+
+    A CPU counts as one, unless `each` asks for more. Programs on one use all of its cores.
+    """
     visible = _visible(kind)
+    if visible[0].platform == "cpu" and _split_cpu() > 1:
+        each = each or 1
     by_host = [[d for d in visible if d.process_index == n] for n in range(jax.process_count())]
     counts = [len(own) for own in by_host]
     require(
@@ -29,7 +38,27 @@ def select_devices(kind: Device = "auto", each: int | None = None) -> list[jax.D
     return [device for own in by_host for device in own[:each]]
 
 
-def _visible(kind: Device) -> list[jax.Device]:
+def cpu_devices(kind: str) -> int:
+    """How many devices a job may choose to make of the CPU's cores. 1 if it runs elsewhere."""
+    return _split_cpu() if _visible(kind)[0].platform == "cpu" else 1
+
+
+@functools.cache
+def _split_cpu() -> int:
+    """Offers a device for each core, unless JAX has started or the number is someone's choice."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    is_chosen = jax.config.values["jax_num_cpu_devices"] > 0 or jax.distributed.is_initialized()
+    if is_chosen or "host_platform_device_count" in os.environ.get("XLA_FLAGS", ""):
+        return 1
+    try:
+        jax.config.update("jax_num_cpu_devices", count := min(cores or 1, MOST_CPU_DEVICES))
+    except RuntimeError:
+        return 1
+    return count
+
+
+def _visible(kind: str) -> list[jax.Device]:
+    _split_cpu()
     try:
         devices = jax.devices(None if kind == "auto" else kind)
     except RuntimeError as error:
@@ -62,6 +91,12 @@ def capability(device: jax.Device) -> float:
 def memory_limit(device: jax.Device) -> int | None:
     """The bytes that JAX may use on an accelerator."""
     return (device.memory_stats() or {}).get("bytes_limit")
+
+
+def release_compiler_memory() -> None:
+    """Compiling takes hundreds of megabytes, which glibc would keep."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _enable_compilation_cache() -> None:

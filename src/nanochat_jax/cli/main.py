@@ -1,5 +1,6 @@
 """Finds the subcommand, and turns failures into one message and an exit status."""
 
+import gc
 import importlib
 import os
 import signal
@@ -39,6 +40,7 @@ OUT_OF_MEMORY = (
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
+    gc.set_threshold(20_000)  # importing JAX and tracing make many objects that stay
     try:
         _dispatch(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()

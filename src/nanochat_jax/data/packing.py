@@ -7,7 +7,7 @@ the targets are the text and the next bos, which is how a model learns to stop.
 import bisect
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,7 +43,31 @@ class Piece(NamedTuple):
     length: int
 
 
-def pack(documents: Iterable[Piece], context: int) -> list[list[Piece]]:
+class Tape:
+    """Documents laid end to end, with some gaps, and cut into rows every `context` positions."""
+
+    def __init__(self, context: int) -> None:
+        self.context, self.end = context, 0
+        self._places: list[int] = []
+        self._documents: list[Piece] = []
+
+    def add(self, document: Piece) -> None:
+        self._places.append(self.end)
+        self._documents.append(document)
+        self.end += document.length
+
+    def __len__(self) -> int:
+        return -(-self.end // self.context)
+
+    def row(self, index: int) -> Iterator[Piece]:
+        first, end = index * self.context, (index + 1) * self.context
+        places = self._places
+        for i in range(bisect.bisect_right(places, first) - 1, bisect.bisect_left(places, end)):
+            (start, length), before = self._documents[i], max(0, first - places[i])
+            yield Piece(start + before, min(length, end - places[i]) - before)
+
+
+def pack(documents: Iterable[Piece], context: int) -> Tape:
     """Rows that hold every position once. Only a document longer than a row is ever cut.
 
     Each row takes the longest waiting document that fits, until none does. A sizeable gap is
@@ -56,31 +80,19 @@ def pack(documents: Iterable[Piece], context: int) -> list[list[Piece]]:
     short.sort(key=lambda piece: piece.length)
     lengths = [piece.length for piece in short]
 
-    rows = []
-    rest: Piece | None = None
-    while rest or long or short:
-        row: list[Piece] = []
-        gap = context
+    tape = Tape(context)
+    while long or short:
+        gap = context - tape.end % context
+        fitting = bisect.bisect_right(lengths, gap)
         # Long documents go first: their last rows leave gaps for the short ones.
-        rest = rest or (long.pop() if long else None)
-        while gap:
-            if rest:
-                taken = min(gap, rest.length)
-                row.append(Piece(rest.start, taken))
-                rest = (
-                    Piece(rest.start + taken, rest.length - taken) if taken < rest.length else None
-                )
-            elif fitting := bisect.bisect_right(lengths, gap):
-                row.append(short.pop(fitting - 1))
-                del lengths[fitting - 1]
-            elif long and gap > context // 8:
-                rest = long.pop()
-                continue
-            else:
-                break
-            gap -= row[-1].length
-        rows.append(row)
-    return rows
+        if long and (gap == context or (not fitting and gap > context // 8)):
+            tape.add(long.pop())
+        elif fitting:
+            tape.add(short.pop(fitting - 1))
+            del lengths[fitting - 1]
+        else:
+            tape.end += gap
+    return tape
 
 
 class Rows:
@@ -101,8 +113,8 @@ class Rows:
         tokens, supervised = self.documents.tokens, self.documents.supervised
         for row in range(end - first):
             block, index = self._locate(first + row)
-            column = 0
-            for start, length in self._block(block)[index]:
+            (tape, order), column = self._block(block), 0
+            for start, length in tape.row(int(order[index])):
                 place, following = (
                     slice(column, column + length),
                     slice(start + 1, start + length + 1),
@@ -127,12 +139,13 @@ class Rows:
 
     def _locate(self, row: int) -> tuple[int, int]:
         while row >= self._first_rows[-1]:
-            size = len(self._block(len(self._first_rows) - 1))
+            size = len(self._block(len(self._first_rows) - 1)[0])
             self._first_rows.append(self._first_rows[-1] + size)
         block = bisect.bisect_right(self._first_rows, row) - 1
         return block, row - self._first_rows[block]
 
-    def _pack_block(self, block: int) -> list[list[Piece]]:
+    def _pack_block(self, block: int) -> tuple[Tape, Int[np.ndarray, "rows"]]:
+        """With the order of its rows."""
         epoch, part = divmod(block, self._blocks_per_epoch)
         count, parts = len(self.documents), self._blocks_per_epoch
         # i -> (stride · i + shift) mod count visits every document once and stores no order,
@@ -144,8 +157,8 @@ class Rows:
         shuffler = _generator(self.seed, epoch, 1 + part)
         shuffler.shuffle(chosen)
         starts, ends = self.documents.offsets[chosen], self.documents.offsets[chosen + 1]
-        rows = pack(map(Piece, starts.tolist(), (ends - starts).tolist()), self.context)
-        return [rows[index] for index in shuffler.permutation(len(rows))]
+        tape = pack(map(Piece, starts.tolist(), (ends - starts).tolist()), self.context)
+        return tape, shuffler.permutation(len(tape))
 
 
 def _generator(*keys: int) -> np.random.RandomState:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from nanochat_jax.model.cache import HIDDEN
@@ -20,6 +19,7 @@ Heads = Float[Array, "batch seq heads head_dim"]
 Blocks = Float[Array, "blocks batch kv_heads rows channels"]
 Scores = Float[Array, "batch kv_heads group*block block"]
 Pair = Int[Array, "2"]
+Sums = tuple[Blocks, Blocks, Blocks]
 Kept = tuple[Blocks, Blocks, Blocks, Blocks, Blocks, Blocks]
 
 BLOCK = {"cpu": 128, "gpu": 512, "tpu": 512}  # tokens
@@ -33,9 +33,9 @@ class Plan(NamedTuple):
     is_bounded: bool
     platform: str
 
-    def pairs(self, blocks: int) -> Int[np.ndarray, "pairs 2"]:
+    def pairs(self, blocks: int) -> Int[Array, "pairs 2"]:
         reach = -(-self.window // self.block)
-        return np.array([(i, j) for i in range(blocks) for j in range(max(0, i - reach), i + 1)])
+        return jnp.array([(i, j) for i in range(blocks) for j in range(max(0, i - reach), i + 1)])
 
     def masked(self, scores: Scores, pair: Pair) -> Scores:
         queries, keys = jnp.arange(scores.shape[2]) % self.block, jnp.arange(self.block)
@@ -74,13 +74,14 @@ def _attend(plan: Plan, q: Blocks, k: Blocks, v: Blocks) -> Blocks:
 
 
 def _forward(plan: Plan, q: Blocks, k: Blocks, v: Blocks) -> tuple[Blocks, Kept]:
-    def visit(sums: tuple[Blocks, ...], pair: Pair) -> tuple[tuple[Blocks, ...], None]:
+    def visit(sums: Sums, pair: Pair) -> tuple[Sums, None]:
         (i, j), (peaks, totals, mixed) = pair, sums
-        scores, peak, fade = plan.masked(_dots(q[i], k[j]), pair), 0.0, 1.0
+        scores, fade = plan.masked(_dots(q[i], k[j]), pair), jnp.ones(())
         if not plan.is_bounded:
             peak = jnp.maximum(peaks[i], scores.max(-1, keepdims=True))
             peaks, fade = _put(peaks, i, peak), jnp.exp(peaks[i] - peak)
-        weights = jnp.exp(scores - peak)
+            scores -= peak
+        weights = jnp.exp(scores)
         totals = _put(totals, i, fade * totals[i] + weights.sum(-1, keepdims=True))
         return (peaks, totals, _put(mixed, i, fade * mixed[i] + _times(weights, v[j]))), None
 
@@ -98,7 +99,7 @@ def _backward(plan: Plan, kept: Kept, d_mixed: Blocks) -> tuple[Blocks, Blocks, 
     # With the gradients of keys and values transposed, no block of scores has to be.
     q_t, d_sums_t = transposed(q, plan.platform), transposed(d_sums, plan.platform)
 
-    def visit(sums: tuple[Blocks, ...], pair: Pair) -> tuple[tuple[Blocks, ...], None]:
+    def visit(sums: Sums, pair: Pair) -> tuple[Sums, None]:
         (i, j), (d_q, d_k_t, d_v_t) = pair, sums
         peak = 0.0 if plan.is_bounded else peaks[i]
         weights, pull_back = jax.vjp(
@@ -111,7 +112,7 @@ def _backward(plan: Plan, kept: Kept, d_mixed: Blocks) -> tuple[Blocks, Blocks, 
             _put(d_v_t, j, d_v_t[j] + _times(d_sums_t[i], weights)),
         ), None
 
-    start = tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k.mT, v.mT))
+    start = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (q, k.mT, v.mT))
     (d_q, d_k_t, d_v_t), _ = jax.lax.scan(visit, start, plan.pairs(len(q)))
     d_k, d_v = (transposed(x.astype(q.dtype), plan.platform) for x in (d_k_t, d_v_t))
     return d_q.astype(q.dtype), d_k, d_v

@@ -1,5 +1,7 @@
 """The one layer that all of the model's matrices go through."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -32,6 +34,7 @@ class Linear(nnx.Module):
 
     def _product(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
         kernel = self.kernel[...].astype(x.dtype)
+        multiply: Callable[[Array, Array], Array]
         if self.compute.fp8 and fp8.suits(kernel.shape):
             multiply = fp8.matmul
         elif self.compute.platform == "cpu":

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ class Stage:
     recipe: Recipe
     rig: Rig
     loss: Loss
-    feed: Callable[[int, Params], Feed]  # for a step, counted from 0, and the weights before it
+    feed: Callable[[int, Params], Feed]  # for a step, counted from 0, and if on policy the weights
     first_state: Callable[[], TrainState]
     frozen: Params = field(default_factory=dict)
     updates: int = 1  # on each batch
@@ -58,14 +59,20 @@ def train(run: Run, stage: Stage, monitor: Monitoring) -> Iterator[Update]:
         return
     if done:
         say(f"Resuming from step {done:,} of {recipe.steps:,}.")
-    state = restore_state(run, done, rig.state) if done else stage.first_state()
 
     def fetch(step: int) -> Feed:
-        batch, facts = stage.feed(step, stage.frozen | state.params)
+        batch, facts = stage.feed(step, stage.frozen | state.params if stage.is_on_policy else {})
         return Feed(put_rows(batch, rig.work.rows, rig.placement), facts)
 
-    first = fetch(done)  # not timed, since sampling compiles too
-    compiled = _compile(run, stage, done, state, first.batch)
+    with ThreadPoolExecutor(1) as pool:
+        if done or stage.is_on_policy or jax.process_count() > 1:
+            state = restore_state(run, done, rig.state) if done else stage.first_state()
+            made = pool.submit(lambda: state)
+        else:  # making new weights is mostly compiling, which can go on beside the step's
+            made = pool.submit(stage.first_state)
+        first = fetch(done)  # not timed, since sampling compiles too
+        compiled = _compile(run, stage, done, first.batch)
+    state = made.result()
     ahead: Feed | None = first
 
     saved_at = time.monotonic()
@@ -109,12 +116,12 @@ def restore_state(run: Run, step: int, like: TrainState) -> TrainState:
     return TrainState(*(checkpoints.restore(run, step, *item) for item in like._asdict().items()))
 
 
-def _compile(run: Run, stage: Stage, step: int, state: TrainState, batch: Any) -> Any:
+def _compile(run: Run, stage: Stage, step: int, batch: Any) -> Any:
     rig, started = stage.rig, time.perf_counter()
 
     def lower(setup: Setup) -> jax.stages.Lowered:
         function = make_step(rig.work.model, stage.loss, rig.optimizer, setup)
-        return function.lower(state, batch, stage.recipe.at(step), stage.frozen)
+        return function.lower(rig.state, batch, stage.recipe.at(step), stage.frozen)
 
     setup, compiled = compile_fitting(lower, rig.setups, rig.memory)
     seconds, facts = time.perf_counter() - started, rig.describe(setup)

@@ -16,7 +16,8 @@ from nanochat_jax.model.counts import flops_per_token, scaling_parameters
 from nanochat_jax.training.optimizer import ADAPTER_ADAM, learning_rates, rl_rates
 
 # nanochat tuned these at depth 12, and scales from there.
-REFERENCE_DEPTH = 12
+REFERENCE_WIDTH = 768
+REFERENCE_MATRICES = 12 * 12 * REFERENCE_WIDTH**2 + 6 * 12 * 6  # and six value gates
 REFERENCE_BATCH = 2**19
 REFERENCE_DECAY = 0.28
 BATCH_EXPONENT = 0.383
@@ -211,8 +212,8 @@ def _derive_batch(model: ModelConfig, train: TrainConfig, horizon: int) -> int:
 
 
 def _reference_horizon(model: ModelConfig, train: TrainConfig) -> float:
-    reference = ModelConfig(depth=REFERENCE_DEPTH).resolve(model.vocab_size)
-    return train.tokens_per_parameter * scaling_parameters(reference)
+    head = REFERENCE_WIDTH * ModelConfig(vocab_size=model.vocab_size).padded_vocab_size
+    return train.tokens_per_parameter * (REFERENCE_MATRICES + head)
 
 
 def _require_whole_rows(batch: int, model: ModelConfig) -> None:

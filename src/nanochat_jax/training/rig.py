@@ -8,9 +8,9 @@ import jax
 import optax
 
 from nanochat_jax import hardware, hosts
-from nanochat_jax.config import JobConfig, ModelConfig, OptimizerName
+from nanochat_jax.config import JobConfig, ModelConfig, OptimizerName, RlConfig
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.devices import memory_limit, select_devices
+from nanochat_jax.devices import cpu_devices, memory_limit, select_devices
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model import kernels
 from nanochat_jax.model.compute import Compute
@@ -19,7 +19,15 @@ from nanochat_jax.model.params import Params
 from nanochat_jax.model.stored import trained_shapes
 from nanochat_jax.sharding import Placement, shardings
 from nanochat_jax.training.optimizer import build_optimizer
-from nanochat_jax.training.setup import Setup, TrainState, Workload, setups, state_shapes, waste
+from nanochat_jax.training.setup import (
+    Setup,
+    TrainState,
+    Workload,
+    cpu_split,
+    setups,
+    state_shapes,
+    waste,
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,10 @@ class Rig:
         reserved: Callable[[Compute], int] = lambda _: 0,
     ) -> Self:
         """`batch` is a step's rows and their length. `reserved` are bytes that steps can't use."""
-        placement = Placement.over(select_devices(config.device, config.system.devices))
+        each, cores = config.system.devices, cpu_devices(config.device)
+        if not each and cores > 1 and not isinstance(config, RlConfig):  # RL mostly samples
+            each = cpu_split(model, *batch, cores)
+        placement = Placement.over(select_devices(config.device, each))
         compute, warnings = kernels.choose(model, config.system, placement.device)
         limit = min(hosts.gather(memory_limit(placement.mesh.local_devices[0]) or 0))
         memory = max(1, limit - reserved(compute)) if limit else None
@@ -66,16 +77,18 @@ class Rig:
 
     def fresh_state(self, make: Callable[[Any], Params], source: Any) -> TrainState:
         """Each device makes only its own part of the weights `make(source)`, and of the moments."""
-        placed = shardings(self.state)
-        params = jax.jit(make, out_shardings=placed.params)(source)
-        return TrainState(
-            params, jax.jit(self.optimizer.init, out_shardings=placed.optimizer)(params)
-        )
+
+        def state_of(source: Any) -> TrainState:
+            return TrainState(params := make(source), self.optimizer.init(params))
+
+        return jax.jit(state_of, out_shardings=shardings(self.state))(source)
 
     def model(self, params: Params, tokenizer: Tokenizer) -> TrainedModel:
         """For validation and sampling, which never use FP8."""
         compute = replace(self.setups[0].compute, fp8=False)
-        return TrainedModel(self.work.model, {}, tokenizer, compute).with_weights(params)
+        model = TrainedModel(self.work.model, {}, tokenizer, compute).with_weights(params)
+        # Each device compiles for itself, which would cost a CPU more than it gains.
+        return replace(model, copies=()) if cpu_devices(compute.platform) > 1 else model
 
     def mfu(self, seconds: float) -> float | None:
         """The share of the devices' peak that a step of this many seconds uses."""

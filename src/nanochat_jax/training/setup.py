@@ -11,6 +11,7 @@ import optax
 from nanochat_jax.config import Level, ModelConfig, SystemConfig, require
 from nanochat_jax.model.blockwise import BLOCK
 from nanochat_jax.model.compute import Compute
+from nanochat_jax.model.counts import flops_per_token, parameter_counts
 from nanochat_jax.model.loss import CHUNK_TOKENS
 from nanochat_jax.model.params import param_shapes
 from nanochat_jax.sharding import Placement, bytes_each
@@ -19,6 +20,8 @@ from nanochat_jax.sharding import Placement, bytes_each
 PASS_TOKENS = {"cpu": 512, "gpu": 65_536, "tpu": 16_384}
 USABLE_SHARE = 0.9  # of the memory. The rest is for validation's leftovers and for fragmentation
 KEPT_STREAMS = 20  # what a layer keeps for the backward pass, in widths for each token
+# Each CPU device holds the weights and their gradient. XLA aborts if one waits 40 s for another.
+MOST_SPLIT_WEIGHTS, MOST_SPLIT_FLOPS = 100e6, 2e12
 MOSTLY_WHOLE = 2  # times an even share of the state
 
 
@@ -62,6 +65,14 @@ class Workload:
 
 def state_shapes(params: Any, optimizer: optax.GradientTransformation) -> TrainState:
     return TrainState(params, jax.eval_shape(optimizer.init, params))
+
+
+def cpu_split(model: ModelConfig, rows: int, length: int, cores: int) -> int:
+    """Cores that each take their own rows are faster than cores that share every operation."""
+    if rows * length * flops_per_token(model) > MOST_SPLIT_FLOPS:
+        return 1
+    most = min(cores, int(MOST_SPLIT_WEIGHTS / parameter_counts(model).total()))
+    return max((count for count in range(1, most + 1) if rows % count == 0), default=1)
 
 
 def setups(

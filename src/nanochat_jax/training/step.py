@@ -16,6 +16,7 @@ from nanochat_jax import hosts
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.console import say
 from nanochat_jax.data.packing import NO_TARGET, Batch
+from nanochat_jax.devices import release_compiler_memory
 from nanochat_jax.errors import is_out_of_memory
 from nanochat_jax.model.gpt import GPT
 from nanochat_jax.model.loss import total_nats
@@ -100,7 +101,7 @@ def compile_fitting(
     """The first that fits by the compiler's own count, or else the last."""
     for setup in setups[:-1]:
         try:
-            compiled = lower(setup).compile()
+            compiled = _compiled(lower(setup))
             fits = not memory or peak_bytes(compiled) <= USABLE_SHARE * memory
         except Exception as error:  # a TPU's compiler refuses what doesn't fit
             if not is_out_of_memory(error):
@@ -109,7 +110,14 @@ def compile_fitting(
         if all(hosts.gather(fits)):
             return setup, compiled
         say(f"{setup.micro_batch_rows} rows at a time don't fit. Compiling a smaller step.")
-    return setups[-1], lower(setups[-1]).compile()
+    return setups[-1], _compiled(lower(setups[-1]))
+
+
+def _compiled(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    release_compiler_memory()
+    compiled = lowered.compile()
+    release_compiler_memory()
+    return compiled
 
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:
