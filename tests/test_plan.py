@@ -74,7 +74,7 @@ def test_a_size_that_a_budget_cannot_train_is_left_out_aloud(plan):
 
 
 def test_one_rule_holds_for_the_whole_sweep(plan):
-    for tokens, rule in (("1e7 1e9", "small"), ("2e8 1e9", "upstream")):
+    for tokens, rule in (("1e7 2e9", "small"), ("2e9 4e9", "upstream")):
         points = plan(f"--sizes 2x32 --tokens {tokens}").points
         assert {point.config["train"]["rule"] for point in points} == {rule}
 

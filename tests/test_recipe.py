@@ -1,3 +1,6 @@
+from dataclasses import replace
+
+import numpy as np
 import pytest
 
 from nanochat_jax import settings
@@ -19,12 +22,36 @@ def test_a_million_tokens_break_upstreams_rule_and_not_the_small_one():
 
 @pytest.mark.parametrize(
     ("tokens", "batch", "lr_scale"),
-    [(5e4, 128, 0.354), (4e5, 256, 0.5), (6e5, 384, 0.612), (8e5, 512, 0.7), (9e6, 6144, 0.7)],
+    [(5e4, 128, 0.354), (4e5, 256, 0.5), (6e5, 384, 0.612), (8e5, 512, 0.7), (3e6, 2048, 0.7)],
 )
 def test_the_small_rule_keeps_about_1500_steps(tokens, batch, lr_scale):
     model = ModelConfig(depth=2, context=64).resolve(256)
     recipe = pretraining_recipe(model, TrainConfig(tokens=int(tokens)))
     assert (recipe.batch_tokens, recipe.lr_scale) == (batch, pytest.approx(lr_scale, abs=1e-3))
+
+
+@pytest.mark.parametrize("batch_tokens", [None, 2**16])
+def test_the_small_rule_joins_upstreams_without_a_step(batch_tokens):
+    horizons = np.geomspace(1e6, 4e9, 400).astype(int).tolist()
+    recipes = [
+        pretraining_recipe(D4, TrainConfig(tokens=tokens, batch_tokens=batch_tokens))
+        for tokens in horizons
+    ]
+    settings = np.array([(r.batch_tokens, r.lr_scale, r.weight_decay) for r in recipes], float)
+    jumps = np.exp(np.abs(np.diff(np.log(settings), axis=0)).max(axis=0))
+    assert (jumps <= ([1.01, 1.02, 1.03] if batch_tokens else [2.01, 1.42, 1.42])).all()
+    assert (recipes[0].rule, recipes[-1].rule) == ("small", "upstream")
+    last = TrainConfig(tokens=horizons[-1], batch_tokens=batch_tokens, rule="small")
+    assert pretraining_recipe(D4, last) == replace(recipes[-1], rule="small")
+
+
+def test_the_depths_below_12_lead_up_to_it():
+    models = (ModelConfig(depth=depth).resolve(32_768) for depth in range(2, 13))
+    *below, dial = (pretraining_recipe(model, TrainConfig()) for model in models)
+    assert all(1400 < recipe.steps < 3000 and recipe.weight_decay < 0.3 for recipe in below)
+    assert below[-1].batch_tokens == dial.batch_tokens
+    assert below[-1].lr_scale == pytest.approx(dial.lr_scale, rel=0.05)
+    assert below[-1].weight_decay == pytest.approx(dial.weight_decay, rel=0.05)
 
 
 def test_a_horizon_in_flops_is_the_same_as_in_tokens():

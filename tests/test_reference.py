@@ -93,12 +93,12 @@ def test_schedules():
         assert recipe.at(step)["weight_decay"] == pytest.approx(expected["muon_weight_decay"])
 
 
-@pytest.mark.parametrize("rule", ["upstream", "auto"])
 @pytest.mark.parametrize("expected", DIAL["depths"], ids=lambda row: row["depth"])
-def test_depth_dial(expected, rule):
+def test_depth_dial(expected):
     model = ModelConfig(depth=expected["depth"]).resolve(DIAL["vocab_size"])
-    train = TrainConfig(rule=rule)
+    train = TrainConfig(rule="upstream")
     recipe = pretraining_recipe(model, train)
+    assert (pretraining_recipe(model, TrainConfig()) == recipe) == (model.depth >= 12)
     assert (model.context, model.window_pattern) == (DIAL["sequence_len"], DIAL["window_pattern"])
     assert expected == {
         "depth": model.depth,

@@ -118,3 +118,7 @@ def test_bfloat16_is_the_default_where_the_device_has_it(platform, capability, d
 def test_a_ratio_replaces_the_horizon_of_an_earlier_layer():
     in_steps = settings.override(PretrainConfig(), {"train": {"steps": 5}})
     assert settings.override(in_steps, {"train": {"tokens_per_parameter": 3}}).train.steps is None
+
+
+def test_rl_draws_from_the_policy_that_it_trains_unless_it_follows_upstream():
+    assert [settings.rl_preset(name).train.top_k for name in ("grpo", "nanochat")] == [0, 50]

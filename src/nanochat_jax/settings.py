@@ -42,7 +42,10 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 RL_PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
-    "nanochat": {"grpo": {"divide_by_spread": False, "clip": 0.0, "kl": 0.0, "updates": 1}},
+    "nanochat": {
+        "grpo": {"divide_by_spread": False, "clip": 0.0, "kl": 0.0, "updates": 1},
+        "train": {"top_k": 50},
+    },
 }
 
 

@@ -65,8 +65,8 @@ class RolloutConfig:
     """The longest reply. None: 256, or what a generated task needs."""
     temperature: float = 1.0
     """Of the sampling, and so of the policy that is trained."""
-    top_k: int = 50
-    """Sample among this many of the likeliest tokens. 0: among all."""
+    top_k: int = 0
+    """Sample among this many of the likeliest tokens. 0: among all, as the loss assumes."""
     lr_scale: float | None = None
     """Multiplies RL's table of learning rates. None: 0.05."""
 
@@ -130,4 +130,4 @@ class RlConfig(JobConfig):
 @dataclass(frozen=True)
 class SpeedrunConfig(PretrainConfig):
     sft: FinetuneConfig = FinetuneConfig()
-    rl: RolloutConfig = RolloutConfig()
+    rl: RolloutConfig = RolloutConfig(top_k=50)  # upstream's

@@ -26,7 +26,7 @@ class TrainConfig:
     tokens_per_parameter: float = 12.0
     """The horizon when no other is given, per weight of the layers and the head."""
     rule: Literal["auto", "upstream", "small"] = "auto"
-    """Derives batch, rates and decay. auto: small under 100M tokens, otherwise upstream."""
+    """Derives batch, rates and decay. auto: small below depth 12, which joins upstream there."""
     batch_tokens: int | None = None
     """Tokens in a step, a multiple of the context."""
     optimizer: OptimizerName = "muon"
@@ -65,7 +65,7 @@ class SystemConfig:
     micro_batch_rows: int | None = None
     """Rows in one forward pass of a device. None: as many as fit. Gradients are accumulated."""
     devices: int | None = None
-    """How many of each host's devices to use. None: all."""
+    """How many of each host's devices to use. None: all, or as many of a CPU's cores as pay."""
     sharding: Literal["auto", "data", "zero2", "full"] = "auto"
     """data: each device holds everything. zero2: they split the gradients and the optimizer's
     state. full: the weights too. auto: zero2 if that fits."""

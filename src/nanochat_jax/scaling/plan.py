@@ -14,7 +14,7 @@ from nanochat_jax.scaling.ladder import RUNGS, Shape, count_all_ways, nearest, p
 from nanochat_jax.scaling.spec import HORIZON_KEYS, SIZE_KEYS, Changes, SweepSpec, apply, product
 from nanochat_jax.stages.supervised import EPOCHS_WORTH_A_WARNING
 from nanochat_jax.sweeps import Point, Sweep
-from nanochat_jax.training.recipe import SMALL_BELOW_TOKENS, horizon_and_batch, pretraining_recipe
+from nanochat_jax.training.recipe import horizon_and_batch, pretraining_recipe, rule_for
 
 SIZE_STEP = 1.7  # between the sizes that a sweep chooses for itself
 SIZES_PER_BUDGET = 5
@@ -44,15 +44,19 @@ class Planner:
         cells = self._cells()
         count = len(cells) * len(self._seeds) * len(self.variants)
         require(count <= MOST_POINTS, f"That is {count:,} points. A sweep takes {MOST_POINTS:,}.")
-        # The two rules don't meet, so a sweep that crossed from one to the other would have a step.
+        # Deep models change rules at a horizon where they don't meet, which would be a step.
         configs = [self._config(self._first, *cell[1:]) for cell in cells]
-        is_small = min(horizon_and_batch(c.model, c.train)[0] for c in configs) < SMALL_BELOW_TOKENS
+        is_small = any(
+            rule_for(c.model, replace(c.train, rule="auto"), horizon_and_batch(c.model, c.train)[0])
+            == "small"
+            for c in configs
+        )
         self.rule = rule or ("small" if is_small else "upstream")
         self.points = [p for label in self.variants for c in cells for p in self._points(label, *c)]
         if is_small and self.rule != "small" and spec.base.train.rule == "auto":
             self.notes.append(
-                "The sweep began with the upstream rule and keeps it, though that suits runs "
-                "under 100M tokens badly. Give those a new --out."
+                "The sweep began with the upstream rule and keeps it, though that suits small "
+                "runs badly. Give those a new --out."
             )
         self._note_surprises()
         self._keys = {point.key for point in self.points}

@@ -16,14 +16,16 @@ from nanochat_jax.model.counts import flops_per_token, scaling_parameters
 from nanochat_jax.training.optimizer import ADAPTER_ADAM, learning_rates, rl_rates
 
 # nanochat tuned these at depth 12, and scales from there.
-REFERENCE_WIDTH = 768
+REFERENCE_DEPTH, REFERENCE_WIDTH = 12, 768
 REFERENCE_MATRICES = 12 * 12 * REFERENCE_WIDTH**2 + 6 * 12 * 6  # and six value gates
 REFERENCE_BATCH = 2**19
 REFERENCE_DECAY = 0.28
 BATCH_EXPONENT = 0.383
 
 # The small rule, for horizons at which the dial leaves too few steps and too much decay.
-SMALL_BELOW_TOKENS = 100_000_000
+# Past the horizons that it was tuned at, it goes by power laws to the dial's values at depth 12.
+SMALL_TUNED_TOKENS = 3_000_000
+DEEP_LEAST_TOKENS = 100_000_000  # with fewer, the dial's decay would erase even a deep model
 SMALL_STEPS = 1500
 SMALL_LEAST_BATCH = 128
 SMALL_LR_SCALE = 0.7
@@ -104,12 +106,14 @@ def pretraining_recipe(model: ModelConfig, train: TrainConfig) -> Recipe:
         "Lengthen it, or lower train.batch_tokens.",
     )
 
-    rule = _rule_for(train, horizon)
-    lr_scale = math.sqrt(batch / REFERENCE_BATCH)
-    if rule == "small":
-        lr_scale = max(lr_scale, min(SMALL_LR_SCALE, math.sqrt(batch / SMALL_LR_BATCH)))
-        decay = SMALL_DECAY
+    rule, way = rule_for(model, train, horizon), _way_to_dial(model, train, horizon)
+    if rule == "small" and way < 1:
+        at_dial = math.sqrt(batch / _small_batch(horizon, way))
+        tuned = min(SMALL_LR_SCALE, math.sqrt(batch / SMALL_LR_BATCH))
+        lr_scale = _power_law(tuned, at_dial, way)
+        decay = _power_law(SMALL_DECAY, REFERENCE_DECAY * at_dial, way)
     else:
+        lr_scale = math.sqrt(batch / REFERENCE_BATCH)
         decay = REFERENCE_DECAY * lr_scale * _reference_horizon(model, train) / horizon
     if train.optimizer == "adamw":
         lr_scale, decay = 1.0, PLAIN_ADAM_DECAY
@@ -194,18 +198,31 @@ def rl_recipe(
     )
 
 
-def _rule_for(train: TrainConfig, horizon: int) -> str:
+def rule_for(model: ModelConfig, train: TrainConfig, horizon: int) -> str:
     if train.rule != "auto":
         return train.rule
-    return "small" if horizon < SMALL_BELOW_TOKENS else "upstream"
+    is_deep = model.depth >= REFERENCE_DEPTH and horizon >= DEEP_LEAST_TOKENS
+    return "upstream" if is_deep or _way_to_dial(model, train, horizon) == 1 else "small"
+
+
+def _way_to_dial(model: ModelConfig, train: TrainConfig, horizon: int) -> float:
+    """From 0, where the small rule was tuned, to 1 at depth 12's horizon, on a log scale."""
+    whole = math.log(max(2, _reference_horizon(model, train) / SMALL_TUNED_TOKENS))
+    return min(1, max(0, math.log(horizon / SMALL_TUNED_TOKENS) / whole))
+
+
+def _small_batch(horizon: int, way: float) -> float:
+    tuned = max(min(horizon, SMALL_TUNED_TOKENS) / SMALL_STEPS, SMALL_LEAST_BATCH)
+    return _power_law(tuned, REFERENCE_BATCH, way)
 
 
 def _derive_batch(model: ModelConfig, train: TrainConfig, horizon: int) -> int:
     ideal = REFERENCE_BATCH * (horizon / _reference_horizon(model, train)) ** BATCH_EXPONENT
     rows = max(1, round(2 ** round(math.log2(ideal)) / model.context))
-    if _rule_for(train, horizon) == "small":
+    way = _way_to_dial(model, train, horizon)
+    if rule_for(model, train, horizon) == "small" and way < 1:
         # Whole octaves would put steps into a sweep's curves, and any count wouldn't divide well.
-        wanted = max(horizon / SMALL_STEPS, SMALL_LEAST_BATCH) / model.context
+        wanted = _small_batch(horizon, way) / model.context
         counts = (first * 2**power for first in (1, 3) for power in range(rows.bit_length() + 1))
         rows = min(rows, min(counts, key=lambda count: abs(math.log(count / wanted))))
     return rows * model.context
@@ -231,3 +248,7 @@ def _given(value: Any, derived: Any) -> Any:
 
 def _between(start: float, end: float, share: float) -> float:
     return start + (end - start) * share
+
+
+def _power_law(start: float, end: float, share: float) -> float:
+    return start * (end / start) ** share

@@ -51,7 +51,7 @@ class Rig:
         """`batch` is a step's rows and their length. `reserved` are bytes that steps can't use."""
         each, cores = config.system.devices, cpu_devices(config.device)
         if not each and cores > 1 and not isinstance(config, RlConfig):  # RL mostly samples
-            each = cpu_split(model, *batch, cores)
+            each = cpu_split(model, *batch, config.system, cores)
         placement = Placement.over(select_devices(config.device, each))
         compute, warnings = kernels.choose(model, config.system, placement.device)
         limit = min(hosts.gather(memory_limit(placement.mesh.local_devices[0]) or 0))

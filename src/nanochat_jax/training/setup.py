@@ -1,5 +1,6 @@
 """How a step runs: the sharding, the micro-batch and remat, chosen to fit a device's memory."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -67,12 +68,13 @@ def state_shapes(params: Any, optimizer: optax.GradientTransformation) -> TrainS
     return TrainState(params, jax.eval_shape(optimizer.init, params))
 
 
-def cpu_split(model: ModelConfig, rows: int, length: int, cores: int) -> int:
+def cpu_split(model: ModelConfig, rows: int, length: int, system: SystemConfig, cores: int) -> int:
     """Cores that each take their own rows are faster than cores that share every operation."""
     if rows * length * flops_per_token(model) > MOST_SPLIT_FLOPS:
         return 1
     most = min(cores, int(MOST_SPLIT_WEIGHTS / parameter_counts(model).total()))
-    return max((count for count in range(1, most + 1) if rows % count == 0), default=1)
+    parts = math.gcd(max(1, rows // (system.micro_batch_rows or 1)), rows, model.width)
+    return max((count for count in range(1, most + 1) if parts % count == 0), default=1)
 
 
 def setups(
