@@ -237,7 +237,7 @@ def test_the_gradient_that_is_made_with_the_loss_is_that_of_cross_entropy(rank):
         found = gradient(loss, Compute())
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-4), found, expected)
     value = jax.jit(lambda p: total_nats(bind(config, p), inputs, targets))(params)
-    assert value / rows == pytest.approx(expected[0], rel=1e-5)
+    np.testing.assert_allclose(value / rows, expected[0], rtol=1e-5)
 
 
 @pytest.mark.parametrize("loss", [token_nats, total_nats])
