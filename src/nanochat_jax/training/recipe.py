@@ -208,7 +208,7 @@ def rule_for(model: ModelConfig, train: TrainConfig, horizon: int) -> str:
 def _way_to_dial(model: ModelConfig, train: TrainConfig, horizon: int) -> float:
     """From 0, where the small rule was tuned, to 1 at depth 12's horizon, on a log scale."""
     whole = math.log(max(2, _reference_horizon(model, train) / SMALL_TUNED_TOKENS))
-    return min(1, max(0, math.log(horizon / SMALL_TUNED_TOKENS) / whole))
+    return min(1, math.log(max(1, horizon / SMALL_TUNED_TOKENS)) / whole)
 
 
 def _small_batch(horizon: int, way: float) -> float:
