@@ -1,4 +1,4 @@
-"""Pallas kernels are interpreted here, and the CUDA program is lowered."""
+"""Pallas kernels are interpreted here, and the CUDA and TPU programs are lowered."""
 
 import re
 from dataclasses import replace
@@ -153,18 +153,34 @@ def test_the_memory_of_the_xla_path_grows_in_line_with_the_context():
     assert temporary_bytes(16_384) < 9 * temporary_bytes(2048)
 
 
+def lowered_step(model, setup, platform):
+    optimizer = build_optimizer("muon", "bfloat16")
+    ids = np.zeros((2 * setup.micro_batch_rows, model.context), np.int32)
+    state = state_shapes(param_shapes(model), optimizer)
+    schedule = pretraining_recipe(model, TrainConfig(steps=5)).at(0)
+    step = make_step(model, next_token_loss, optimizer, setup)
+    traced = step.trace(state, Batch(ids, ids), schedule, {})
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_the_tpu_program_has_splash_attention_and_three_products_with_the_head():
+    model = ModelConfig(depth=2, width=256, context=2048).resolve(640)
+    program = lowered_step(model, setup_of(4, Compute("bfloat16", "tpu", "splash")), "tpu")
+    assert set(re.findall(r'kernel_name = "(splash_mha_[a-z]+)', program)) == {
+        "splash_mha_fwd",
+        "splash_mha_dkv",
+    }
+    assert len(re.findall(r"dot_general.*4096x640xbf16", program)) == 3  # for each of two chunks
+
+
 def test_the_cuda_program_has_cudnn_attention_and_fp8_in_all_three_products(monkeypatch):
     monkeypatch.setattr(
         "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91_000
     )
     model = ModelConfig(depth=2, width=256, kv_heads=1, context=512).resolve(256)
-    optimizer = build_optimizer("muon", "bfloat16")
-    setup = setup_of(2, Compute("bfloat16", "gpu", "cudnn", fp8=True))
-    ids, state = np.zeros((4, 512), np.int32), state_shapes(param_shapes(model), optimizer)
-    schedule = pretraining_recipe(model, TrainConfig(steps=5)).at(0)
-    step = make_step(model, next_token_loss, optimizer, setup)
-    traced = step.trace(state, Batch(ids, ids), schedule, {})
-    program = traced.lower(lowering_platforms=("cuda",)).as_text()
+    program = lowered_step(
+        model, setup_of(2, Compute("bfloat16", "gpu", "cudnn", fp8=True)), "cuda"
+    )
 
     calls = re.findall(r"custom_call @(__cudnn\$\w+).*sliding_window_length\\22: (\d+)", program)
     kinds = "__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"
