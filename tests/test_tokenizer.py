@@ -71,3 +71,11 @@ def test_saved_as_versioned_json(tokenizer, tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps(stored | {"format_version": 99}))
     with pytest.raises(UserError, match=r"format version 99.*Upgrade"):
         Tokenizer.load(tmp_path)
+
+
+@both
+@given(texts=st.lists(st.text(" \n'sa1é\ufdd0") | st.text(" \n'sa1é"), max_size=5))
+def test_texts_that_are_encoded_together_get_the_ids_that_each_gets_alone(tokenizer, texts):
+    found = [ids.tolist() for ids in tokenizer.encode_many(texts)]
+    assert found == [tokenizer.encode(text) for text in texts]
+    assert [tokenizer.decode(ids) for ids in found] == texts

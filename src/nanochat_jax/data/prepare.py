@@ -2,11 +2,12 @@
 
 import itertools
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from nanochat_jax.config import require
 from nanochat_jax.console import Progress, say
@@ -25,10 +26,13 @@ from nanochat_jax.files import (
     write_versioned,
 )
 
+Item = TypeVar("Item")
+
 PROGRESS_FILE = "preparing.json"
 DEFAULT_VOCAB_SIZE = 32_768
 TOKENIZER_CHARACTERS = 2_000_000_000  # the most that the tokenizer learns from, as upstream
 COMMIT_CHARACTERS = 8_000_000
+PARTS = 32  # of a commit, each one task for a thread
 
 
 def prepare(
@@ -173,15 +177,14 @@ def _encode(
             split: stack.enter_context(closing(SplitWriter(out, split, tokenizer, size)))
             for split, size in sizes.items()
         }
-        for group in _groups(itertools.islice(corpus, done, None)):
-            # One task for each thread: a task for each document costs more than a short one does.
-            share = -(-len(group) // threads)
-            parts = [group[start : start + share] for start in range(0, len(group), share)]
-            encoded = pool.map(lambda part: [tokenizer.encode_array(t) for _, t in part], parts)
-            for (split, text), ids in zip(group, itertools.chain(*encoded), strict=True):
+        parts = _groups(itertools.islice(corpus, done, None), COMMIT_CHARACTERS // PARTS)
+        started = ((p, pool.submit(tokenizer.encode_many, [text for _, text in p])) for p in parts)
+        for count, (part, encoded) in enumerate(_ahead(started, 2 * threads), 1):
+            for (split, text), ids in zip(part, encoded.result(), strict=True):
                 writers[split].add(ids, len(text.encode()))
-            state |= {split: writer.commit() for split, writer in writers.items()}
-            write_versioned(out / PROGRESS_FILE, FORMAT_VERSION, state)
+            if count % PARTS == 0:
+                state |= {split: writer.commit() for split, writer in writers.items()}
+                write_versioned(out / PROGRESS_FILE, FORMAT_VERSION, state)
             progress.show(f"Encoding: {sum(s.bytes for s in sizes.values()) / 1e6:,.0f} MB")
         names = ", ".join(source.name for source in corpus.train)
         require(sizes["train"].documents > 0, f"There is no text in {names}.")
@@ -193,12 +196,24 @@ def _encode(
         return {split: writer.finish() for split, writer in writers.items()}
 
 
-def _groups(documents: Iterable[tuple[str, str]]) -> Iterator[list[tuple[str, str]]]:
+def _ahead(items: Iterable[Item], count: int) -> Iterator[Item]:
+    """Takes each item `count` turns before it is wanted."""
+    waiting: deque[Item] = deque()
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > count:
+            yield waiting.popleft()
+    yield from waiting
+
+
+def _groups(
+    documents: Iterable[tuple[str, str]], characters: int
+) -> Iterator[list[tuple[str, str]]]:
     group, size = [], 0
     for document in documents:
         group.append(document)
         size += len(document[1]) + 100  # a short document weighs more than its text
-        if size >= COMMIT_CHARACTERS:
+        if size >= characters:
             yield group
             group, size = [], 0
     if group:

@@ -120,10 +120,11 @@ def _split_text(path: Path, separator: str) -> Iterator[str]:
 
 
 def _json_records(path: Path) -> Iterator[Record]:
+    is_json = _suffix(path) == ".json"
     with open_text(path) as file:
         numbered = ((number, line) for number, line in enumerate(file, 1) if line.strip())
         for number, line in numbered:
-            if _suffix(path) == ".json" and _starts_one_value(line):
+            if is_json and _starts_one_value(line):
                 whole = _parse_json(line + file.read(), path, number)
                 items = whole if isinstance(whole, list) else [whole]
                 yield from ((f"{path}, item {n}", item) for n, item in enumerate(items, 1))

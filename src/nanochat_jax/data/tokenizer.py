@@ -25,6 +25,7 @@ SPLIT_PATTERN = (
 # rustbpe and tiktoken overflow their regex stack on about a million spaces in a row.
 WHITESPACE_BLOCK = 2**16
 TRAINING_PIECE = 10_000
+JOINT = "\ufdd0"  # a noncharacter, which stands between texts that are encoded in one call
 
 
 class Control(NamedTuple):
@@ -100,6 +101,14 @@ class Tokenizer:
         encode = functools.partial(self._bpe.encode_to_numpy, disallowed_special=())
         return np.concatenate([encode(piece) for piece in _cut_endless_whitespace(text)])
 
+    def encode_many(self, texts: Sequence[str]) -> list[Integer[np.ndarray, "tokens"]]:
+        """In one call where it can, during which other threads run."""
+        if self.pattern is None or any(JOINT in t or len(t) > WHITESPACE_BLOCK for t in texts):
+            return [self.encode_array(text) for text in texts]
+        ids = self._bpe.encode_to_numpy(JOINT.join(["", *texts]), allowed_special={JOINT})
+        joints = [*np.flatnonzero(ids == self.vocab_size).tolist(), len(ids)]
+        return [ids[start + 1 : end] for start, end in itertools.pairwise(joints)]
+
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(map(self.spelling, ids)).decode(errors="replace")
 
@@ -121,7 +130,10 @@ class Tokenizer:
 
         ranks = {token: rank for rank, token in enumerate(self.tokens)}
         return tiktoken.Encoding(
-            "nanochat", pat_str=str(self.pattern), mergeable_ranks=ranks, special_tokens={}
+            "nanochat",
+            pat_str=str(self.pattern),
+            mergeable_ranks=ranks,
+            special_tokens={JOINT: self.vocab_size},
         )
 
 
