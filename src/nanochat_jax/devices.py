@@ -23,7 +23,7 @@ def select_devices(kind: Device = "auto", each: int | None = None) -> list[jax.D
     A CPU counts as one, unless `each` asks for more. Programs on one use all of its cores.
     """
     visible = _visible(kind)
-    if visible[0].platform == "cpu" and _split_cpu() > 1:
+    if cpu_devices(kind) > 1:
         each = each or 1
     by_host = [[d for d in visible if d.process_index == n] for n in range(jax.process_count())]
     counts = [len(own) for own in by_host]

@@ -64,16 +64,18 @@ def train(run: Run, stage: Stage, monitor: Monitoring) -> Iterator[Update]:
         batch, facts = stage.feed(step, stage.frozen | state.params if stage.is_on_policy else {})
         return Feed(put_rows(batch, rig.work.rows, rig.placement), facts)
 
-    with ThreadPoolExecutor(1) as pool:
-        if done or stage.is_on_policy or jax.process_count() > 1:
-            state = restore_state(run, done, rig.state) if done else stage.first_state()
-            made = pool.submit(lambda: state)
-        else:  # making new weights is mostly compiling, which can go on beside the step's
-            made = pool.submit(stage.first_state)
+    def warm_up() -> tuple[Feed | None, Any]:
         first = fetch(done)  # not timed, since sampling compiles too
-        compiled = _compile(run, stage, done, first.batch)
-    state = made.result()
-    ahead: Feed | None = first
+        return first, _compile(run, stage, done, first.batch)
+
+    if done or stage.is_on_policy or jax.process_count() > 1:
+        state = restore_state(run, done, rig.state) if done else stage.first_state()
+        ahead, compiled = warm_up()
+    else:  # making new weights is mostly compiling, which can go on beside the step's
+        with ThreadPoolExecutor(1) as pool:
+            made = pool.submit(stage.first_state)
+            ahead, compiled = warm_up()
+        state = made.result()
 
     saved_at = time.monotonic()
     with _deferred_signals() as received:
