@@ -22,9 +22,9 @@ def test_a_million_tokens_break_upstreams_rule_and_not_the_small_one():
 
 @pytest.mark.parametrize(
     ("tokens", "batch", "lr_scale"),
-    [(5e4, 128, 0.354), (4e5, 256, 0.5), (6e5, 384, 0.612), (8e5, 512, 0.7), (3e6, 2048, 0.7)],
+    [(1e4, 128, 0.25), (375e3, 512, 0.5), (8e5, 768, 0.612), (1e6, 1024, 0.707), (3e6, 2048, 1)],
 )
-def test_the_small_rule_keeps_about_1500_steps(tokens, batch, lr_scale):
+def test_the_small_rule_where_it_was_tuned(tokens, batch, lr_scale):
     model = ModelConfig(depth=2, context=64).resolve(256)
     recipe = pretraining_recipe(model, TrainConfig(tokens=int(tokens)))
     assert (recipe.batch_tokens, recipe.lr_scale) == (batch, pytest.approx(lr_scale, abs=1e-3))

@@ -26,11 +26,10 @@ BATCH_EXPONENT = 0.383
 # Past the horizons that it was tuned at, it goes by power laws to the dial's values at depth 12.
 SMALL_TUNED_TOKENS = 3_000_000
 DEEP_LEAST_TOKENS = 100_000_000  # with fewer, the dial's decay would erase even a deep model
-SMALL_STEPS = 1500
+SMALL_BATCH = 2048  # at that horizon, with the table's own rates. Below it they fall as √batch
+SMALL_BATCH_EXPONENT = 2 / 3
 SMALL_LEAST_BATCH = 128
-SMALL_LR_SCALE = 0.7
-SMALL_LR_BATCH = 1024  # below about half of this, rates fall as √batch to stay stable
-SMALL_DECAY = 0.05
+SMALL_DECAY = 0.15
 
 PLAIN_ADAM_DECAY = 0.1
 SCALAR_GROUPS = ("resid_scales", "x0_scales", "smear_backout")
@@ -109,7 +108,7 @@ def pretraining_recipe(model: ModelConfig, train: TrainConfig) -> Recipe:
     rule, way = rule_for(model, train, horizon), _way_to_dial(model, train, horizon)
     if rule == "small" and way < 1:
         at_dial = math.sqrt(batch / _small_batch(horizon, way))
-        tuned = min(SMALL_LR_SCALE, math.sqrt(batch / SMALL_LR_BATCH))
+        tuned = math.sqrt(min(1, batch / SMALL_BATCH))
         lr_scale = _power_law(tuned, at_dial, way)
         decay = _power_law(SMALL_DECAY, REFERENCE_DECAY * at_dial, way)
     else:
@@ -212,8 +211,8 @@ def _way_to_dial(model: ModelConfig, train: TrainConfig, horizon: int) -> float:
 
 
 def _small_batch(horizon: int, way: float) -> float:
-    tuned = max(min(horizon, SMALL_TUNED_TOKENS) / SMALL_STEPS, SMALL_LEAST_BATCH)
-    return _power_law(tuned, REFERENCE_BATCH, way)
+    tuned = SMALL_BATCH * min(1, horizon / SMALL_TUNED_TOKENS) ** SMALL_BATCH_EXPONENT
+    return _power_law(max(tuned, SMALL_LEAST_BATCH), REFERENCE_BATCH, way)
 
 
 def _derive_batch(model: ModelConfig, train: TrainConfig, horizon: int) -> int:
