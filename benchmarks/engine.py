@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from shapes import CONTEXT, NEW_TOKENS, PROMPT_TOKENS, SHAPES, TOP_K, endless_model, random_prompt
+from sides import REST_SECONDS
 
 from nanochat_jax.config import EngineConfig, Sampling
 from nanochat_jax.console import aligned, say
@@ -37,7 +38,6 @@ THEIR_NAMES = {
     "kernel": "weight",
     "scale": "lambda",
 }
-REST_SECONDS = 0.3  # idle threads spin for a while, and would slow the other side
 
 
 def upstream_engine(model: TrainedModel) -> Any:

@@ -16,7 +16,7 @@ import numpy as np
 from nanochat_jax.config import ModelConfig, PretrainConfig
 from nanochat_jax.data.packing import Batch
 
-REST_SECONDS = 0.15  # idle threads spin for a while, and would slow the other side
+REST_SECONDS = 0.3  # idle threads spin for a while, and would slow the other side
 PRODUCT_SIDE = 2048
 
 

@@ -50,13 +50,15 @@ def step_flops(config: PretrainConfig) -> int:
     return flops_per_token(config.model) * config.train.batch_tokens
 
 
-def in_turns(sides: list[tuple[Side, PretrainConfig]], rounds: int) -> list[list[float]]:
+def in_turns(
+    sides: list[tuple[Side, PretrainConfig]], rounds: int, warm: int = WARM_STEPS
+) -> list[list[float]]:
     """The seconds of each side's steps. The order swaps in each round."""
     seconds: list[list[float]] = [[] for _ in sides]
-    for turn in range(WARM_STEPS + rounds):
+    for turn in range(warm + rounds):
         for place, (side, config) in list(enumerate(sides))[:: -1 if turn % 2 else 1]:
             seconds[place].append(side.steps(random_step(config, turn)))
-    return [each[WARM_STEPS:] for each in seconds]
+    return [each[warm:] for each in seconds]
 
 
 def ratio(above: list[float], below: list[float]) -> str:
@@ -93,7 +95,7 @@ def growth(shape: str, rounds: int) -> list[list[str]]:
     }
     with ExitStack() as stack:
         sides = [(stack.enter_context(closing(Side(Ours, c))), c) for c in configs.values()]
-        seconds = in_turns(sides, rounds)
+        seconds = in_turns(sides, rounds, warm=1)  # ours has compiled already
         memory = [f"{side.peak_bytes() / 1e9:.2f}" for side, _ in sides]
     work = [step_flops(config) for config in configs.values()]
     return [

@@ -8,7 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from nanochat_jax.config import ModelConfig
-from nanochat_jax.model.gpt import GPT, Linear, Stream, fan_in
+from nanochat_jax.model.gpt import GPT, Linear, Stream, fan_in, probe
 
 
 class SwiGLU(nnx.Module):
@@ -20,7 +20,8 @@ class SwiGLU(nnx.Module):
         self.down = Linear(hidden, width, nnx.initializers.zeros, rngs)
 
     def __call__(self, x: Stream) -> Stream:
-        return self.down(nnx.silu(self.gate(x)) * self.up(x))
+        gate = probe("units", nnx.silu(self.gate(x)), "dead")
+        return self.down(gate * self.up(x))
 
 
 class Model(GPT):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
+from nanochat_jax import checkpoints
 from nanochat_jax.config import ModelConfig, MonitorConfig, PretrainConfig, TrainConfig
 from nanochat_jax.data.tokenizer import CONTROL_COUNT, Tokenizer
 from nanochat_jax.inference.trained import TrainedModel
@@ -13,7 +14,9 @@ from nanochat_jax.model.compute import PLAIN, Compute
 from nanochat_jax.model.params import bind, param_shapes
 from nanochat_jax.runs import Run
 from nanochat_jax.sharding import Placement
-from nanochat_jax.training.setup import Setup
+from nanochat_jax.training.loop import restore_state
+from nanochat_jax.training.optimizer import build_optimizer
+from nanochat_jax.training.setup import Setup, state_shapes
 
 COMMAND = [sys.executable, "-m", "nanochat_jax"]
 TINY = ModelConfig(depth=2, width=32, heads=2, kv_heads=1, context=64)
@@ -125,3 +128,17 @@ def plant_result(sweep, point, loss):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "run.json").write_text('{"format_version": 1}')
     Run.open(folder).finish({"val_loss": loss, "val_bpb": loss / np.log(2)})
+
+
+def final_state(folder, step=None):
+    run = Run.open(folder)
+    like = state_shapes(param_shapes(run.model), build_optimizer("muon", "float32"))
+    return restore_state(run, step or checkpoints.latest_step(run), one_device().state(like))
+
+
+def saved_steps(folder):
+    return checkpoints.saved_steps(Run.open(folder))
+
+
+def curve(folder, kind="train", key="loss"):
+    return [(r["step"], r[key]) for r in Run.open(folder).metrics() if r["kind"] == kind]

@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
-from helpers import COMMAND, TINY_FLAGS
+from helpers import COMMAND, TINY_FLAGS, saved_steps
 from test_sharding import values
-from test_training import at_batch, saved_steps
+from test_training import at_batch
 
 from nanochat_jax.hosts import own_gpus
 from nanochat_jax.runs import Run

@@ -9,8 +9,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from helpers import QUIET, TINY, tiny
-from test_training import curve, final_state
+from helpers import QUIET, TINY, curve, final_state, tiny
 
 from nanochat_jax.config import (
     FinetuneConfig,

@@ -10,7 +10,17 @@ from dataclasses import replace
 
 import jax
 import pytest
-from helpers import COMMAND, QUIET, TINY_FLAGS, assert_same_bits, one_device, tiny, write_jsonl
+from helpers import (
+    COMMAND,
+    QUIET,
+    TINY_FLAGS,
+    assert_same_bits,
+    curve,
+    final_state,
+    saved_steps,
+    tiny,
+    write_jsonl,
+)
 
 from nanochat_jax import checkpoints
 from nanochat_jax.config import FinetuneConfig, MonitorConfig, SftConfig, SystemConfig
@@ -20,28 +30,10 @@ from nanochat_jax.data.prepare import prepare
 from nanochat_jax.errors import Diverged, Interrupted, UserError
 from nanochat_jax.files import claim_folder
 from nanochat_jax.model.counts import flops_per_token
-from nanochat_jax.model.params import param_shapes
 from nanochat_jax.runs import Run
 from nanochat_jax.stages import supervised
 from nanochat_jax.stages.pretrain import pretrain
 from nanochat_jax.stages.sft import sft
-from nanochat_jax.training.loop import restore_state
-from nanochat_jax.training.optimizer import build_optimizer
-from nanochat_jax.training.setup import state_shapes
-
-
-def final_state(folder):
-    run = Run.open(folder)
-    like = state_shapes(param_shapes(run.model), build_optimizer("muon", "float32"))
-    return restore_state(run, checkpoints.latest_step(run), one_device().state(like))
-
-
-def saved_steps(folder):
-    return checkpoints.saved_steps(Run.open(folder))
-
-
-def curve(folder, kind="train", key="loss"):
-    return [(r["step"], r[key]) for r in Run.open(folder).metrics() if r["kind"] == kind]
 
 
 def at_batch(monkeypatch, step, action, kind=MixedRows):
@@ -117,12 +109,12 @@ def test_ctrl_c_saves_even_if_it_also_ended_the_reader_of_the_messages(data, tmp
 def test_running_out_of_memory_is_one_message(cli, data, tmp_path, monkeypatch):
     at_batch(monkeypatch, 0, lambda: jax.numpy.zeros(2**47, "int8").block_until_ready())
     status, _, messages = cli("pretrain", "--data", data, "--out", tmp_path, *TINY_FLAGS)
-    assert status == 1 and "micro-batch-rows" in messages.splitlines()[-1]
+    assert status == 1 and "--system.micro-batch-rows 4, --system.remat on" in messages
 
 
 def test_a_run_that_saved_nothing_gives_way_to_other_settings(data, tmp_path, capsys):
-    with pytest.raises(Diverged):
-        pretrain(data, tmp_path, tiny(steps=20, lr_scale=1e30))
+    with pytest.raises(Diverged, match="Nothing is saved yet"):
+        pretrain(data, tmp_path, tiny(steps=20, lr_scale=1e39))
     assert pretrain(data, tmp_path, tiny(steps=3))["steps"] == len(curve(tmp_path)) == 3
     shutil.rmtree(tmp_path / "checkpoints")
     pretrain(data, tmp_path, tiny(steps=3))

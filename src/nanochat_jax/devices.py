@@ -9,12 +9,15 @@ import jax
 
 from nanochat_jax.config import Device, Dtype, require
 from nanochat_jax.console import say
+from nanochat_jax.debugging import is_eager
 from nanochat_jax.errors import UserError
 from nanochat_jax.files import cache_folder
 
 _EXTRAS = {"gpu": "cuda", "tpu": "tpu"}
 BFLOAT16_CAPABILITY = 8.0
 MOST_CPU_DEVICES = 8
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's options
+LARGEST_KEPT_BYTES = 2**26  # the size of a thread's heap there
 
 
 def select_devices(kind: Device = "auto", each: int | None = None) -> list[jax.Device]:
@@ -23,7 +26,10 @@ def select_devices(kind: Device = "auto", each: int | None = None) -> list[jax.D
     A CPU counts as one, unless `each` asks for more. Programs on one use all of its cores.
     """
     visible = _visible(kind)
-    if cpu_devices(kind) > 1:
+    if is_eager():
+        require(jax.process_count() == 1, "--debug takes one host. Run the command without launch.")
+        each = 1
+    elif cpu_devices(kind) > 1:
         each = each or 1
     by_host = [[d for d in visible if d.process_index == n] for n in range(jax.process_count())]
     counts = [len(own) for own in by_host]
@@ -97,6 +103,14 @@ def release_compiler_memory() -> None:
     """Compiling takes hundreds of megabytes, which glibc would keep."""
     with contextlib.suppress(AttributeError, OSError, TypeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_step_buffers() -> None:
+    """glibc maps a buffer of over 32 MB afresh for every step, and the page faults are slow."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        library = ctypes.CDLL(None)
+        if library.mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT_BYTES):  # older ones refuse
+            library.mallopt(M_TRIM_THRESHOLD, 4 * LARGEST_KEPT_BYTES)
 
 
 def _enable_compilation_cache() -> None:

@@ -13,7 +13,11 @@ class PromptTooLong(UserError):
 
 
 class Diverged(Exception):
-    """Training produced a loss or gradient that isn't finite."""
+    """Training produced a loss or gradient that isn't finite. The first lines say where."""
+
+
+class OutOfMemory(MemoryError):
+    """The message names the settings that would help."""
 
 
 class Interrupted(Exception):

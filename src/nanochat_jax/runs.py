@@ -31,6 +31,7 @@ RESULT = "result.json"
 CHECKPOINTS = "checkpoints"
 ARCHITECTURE = "architecture.py"
 SCORES = "scores"
+DIVERGENCE = "divergence.json"
 FROZEN = "frozen"  # the weights under a LoRA adapter
 
 
@@ -120,7 +121,7 @@ def start_run(folder: Path, fixed: dict[str, Any], recorded: dict[str, Any]) -> 
                 )
             if changed:
                 say(f"{folder} held a run with other settings that saved nothing. Starting anew.")
-                for name in (METRICS, TOKENIZER_NAME, ARCHITECTURE):
+                for name in (METRICS, TOKENIZER_NAME, ARCHITECTURE, DIVERGENCE):
                     (folder / name).unlink(missing_ok=True)
                 shutil.rmtree(folder / FROZEN, ignore_errors=True)
                 is_new = True

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from nanochat_jax.config import PretrainConfig, RlConfig
+from nanochat_jax.config.finetuning import UPSTREAM_TOP_K
 from nanochat_jax.errors import UserError, suggestion
 from nanochat_jax.files import open_text
 
@@ -44,7 +45,7 @@ RL_PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
     "nanochat": {
         "grpo": {"divide_by_spread": False, "clip": 0.0, "kl": 0.0, "updates": 1},
-        "train": {"top_k": 50},
+        "train": {"top_k": UPSTREAM_TOP_K},
     },
 }
 

@@ -4,6 +4,7 @@ import hashlib
 import sys
 import traceback
 import types
+from bdb import BdbQuit
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,7 +27,7 @@ def blamed_on(path: Path) -> Iterator[None]:
     """Turns a failure in the researcher's code into a message with its line."""
     try:
         yield
-    except UserError:
+    except (UserError, BdbQuit):
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import tyro
 
-from nanochat_jax.cli.flags import Switch, parse, print_json
+from nanochat_jax.cli.flags import DebugFlags, Switch, parse, print_json
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.console import printable
 
@@ -13,7 +13,7 @@ SMALL = ModelConfig(depth=3, width=48, heads=4, kv_heads=2, context=32, short_wi
 
 
 @dataclass(frozen=True)
-class Flags:
+class Flags(DebugFlags):
     """Check that an architecture is causal, decodes as it trains, and trains every weight."""
 
     file: tyro.conf.Positional[Path]

@@ -1,12 +1,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanochat_jax.cli.flags import parse
+from nanochat_jax.cli.flags import DebugFlags, parse
 from nanochat_jax.config import Device
 
 
 @dataclass(frozen=True)
-class Flags:
+class Flags(DebugFlags):
     """Prepare text, pretrain, fine-tune and chat, in four to six minutes on two cores."""
 
     data: str | None = None

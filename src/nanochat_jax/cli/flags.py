@@ -38,7 +38,13 @@ def _integers_such_as_1e9(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[i
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RunFlags:
+class DebugFlags:  # cli/main.py acts on it
+    debug: Switch = False
+    """Compile nothing, so that print() and breakpoint() in the model show real values. Slow."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunFlags(DebugFlags):
     run: tyro.conf.Positional[Path]
     """The folder of a run."""
     device: Device = "auto"
@@ -73,7 +79,7 @@ class ScoringFlags(TaskDataFlags):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FinetuneFlags(TaskDataFlags):
+class FinetuneFlags(DebugFlags, TaskDataFlags):
     init: Path
     """The run to start from."""
     out: Path

@@ -2,14 +2,25 @@
 
 import gc
 import importlib
+import itertools
 import os
+import shlex
 import signal
 import sys
+from bdb import BdbQuit
+from contextlib import ExitStack
 from typing import NoReturn
 
 from nanochat_jax import __version__
 from nanochat_jax.console import mute, say
-from nanochat_jax.errors import Diverged, Interrupted, UserError, is_out_of_memory, suggestion
+from nanochat_jax.errors import (
+    Diverged,
+    Interrupted,
+    OutOfMemory,
+    UserError,
+    is_out_of_memory,
+    suggestion,
+)
 
 # Each is a module here with a `main(arguments)`. None imports JAX before its flags are parsed.
 COMMANDS = {
@@ -32,25 +43,40 @@ COMMANDS = {
     "fit": "Fit scaling laws to a sweep, or to any table of runs.",
     "report": "Draw a sweep, a table or runs as one HTML page, with figures.",
     "check": "Test an architecture of your own for leaks and dead weights.",
+    "inspect": "Look inside a run: its weights, what it makes of a prompt, or a batch.",
+    "profile": "Say where a training step's time goes, and what bounds it.",
+    "doctor": "List versions, devices and kernels, and look for faults in the set-up.",
 }
-OUT_OF_MEMORY = (
-    "There isn't enough memory. In training, lower --system.micro-batch-rows; "
-    "otherwise use a smaller model or context, or a larger device."
-)
+MEMORY_CURES = {
+    "serve": "Lower --rows or --pages, or pass --dtype bfloat16.",
+    "rl": "Lower --engine.rows, --train.max-tokens or --system.micro-batch-rows.",
+    **dict.fromkeys(
+        ("pretrain", "sft", "speedrun", "profile"),
+        "Lower --system.micro-batch-rows, or pass --system.remat on or --system.sharding full.",
+    ),
+    **dict.fromkeys(
+        ("generate", "chat", "score", "eval", "harness", "inspect"),
+        "Pass --dtype bfloat16, or --device cpu to use the machine's memory.",
+    ),
+}
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     gc.set_threshold(20_000)  # importing JAX and tracing make many objects that stay
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        _dispatch(sys.argv[1:] if arguments is None else arguments)
+        _dispatch(arguments)
         sys.stdout.flush()
     except UserError as error:
         _fail(f"Error: {error}", 2)
     except Diverged as error:
+        again = f"\nTo step through it: {shlex.join(['nanochat', *arguments, '--debug'])}"
+        _fail(f"Error: {error}{again * (not _asks_to_debug(arguments))}", 1)
+    except OutOfMemory as error:
         _fail(f"Error: {error}", 1)
     except Interrupted as stop:
         _fail(str(stop), 128 + stop.signal_number)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, BdbQuit):
         _fail("Stopped.", 128 + signal.SIGINT)
     except BrokenPipeError:  # the reader, such as `head`, has what it wanted
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -61,7 +87,8 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        _fail(f"Error: {OUT_OF_MEMORY}", 1)
+        cure = MEMORY_CURES.get(arguments[0], "Use a smaller model, or a larger machine.")
+        _fail(f"Error: There isn't enough memory. {cure}", 1)
     sys.exit(0)
 
 
@@ -74,9 +101,18 @@ def _dispatch(arguments: list[str]) -> None:
     elif name == "--version":
         print(f"nanochat-jax {__version__}")
     elif name in COMMANDS:
-        importlib.import_module(f"nanochat_jax.cli.{name}").main(arguments[1:])
+        with ExitStack() as stack:
+            if _asks_to_debug(arguments):
+                from nanochat_jax.debugging import eager
+
+                stack.enter_context(eager())
+            importlib.import_module(f"nanochat_jax.cli.{name}").main(arguments[1:])
     else:
         raise UserError(f"There is no command {name!r}. {suggestion(name, COMMANDS)}")
+
+
+def _asks_to_debug(arguments: list[str]) -> bool:
+    return "--debug" in itertools.takewhile("--".__ne__, arguments)
 
 
 def _fail(message: str, status: int) -> NoReturn:

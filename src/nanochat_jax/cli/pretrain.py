@@ -1,11 +1,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanochat_jax.cli.flags import PresetFlags, Switch, parse_pretraining, print_json
+from nanochat_jax.cli.flags import DebugFlags, PresetFlags, Switch, parse_pretraining, print_json
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(PresetFlags):
+class Flags(DebugFlags, PresetFlags):
     """Train a base model on prepared data. The same command again resumes."""
 
     data: list[str]

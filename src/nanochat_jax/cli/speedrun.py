@@ -2,12 +2,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nanochat_jax import settings
-from nanochat_jax.cli.flags import ScoringFlags, Switch, parse_layered, print_json
+from nanochat_jax.cli.flags import DebugFlags, ScoringFlags, Switch, parse_layered, print_json
 from nanochat_jax.config import SpeedrunConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(ScoringFlags):
+class Flags(DebugFlags, ScoringFlags):
     """Do nanochat's whole recipe, sized by --model.depth. The same command again resumes."""
 
     out: Path = Path("runs/speedrun")

@@ -3,7 +3,7 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nanochat_jax.cli.flags import Inline, Switch, parse_over, peek, print_json
+from nanochat_jax.cli.flags import DebugFlags, Inline, Switch, parse_over, peek, print_json
 from nanochat_jax.console import say
 from nanochat_jax.errors import UserError
 from nanochat_jax.scaling import quick
@@ -11,7 +11,7 @@ from nanochat_jax.scaling.spec import Axes, SweepSpec, read_spec, with_flags
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags:
+class Flags(DebugFlags):
     """Train a family of models, fit them and draw them. The same command again resumes."""
 
     out: Path | None = None

@@ -7,6 +7,8 @@ from nanochat_jax.config.checks import require, require_at_least
 from nanochat_jax.config.inference import EngineConfig, Sampling
 from nanochat_jax.config.training import JobConfig, MonitorConfig, Monitoring, PretrainConfig
 
+UPSTREAM_TOP_K = 50  # of its RL
+
 
 @dataclass(frozen=True)
 class FinetuneConfig:
@@ -130,4 +132,4 @@ class RlConfig(JobConfig):
 @dataclass(frozen=True)
 class SpeedrunConfig(PretrainConfig):
     sft: FinetuneConfig = FinetuneConfig()
-    rl: RolloutConfig = RolloutConfig(top_k=50)  # upstream's
+    rl: RolloutConfig = RolloutConfig(top_k=UPSTREAM_TOP_K)

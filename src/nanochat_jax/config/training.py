@@ -77,9 +77,12 @@ class SystemConfig:
     """Train with FP8 operands in the large matrix products. Validation doesn't use them."""
     bucket: str | None = None
     """Where checkpoints go instead, such as gs://my-bucket/runs, under the name of --out."""
+    skip_bad_steps: int = 0
+    """How many steps that aren't finite the run may leave out. One more ends it."""
 
     def __post_init__(self) -> None:
         require_at_least(1, "system.", self, "micro_batch_rows", "devices")
+        require_at_least(0, "system.", self, "skip_bad_steps")
 
 
 @dataclass(frozen=True)
@@ -92,10 +95,17 @@ class Monitoring:
     """Time between checkpoints."""
     keep_checkpoints: int = 2
     """How many of the newest checkpoints stay on disk."""
+    probes: bool = False
+    """Log statistics from inside each layer, which `report` draws."""
+    probe_every: int = 50
+    """Steps between probes. The first and the last step are probed too."""
 
     def __post_init__(self) -> None:
         require_at_least(0, "monitor.", self, "val_every", "checkpoint_seconds")
-        require_at_least(1, "monitor.", self, "keep_checkpoints")
+        require_at_least(1, "monitor.", self, "keep_checkpoints", "probe_every")
+
+    def is_probed(self, step: int, steps: int) -> bool:
+        return self.probes and (step in (1, steps) or step % self.probe_every == 0)
 
     def validation_interval(self, steps: int) -> int:
         return min(250, max(20, -(-steps // 5))) if self.val_every is None else self.val_every

@@ -9,6 +9,7 @@ from typing import Any
 from nanochat_jax import checkpoints, hosts, scores
 from nanochat_jax.config import Device, Dtype, require
 from nanochat_jax.console import aligned, printable, say
+from nanochat_jax.debugging import is_eager
 from nanochat_jax.devices import compute_dtype, select_devices
 from nanochat_jax.evaluation.plan import NEEDS_CONSENT, EvalOptions, expand, plan
 from nanochat_jax.inference.trained import load
@@ -49,7 +50,8 @@ def evaluate(
     )
     for name, fingerprint, take in measurements:
         measured = settings | {"fingerprint": fingerprint}
-        earlier = hosts.on_first(functools.partial(scores.find, folder, name, measured))
+        look_up = functools.partial(scores.find, folder, name, measured)
+        earlier = None if is_eager() else hosts.on_first(look_up)
         found.append(Score(**earlier) if earlier else take(model()))
         _save(folder, found[-1], measured, warnings)  # an old one too, which makes it the newest
         say(f"{name}: {found[-1].value:.4f}{', as saved before' * bool(earlier)}")
@@ -88,7 +90,7 @@ def _closing_bits(run: Run) -> list[Score]:
 
 def _save(folder: Path, score: Score, measured: dict[str, Any], warnings: list[str]) -> None:
     try:
-        if hosts.is_first():
+        if hosts.is_first() and not is_eager():  # a model being debugged may have been edited
             scores.save(folder, score, measured)
     except OSError as error:
         warnings.append(f"Scores could not be saved in {folder}: {error.strerror}.")

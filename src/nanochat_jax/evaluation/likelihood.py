@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, Integer
 
+from nanochat_jax.compiling import reported
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.console import Progress
 from nanochat_jax.data.packing import NO_TARGET, Documents
@@ -137,6 +138,7 @@ def _measure_rows(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
+@reported("scoring")
 def _nats(
     config: ModelConfig,
     compute: Compute,

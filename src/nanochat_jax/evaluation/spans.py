@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from nanochat_jax.compiling import reported
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.evaluation.likelihood import PASS_TOKENS, row_length
 from nanochat_jax.inference.trained import TrainedModel
@@ -95,6 +96,7 @@ def _judge_rows(model: TrainedModel, rows: Rows, length: int, pass_tokens: int) 
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
+@reported("scoring")
 def _hidden(
     config: ModelConfig, compute: Compute, params: Params, ids: Int[Array, "batch seq"]
 ) -> Float[Array, "tokens width"]:
@@ -102,6 +104,7 @@ def _hidden(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
+@reported("the scores' logits")
 def _pick(
     config: ModelConfig,
     compute: Compute,

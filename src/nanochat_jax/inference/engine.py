@@ -4,8 +4,9 @@ import functools
 import itertools
 from dataclasses import replace
 
-from nanochat_jax.config import EngineConfig, Sampling, require
+from nanochat_jax.config import EngineConfig, ModelConfig, Sampling, require
 from nanochat_jax.console import say
+from nanochat_jax.debugging import is_eager
 from nanochat_jax.errors import PromptTooLong
 from nanochat_jax.inference.reply import Output, Reply
 from nanochat_jax.inference.runner import Runner, lay_out
@@ -17,6 +18,17 @@ from nanochat_jax.model.params import Params
 
 ONE_AT_A_TIME = EngineConfig(rows=1)
 _say_once = functools.cache(say)
+
+
+def check_prompt(prompt: list[int], config: ModelConfig) -> None:
+    if len(prompt) > config.context:
+        raise PromptTooLong(
+            f"The prompt takes {len(prompt):,} tokens with its bos, and the model's context "
+            f"is {config.context:,}. Shorten it."
+        )
+    # The device would clamp an id that is out of range, and say nothing.
+    is_valid = bool(prompt) and 0 <= min(prompt) <= max(prompt) < config.vocab_size
+    require(is_valid, f"A prompt needs at least one id, each from 0 to {config.vocab_size - 1}.")
 
 
 class Engine:
@@ -42,7 +54,8 @@ class Engine:
 
     def warm_up(self) -> None:
         """Compiles every shape now. Otherwise each is compiled when it is first needed."""
-        self._runner.warm_up()
+        if not is_eager():  # a breakpoint would stop at the padding
+            self._runner.warm_up()
 
     def set_weights(self, params: Params) -> None:
         """Other weights for the same model, between requests. Nothing is compiled again."""
@@ -52,17 +65,7 @@ class Engine:
         self.scheduler.forget_cache()
 
     def check(self, prompt: list[int]) -> None:
-        config = self.model.config
-        if len(prompt) > config.context:
-            raise PromptTooLong(
-                f"The prompt takes {len(prompt):,} tokens with its bos, and the model's context "
-                f"is {config.context:,}. Shorten it."
-            )
-        # The device would clamp an id that is out of range, and say nothing.
-        is_valid = bool(prompt) and 0 <= min(prompt) <= max(prompt) < config.vocab_size
-        require(
-            is_valid, f"A prompt needs at least one id, each from 0 to {config.vocab_size - 1}."
-        )
+        check_prompt(prompt, self.model.config)
 
     def add(self, prompt: list[int], sampling: Sampling, tools: bool = False) -> int:
         """Queues a prompt, which starts with a bos, and returns the id of the request.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from nanochat_jax.compiling import reported
 from nanochat_jax.config import SCRATCH, EngineConfig, ModelConfig, require
 from nanochat_jax.console import Progress
 from nanochat_jax.inference import sampling
@@ -122,6 +123,7 @@ class Runner:
 
 
 @jax.jit(static_argnums=(0, 1, 2), donate_argnums=4)
+@reported("the engine's step", planned=("length", "feed", "counts"))
 def _step(
     config: ModelConfig,
     compute: Compute,

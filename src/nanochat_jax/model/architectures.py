@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nanochat_jax.config import ModelConfig, require
+from nanochat_jax.console import say
+from nanochat_jax.debugging import is_eager
 from nanochat_jax.errors import UserError
 from nanochat_jax.model.gpt import GPT
 from nanochat_jax.runs import ARCHITECTURE, Run
@@ -35,16 +37,19 @@ def admit(config: ModelConfig) -> ModelConfig:
 
 
 def admit_for(run: Run, file: Path | None) -> None:
-    """Runs `file`, if it is the one that `run` was trained with."""
+    """Runs `file`, if it is the one that `run` was trained with.
+
+    Under --debug it may have been edited, to print or to stop, and `run.model` then names it.
+    """
     wanted = run.model.architecture
     if file:
         require(wanted is not None, f"{run.folder} is a plain GPT. Leave out --architecture.")
-        require(
-            _hash(_read(file)) == wanted,
-            f"{file} is not the file that {run.folder} was trained with. "
-            f"The run keeps a copy of that: {run.folder / ARCHITECTURE}.",
-        )
-        _load(file)
+        edited = f"{file} is not the file that {run.folder} was trained with."
+        if _hash(_read(file)) != wanted:
+            copy = f"The run keeps a copy of that: {run.folder / ARCHITECTURE}."
+            require(is_eager(), f"{edited} {copy} An edited file is taken only with --debug.")
+            say(f"Note: {edited} --debug takes it all the same.")
+        run.description["model"]["architecture"] = _load(file)
     require(
         wanted is None or file is not None,
         f"{run.folder} has an architecture of its own, which is Python code. Read it, and if you "

@@ -1,12 +1,13 @@
 """Causal attention within a window. Only this file knows whether there is a cache."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from nanochat_jax.model import flash
+from nanochat_jax.model import flash, probes
 from nanochat_jax.model.blockwise import attend_rows, soft_cap
 from nanochat_jax.model.cache import HIDDEN, LayerCache, Walk, store
 from nanochat_jax.model.compute import Compute
@@ -19,6 +20,7 @@ PerQuery = Float[Array, "batch kv_heads group*seq 1"]
 Sums = tuple[PerQuery, PerQuery, Float[Array, "batch kv_heads group*seq head_dim"]]
 
 FEWEST_KEYS = 32  # in a block of pages
+PROBED_QUERIES = 128  # at a time
 
 
 def attend(
@@ -37,6 +39,8 @@ def attend(
     A bound on the RMS of each head of `q` and `k` bounds the scores, which saves a pass over them.
     """
     q, interpret = q / math.sqrt(q.shape[3]), compute.platform == "cpu"
+    if cache is None and probes.is_watched():
+        _probe_scores(*jax.lax.stop_gradient((q, k)), positions, window, cap)
     if cache is None and compute.attention == "cudnn":
         return flash.cudnn(q, k, v, window), None
     if cache is None and compute.attention == "splash":
@@ -69,6 +73,32 @@ def _scores(
     scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, k, preferred_element_type=jnp.float32)
     age = jnp.tile(query_positions, (1, group))[:, :, None] - key_positions[:, None, :]
     return jnp.where(((age >= 0) & (age <= window))[:, None], soft_cap(scores, cap), HIDDEN)
+
+
+def _probe_scores(
+    q: Float[Array, "batch seq heads head_dim"],
+    k: Float[Array, "batch seq kv_heads head_dim"],
+    positions: Int[Array, "#batch seq"],
+    window: int,
+    cap: float,
+) -> None:
+    """No kernel hands its scores out, so they are made again. What nobody reads is never run."""
+
+    def read(query: tuple[Float[Array, "batch heads head_dim"], Int[Array, "#batch"]]) -> Any:
+        one, position = query[0][:, :, None], query[1][:, None]
+        scores = _scores(one, k.swapaxes(1, 2), position, positions, window, cap)
+        scores = scores.reshape(*one.shape[:2], -1)
+        logs, is_seen = jax.nn.log_softmax(scores), scores > HIDDEN
+        saturated = (jnp.abs(scores) > probes.SATURATED * cap).mean(-1, where=is_seen)
+        return jnp.exp(logs), -(jnp.exp(logs) * logs).sum(-1), scores.max(-1), saturated
+
+    found = jax.lax.map(read, (q.swapaxes(0, 1), positions.T), batch_size=PROBED_QUERIES)
+    weights, entropy, largest, saturated = (x.swapaxes(0, 1) for x in found)
+    probes.show("map", weights.swapaxes(1, 2))
+    probes.probe("entropy", entropy, "mean")
+    probes.probe("score", largest, "max")
+    if cap:
+        probes.probe("saturated", saturated, "mean")
 
 
 def _mix_pages(

@@ -18,6 +18,7 @@ from nanochat_jax.model.blockwise import soft_cap
 from nanochat_jax.model.cache import LayerCache
 from nanochat_jax.model.compute import Compute
 from nanochat_jax.model.linear import Linear
+from nanochat_jax.model.probes import probe
 
 Stream = Float[Array, "batch seq width"]
 Heads = Float[Array, "batch seq heads head_dim"]
@@ -98,7 +99,8 @@ class Attention(nnx.Module):
         q, k, v = (project(x).reshape(by_head) for project in (self.query, self.key, self.value))
         if token_values is not None:
             gate = nnx.sigmoid(self.value_gate(x[..., : config.value_gate_channels]))
-            v = v + config.value_gate_scale * gate[..., None] * token_values.reshape(by_head)
+            gate = probe("gate", config.value_gate_scale * gate, "mean")
+            v = v + gate[..., None] * token_values.reshape(by_head)
         if config.rope:
             q, k = rope(q, positions, config.rope_base), rope(k, positions, config.rope_base)
         gain = math.inf
@@ -120,7 +122,7 @@ class MLP(nnx.Module):
         self.down = Linear(hidden, width, nnx.initializers.zeros, rngs)
 
     def __call__(self, x: Stream) -> Stream:
-        return self.down(ACTIVATIONS[self.activation](self.up(x)))
+        return self.down(probe("units", ACTIVATIONS[self.activation](self.up(x)), "dead"))
 
 
 class Block(nnx.Module):
@@ -138,7 +140,7 @@ class Block(nnx.Module):
     ) -> tuple[Stream, LayerCache | None]:
         attended, cache = self.attention(norm(x, self.config), token_values, positions, cache)
         x = x + attended
-        return x + self.mlp(norm(x, self.config)), cache
+        return probe("residual", x + self.mlp(norm(x, self.config)), "rms"), cache
 
 
 class GPT(nnx.Module):
@@ -210,7 +212,7 @@ class GPT(nnx.Module):
             return x
         previous = norm(self.embedding(previous_ids, self.dtype), self.config)
         gate = nnx.sigmoid(self.smear_gate(x[..., : self.config.smear_channels]))
-        gate = jnp.where((previous_ids == NO_TOKEN)[..., None], 0, gate)
+        gate = jnp.where((previous_ids == NO_TOKEN)[..., None], 0, probe("smear", gate, "mean"))
         return x + self.smear_scale[...].astype(self.dtype) * gate * previous
 
     def _value_table(self, layer: int) -> str | None:

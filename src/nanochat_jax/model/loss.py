@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from nanochat_jax.debugging import is_eager
 from nanochat_jax.model.gpt import GPT, Ids
 
 # An accelerator needs long chunks to be busy with more than adding up the head's gradient.
@@ -109,7 +110,8 @@ def _chunks(
     model: GPT, inputs: Ids, targets: Ids
 ) -> tuple[Float[Array, "chunks tokens width"], Int[Array, "chunks tokens"]]:
     hidden, _ = model(inputs)
-    chunks = -(-targets.size // CHUNK_TOKENS[model.compute.platform])
+    # The gradient of a loop over chunks is traced, which would hide the head from a debugger.
+    chunks = 1 if is_eager() else -(-targets.size // CHUNK_TOKENS[model.compute.platform])
     spare = -targets.size % chunks
     hidden = jnp.pad(hidden.reshape(targets.size, -1), ((0, spare), (0, 0)))
     wanted = jnp.pad(targets.ravel(), (0, spare), constant_values=-1).reshape(chunks, -1)

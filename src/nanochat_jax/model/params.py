@@ -14,6 +14,7 @@ from nanochat_jax.model import architectures
 from nanochat_jax.model.compute import PLAIN, Compute
 from nanochat_jax.model.gpt import GPT
 from nanochat_jax.model.linear import SCALE, attach_adapters
+from nanochat_jax.model.probes import name_modules
 from nanochat_jax.usercode import blamed_on
 
 Params = dict[str, Array]
@@ -47,6 +48,7 @@ def _init(config: ModelConfig, key: Array) -> Params:
 def _skeleton(config: ModelConfig, compute: Compute) -> tuple[Any, list[str], list[Any]]:
     model = jax.eval_shape(lambda: _build(config, jnp.dtype(compute.dtype), nnx.Rngs(params=0)))
     model.set_attributes(compute=compute)
+    name_modules(model)
     shapes = _by_name(model)
     return jax.tree.structure(model), list(shapes), list(shapes.values())
 

@@ -39,13 +39,15 @@ def loss_figure(runs: dict[str, Run]) -> Figure | None:
         losses = np.array([record["loss"] for record in steps])
         stretches = _stretches(len(steps))
         means = [losses[stretch].mean() for stretch in stretches]
-        checks = [
-            r for r in records if r["kind"] in ("val", "final") and 0 < r["step"] <= len(steps)
-        ]
+        taken = [record["step"] for record in steps]  # some may have been left out
+        checks = [r for r in records if r["kind"] in ("val", "final") and r["step"] > 0]
         for axes, x in zip(all_axes, _places(run, steps), strict=True):
             if x is not None:
                 (lines[name],) = axes.plot([x[s].mean() for s in stretches], means, **look)
-                dots = [x[r["step"] - 1] for r in checks], [r["val_loss"] for r in checks]
+                dots = (
+                    np.interp([r["step"] for r in checks], taken, x),
+                    [r["val_loss"] for r in checks],
+                )
                 axes.plot(*dots, "o", color=look["color"], markeredgecolor="white", markersize=6)
     if not lines:
         return None
@@ -73,7 +75,11 @@ def _places(run: Run, steps: list[dict[str, Any]]) -> list[Values | None]:
     cost = cost or (result["flops"] / result["tokens"] if result else None)
     tokens = np.array([record["tokens"] for record in steps], float)
     seconds = np.cumsum([record["seconds"] for record in steps])
-    return [np.arange(1.0, len(steps) + 1), tokens * cost if cost else None, seconds]
+    return [
+        np.array([record["step"] for record in steps], float),
+        tokens * cost if cost else None,
+        seconds,
+    ]
 
 
 def score_table(runs: dict[str, Run]) -> list[list[str]]:

@@ -9,7 +9,7 @@ from nanochat_jax.config import require
 from nanochat_jax.fitting.analysis import Analysis, analyse
 from nanochat_jax.fitting.options import FitOptions
 from nanochat_jax.fitting.summary import introduction, sections
-from nanochat_jax.reports import curves, rewards, study
+from nanochat_jax.reports import curves, insides, rewards, study
 from nanochat_jax.reports.page import Page, is_ours
 from nanochat_jax.reports.style import styled
 from nanochat_jax.runs import Run
@@ -119,6 +119,11 @@ def write_runs(folders: Sequence[Path], out: Path | None, formats: tuple[str, ..
             page.table(rewards.reward_table(by_reward))
             caption = "Dots are held-out problems, and thin lines each step's own replies."
             page.figure("rewards", figure, f"{caption} For those, k is the size of a group.")
+        for place, (name, run) in enumerate(runs.items(), 1):
+            if figure := insides.probe_figure(run):
+                page.add("h2", f"Inside {name}")
+                caption = "A line for each layer. Gradients and updates are of all its weights."
+                page.figure("probes" + f"-{place}" * (len(runs) > 1), figure, caption)
         for name, run in runs.items():
             _list_scores(page, name, run)
         if table := curves.difference_table(runs):

@@ -17,7 +17,7 @@ import filelock
 
 from nanochat_jax import settings
 from nanochat_jax.config import ModelConfig, PretrainConfig
-from nanochat_jax.errors import Diverged, Interrupted, UserError, is_out_of_memory
+from nanochat_jax.errors import Diverged, Interrupted, OutOfMemory, UserError, is_out_of_memory
 from nanochat_jax.files import LOCK_NAME
 
 SAVING_SECONDS = 120
@@ -29,22 +29,23 @@ def main() -> None:
         os.sched_setaffinity(0, task["cores"])  # before JAX sizes its thread pool
     threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
     try:
-        outcome = {"status": "finished", "value": _work(task)}
+        outcome = {"status": "finished", "value": work(task)}
     except Interrupted:
         outcome = {"status": "waiting"}
     except Diverged as error:
-        outcome = {"status": "diverged", "message": str(error).partition(". That")[0] + "."}
+        outcome = {"status": "diverged", "message": str(error).splitlines()[0]}
     except UserError as error:
         outcome = {"status": "failed", "message": str(error)}
     except Exception as error:
         traceback.print_exc()
         outcome = {"status": "failed", "message": f"{type(error).__name__}: {error}"[:300]}
         if is_out_of_memory(error):
-            outcome = {"status": "out_of_memory", "message": "Lower --system.micro-batch-rows."}
+            cure = str(error) if isinstance(error, OutOfMemory) else "Use smaller sizes."
+            outcome = {"status": "out_of_memory", "message": cure}
     print("\n" + json.dumps(outcome), flush=True)
 
 
-def _work(task: dict[str, Any]) -> Any:
+def work(task: dict[str, Any]) -> Any:
     from nanochat_jax.model.architectures import admit
     from nanochat_jax.scaling.timing import time_steps
     from nanochat_jax.stages.pretrain import pretrain

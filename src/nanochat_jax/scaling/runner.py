@@ -91,6 +91,8 @@ def _record(sweep: Sweep, work: Running) -> str:
         sweep.record_failure(point, outcome["status"], outcome["message"])
         status = outcome["status"].replace("_", " ")
         say(f"{name}: {status}. {outcome['message']} Its log is {work.child.log}.")
+        if status == "diverged":
+            say(f"To step through it, repeat the command with --point {point.index} --debug.")
     elif result := sweep.result(point):
         seconds = duration(time.monotonic() - work.started)
         verdict = (

@@ -7,9 +7,11 @@ from typing import Any
 
 from nanochat_jax.config import require
 from nanochat_jax.console import aligned, duration, say
+from nanochat_jax.debugging import is_eager
 from nanochat_jax.files import differences
 from nanochat_jax.scaling import workers as pool
 from nanochat_jax.scaling.plan import FEWEST_STEPS, Planner
+from nanochat_jax.scaling.point import work
 from nanochat_jax.scaling.runner import run_points
 from nanochat_jax.scaling.spec import SweepSpec
 from nanochat_jax.scaling.timing import Clock
@@ -44,6 +46,12 @@ def sweep(
         wanted = (p for p in plan.points if planner.wants(p) and point in (None, p.index))
         return [p for p in wanted if not plan.is_settled(p)]
 
+    if is_eager() and not dry_run:
+        # In this process, which has the terminal. A point that is named runs even if it diverged.
+        for one in pending() if point is None else [plan.points[point]]:
+            say(f"Point {one.index} ({one.label}):")
+            work(planner.job(one) | {"out": str(plan.run_folder(one))})
+        plan = extend(out, planner, [])
     clock = _clock(planner, pending(), slots) if point is None else None
     estimates = _estimates(planner, pending(), clock)
     seconds = max(sum(estimates.values()) / len(slots), *estimates.values(), 0.0) if clock else None
@@ -61,7 +69,7 @@ def sweep(
     while not dry_run:
         run_points(plan, planner, estimates, slots)
         tried |= set(estimates)
-        if point is not None:
+        if point is not None or is_eager():
             break
         known = len(planner.notes)
         plan = extend(out, planner, planner.brackets(Sweep.open(out)))

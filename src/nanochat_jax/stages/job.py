@@ -1,7 +1,9 @@
 """What every training stage does with its run folder, at the start and at the end."""
 
 import math
+import shutil
 import statistics
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,11 +13,20 @@ from nanochat_jax import buckets, checkpoints, hosts
 from nanochat_jax.config import require
 from nanochat_jax.console import say
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.files import TOKENIZER_NAME, differences, write_atomically
+from nanochat_jax.debugging import is_eager
+from nanochat_jax.files import TOKENIZER_NAME, differences, write_atomically, write_versioned
 from nanochat_jax.model import architectures
 from nanochat_jax.model.counts import flops_per_token, parameter_counts
 from nanochat_jax.model.stored import trained_shapes
-from nanochat_jax.runs import ARCHITECTURE, DESCRIPTION, RESULT, Run, start_run
+from nanochat_jax.runs import (
+    ARCHITECTURE,
+    CHECKPOINTS,
+    DESCRIPTION,
+    FORMAT_VERSION,
+    RESULT,
+    Run,
+    start_run,
+)
 
 
 class JobRun(Run):
@@ -60,6 +71,7 @@ def start_job(
         return run.description
 
     with ExitStack() as stack:
+        out = _stand_in(out, fixed, stack)
         run = JobRun(out, hosts.on_first(start))
         for host, changed in enumerate(hosts.gather(differences(run.description, fixed))):
             require(
@@ -122,6 +134,28 @@ def cost_figures(run: Run, passes: int = 1) -> dict[str, Any]:
         **compilations[-1].get("system", {}),
         "synthetic": run.is_synthetic,
     }
+
+
+def skip_notes(run: Run) -> list[str]:
+    steps = [str(record["step"]) for record in run.metrics() if record["kind"] == "skipped"]
+    return [f"These steps weren't finite, and were left out: {', '.join(steps)}."] * bool(steps)
+
+
+def _stand_in(out: Path, fixed: dict[str, Any], stack: ExitStack) -> Path:
+    """Under --debug, a run whose architecture file has been edited goes on in a copy."""
+    if not (is_eager() and (out / CHECKPOINTS).exists()):
+        return out
+    stored, edited = Run.open(out).description, fixed["model"]["architecture"]
+    if stored.get("bucket") or not edited or stored["model"]["architecture"] in (None, edited):
+        return out
+    stored["model"]["architecture"] = edited
+    if differences(stored, fixed):
+        return out  # to be refused
+    say(f"The architecture file has been edited, so this runs on a copy. {out} stays as it is.")
+    copy = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=out.parent)), out.name)
+    shutil.copytree(out, copy, ignore=shutil.ignore_patterns(RESULT))
+    write_versioned(copy / DESCRIPTION, FORMAT_VERSION, stored)
+    return copy
 
 
 def _trained(run: Run) -> int:

@@ -15,7 +15,7 @@ from nanochat_jax.model.lora import unadapted
 from nanochat_jax.model.params import Params
 from nanochat_jax.model.stored import restore_weights
 from nanochat_jax.runs import Run
-from nanochat_jax.stages.job import cost_figures, finished_result, furnish, start_job
+from nanochat_jax.stages.job import cost_figures, finished_result, furnish, skip_notes, start_job
 from nanochat_jax.stages.origin import Origin
 from nanochat_jax.stages.problems import Problems, load_problems
 from nanochat_jax.stages.rollouts import (
@@ -55,7 +55,9 @@ def rl(
     recipe = rl_recipe(model, config, origin.pretraining, len(problems.train), rows * length)
     config = replace(config, engine=engine_for(model, length, config.engine))
     reserved = functools.partial(sampler_bytes, model, config.engine)
-    rig = Rig.assemble(model, config, recipe.optimizer, (rows, length), config.lora.rank, reserved)
+    batch, rank = (rows, length), config.lora.rank
+    # Most of the time goes to sampling, which is faster on a CPU that is left whole.
+    rig = Rig.assemble(model, config, recipe.optimizer, batch, rank, reserved, splits_cpu=False)
     fixed = {
         "stage": "rl",
         "train": asdict(config.train),
@@ -107,7 +109,7 @@ def rl(
         figures |= {
             "start": {key: value for key, value in _start(run).items() if key in figures},
             "epochs": recipe.steps * config.train.prompts / len(problems.train),
-            "warnings": warnings,
+            "warnings": warnings + skip_notes(run),
         }
         return run.finish(cost_figures(run, config.grpo.updates) | figures)
 
@@ -146,7 +148,9 @@ def _train(run: Run, stage: Stage, sampler: Sampler, config: RlConfig) -> None:
     every = config.monitor.validation_interval(steps)
     recent: deque[dict[str, float]] = deque(maxlen=RECENT_STEPS)
     with Progress() as progress:
-        for step, params, metrics in train(run, stage, config.monitor):
+        for step, params, metrics in train(
+            run, stage, config.monitor, config.system.skip_bad_steps
+        ):
             recent.append(metrics)
             reward, passed, kl, entropy, length, seconds = (
                 statistics.fmean(one[key] for one in recent) for key in SHOWN

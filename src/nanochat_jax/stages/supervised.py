@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nanochat_jax import hosts
-from nanochat_jax.config import ModelConfig, MonitorConfig, PretrainConfig, Sampling, SftConfig
+from nanochat_jax.config import ModelConfig, PretrainConfig, Sampling, SftConfig
 from nanochat_jax.console import Progress, duration, say
 from nanochat_jax.data.mixture import MixedRows
 from nanochat_jax.data.packing import Documents, Rows
@@ -23,7 +23,7 @@ from nanochat_jax.model.lora import merged
 from nanochat_jax.model.params import Params
 from nanochat_jax.model.stored import restore_weights
 from nanochat_jax.runs import Run
-from nanochat_jax.stages.job import cost_figures, finished_result, furnish, start_job
+from nanochat_jax.stages.job import cost_figures, finished_result, furnish, skip_notes, start_job
 from nanochat_jax.stages.origin import Origin
 from nanochat_jax.training.loop import Feed, Stage, train
 from nanochat_jax.training.recipe import Recipe
@@ -88,11 +88,15 @@ def run_job(job: Job, out: Path, config: PretrainConfig | SftConfig) -> dict[str
         if job.origin and not any(record["kind"] == "val" for record in run.metrics()):
             # Over all of the held-out text, like the closing validation that it is compared with.
             _evaluate(run, job, rig.model(job.origin.weights(rig.placement), job.tokenizer), 0)
-        _train(run, job, stage, config.monitor)
+        _train(run, job, stage, config)
 
         model = rig.model(restore_weights(run, recipe.steps, rig.placement), job.tokenizer)
         val = _evaluate(run, job, model, recipe.steps, None, config.monitor.samples)
-        figures = {"epochs": _epochs(job, recipe.steps), **val, "warnings": job.warnings}
+        figures = {
+            "epochs": _epochs(job, recipe.steps),
+            **val,
+            "warnings": job.warnings + skip_notes(run),
+        }
         if job.origin:
             start = next(record for record in run.metrics() if record["kind"] == "val")
             figures |= {"start": {key: start[key] for key in val}, "data": run.description["data"]}
@@ -111,12 +115,12 @@ def _introduce(job: Job) -> None:
         say(f"Note: {warning}")
 
 
-def _train(run: Run, job: Job, stage: Stage, monitor: MonitorConfig) -> None:
-    steps, batch = job.recipe.steps, job.recipe.batch_tokens
+def _train(run: Run, job: Job, stage: Stage, config: PretrainConfig | SftConfig) -> None:
+    steps, batch, monitor = job.recipe.steps, job.recipe.batch_tokens, config.monitor
     every = monitor.validation_interval(steps)
     recent: deque[dict[str, float]] = deque(maxlen=RECENT_STEPS)
     with Progress() as progress:
-        for step, params, metrics in train(run, stage, monitor):
+        for step, params, metrics in train(run, stage, monitor, config.system.skip_bad_steps):
             recent.append(metrics)
             loss, seconds = (statistics.fmean(m[k] for m in recent) for k in ("loss", "seconds"))
             mfu = f"MFU {share:.1%} | " if (share := stage.rig.mfu(seconds)) else ""

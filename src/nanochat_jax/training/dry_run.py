@@ -25,13 +25,13 @@ class DryRun:
         self.rig = rig = Rig.assemble(model, config, self.recipe.optimizer, (rows, model.context))
         shape = 2, len(rig.placement.own_rows(rows)), model.context
         ids = np.random.default_rng(0).integers(model.vocab_size, size=shape, dtype=np.int32)
-        batch = put_rows(Batch(*ids), rows, rig.placement)
-        self._inputs: tuple[Any, ...] = batch, self.recipe.at(0), {}
+        self.random_rows, self._schedule = Batch(*ids), self.recipe.at(0)
+        self._placed = put_rows(self.random_rows, rows, rig.placement)
         self.state = rig.fresh_state(functools.partial(init_params, model), np.uint32(config.seed))
 
         def lower(setup: Setup) -> jax.stages.Lowered:
             step = make_step(model, next_token_loss, rig.optimizer, setup)
-            return step.lower(self.state, *self._inputs)
+            return step.lower(self.state, self._placed, self._schedule, {})
 
         started = time.perf_counter()
         self.setup, self.compiled = compile_fitting(lower, rig.setups, rig.memory)
@@ -40,8 +40,12 @@ class DryRun:
     def step(self, batch: Batch | None = None, schedule: dict[str, Any] | None = None) -> float:
         """Takes one, and returns its seconds."""
         started = time.perf_counter()
-        rows, first, frozen = self._inputs
-        rows = put_rows(batch, self.rig.work.rows, self.rig.placement) if batch else rows
-        outcome = self.compiled(self.state, rows, schedule or first, frozen)
-        self.state, self.metrics = jax.block_until_ready(outcome)
+        rig = self.rig
+        self.step_on(
+            put_rows(batch, rig.work.rows, rig.placement) if batch else self._placed, schedule
+        )
         return time.perf_counter() - started
+
+    def step_on(self, placed: Batch, schedule: dict[str, Any] | None = None) -> None:
+        outcome = self.compiled(self.state, placed, schedule or self._schedule, {})
+        self.state, self.metrics = jax.block_until_ready(outcome)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from nanochat_jax.compiling import reported
 from nanochat_jax.config import GrpoConfig, ModelConfig
 from nanochat_jax.model.compute import Compute
 from nanochat_jax.model.gpt import GPT
@@ -64,6 +65,7 @@ def grpo_loss(grpo: GrpoConfig, temperature: float) -> Loss:
 
 
 @jax.jit(static_argnums=(0, 1, 2))
+@reported("the scoring of replies")
 def score_rows(
     model: ModelConfig,
     compute: Compute,

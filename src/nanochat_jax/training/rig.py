@@ -8,7 +8,7 @@ import jax
 import optax
 
 from nanochat_jax import hardware, hosts
-from nanochat_jax.config import JobConfig, ModelConfig, OptimizerName, RlConfig
+from nanochat_jax.config import JobConfig, ModelConfig, OptimizerName
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.devices import cpu_devices, memory_limit, select_devices
 from nanochat_jax.inference.trained import TrainedModel
@@ -47,10 +47,11 @@ class Rig:
         batch: tuple[int, int],
         lora_rank: int = 0,
         reserved: Callable[[Compute], int] = lambda _: 0,
+        splits_cpu: bool = True,
     ) -> Self:
         """`batch` is a step's rows and their length. `reserved` are bytes that steps can't use."""
         each, cores = config.system.devices, cpu_devices(config.device)
-        if not each and cores > 1 and not isinstance(config, RlConfig):  # RL mostly samples
+        if not each and cores > 1 and splits_cpu:
             each = cpu_split(model, *batch, config.system, cores)
         placement = Placement.over(select_devices(config.device, each))
         compute, warnings = kernels.choose(model, config.system, placement.device)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from nanochat_jax.config import Level, ModelConfig, SystemConfig, require
+from nanochat_jax.debugging import is_eager
 from nanochat_jax.model.blockwise import BLOCK
 from nanochat_jax.model.compute import Compute
 from nanochat_jax.model.counts import flops_per_token, parameter_counts
@@ -138,6 +139,10 @@ def _candidates(
     levels: list[Level] = ["zero2", "full"] if system.sharding == "auto" else [system.sharding]
     if placement.count == 1:
         levels = ["data"]
+    if is_eager():  # remat would hide the values, and nothing is fused, so passes are short
+        rows = _micro_batches(work.rows, work.length, system, "cpu")[0]
+        yield Setup(replace(placement, level="data"), compute, rows)
+        return
     sizes = _micro_batches(placement.rows_each(work.rows), work.length, system, compute.platform)
     for level in levels:
         # Without remat, weights that were gathered for the forward pass stay until the backward.

@@ -16,7 +16,8 @@ from nanochat_jax import hosts
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.console import say
 from nanochat_jax.data.packing import NO_TARGET, Batch
-from nanochat_jax.devices import release_compiler_memory
+from nanochat_jax.debugging import is_eager
+from nanochat_jax.devices import keep_step_buffers, release_compiler_memory
 from nanochat_jax.errors import is_out_of_memory
 from nanochat_jax.model.gpt import GPT
 from nanochat_jax.model.loss import total_nats
@@ -28,6 +29,10 @@ from nanochat_jax.training.setup import USABLE_SHARE, Setup, TrainState
 Tallies = dict[str, Array]
 # A stage's loss: the sum over a micro-batch's targets.
 Loss = Callable[[GPT, Any], tuple[Float[Array, ""], Tallies]]
+# From a device's parts of the weights that train to the whole model.
+Build = Callable[[Params], GPT]
+# What a device does with those parts and with its rows.
+Work = Callable[[Build, Params, Any], Any]
 
 
 def next_token_loss(model: GPT, batch: Batch) -> tuple[Float[Array, ""], Tallies]:
@@ -40,7 +45,8 @@ def make_step(
 ) -> Any:
     """step(state, batch, schedule, frozen) -> (state, metrics). It consumes the old state.
 
-    `frozen` are weights that the loss needs and that don't train.
+    `frozen` are weights that the loss needs and that don't train. A step whose loss or gradient
+    isn't finite returns the state as it was. "grad_norms" are in the order of the sorted names.
     """
     placement, pin = setup.placement, jax.lax.with_sharding_constraint
 
@@ -49,18 +55,23 @@ def make_step(
         state: TrainState, batch: Any, schedule: dict[str, Any], frozen: Params
     ) -> tuple[TrainState, dict[str, Array]]:
         means, grads = mean_loss_and_grads(config, loss, setup, state.params, frozen, batch)
-        # Each device updates the part of the weights that it has the gradient of.
-        split = shardings(placement.state(grads))
-        params = pin(state.params, split)
-        updates, moments = optimizer.update(
-            grads, state.optimizer, params, **schedule, each_whole=placement.each_whole
-        )
-        params = pin(optax.apply_updates(params, updates), split)
-        new = TrainState(
-            pin(params, shardings(placement.weights(params))),
-            pin(moments, shardings(placement.state(moments))),
-        )
-        return new, means | {"grad_norm": optax.tree.norm(grads)}
+        with jax.named_scope("optimizer"):
+            squares = jnp.stack([jnp.sum(grad * grad) for grad in jax.tree.leaves(grads)])
+            norms = {"grad_norm": jnp.sqrt(squares.sum()), "grad_norms": jnp.sqrt(squares)}
+            is_finite = jnp.isfinite(means["loss"] + norms["grad_norm"])
+            # Each device updates the part of the weights that it has the gradient of.
+            split = shardings(placement.state(grads))
+            old = TrainState(pin(state.params, split), state.optimizer)
+            updates, moments = optimizer.update(
+                grads, old.optimizer, old.params, **schedule, each_whole=placement.each_whole
+            )
+            new = TrainState(optax.apply_updates(old.params, updates), moments)
+            params, moments = optax.tree.where(is_finite, new, old)
+            new = TrainState(
+                pin(pin(params, split), shardings(placement.weights(params))),
+                pin(moments, shardings(placement.state(moments))),
+            )
+        return new, means | norms
 
     return step
 
@@ -71,28 +82,43 @@ def mean_loss_and_grads(
     """Divides once, by the targets of the whole batch, so that each weighs the same."""
     placement, shapes = setup.placement, frozen | params
 
-    def on_each_device(params: Params, frozen: Params, rows: Any) -> tuple[Tallies, Params]:
+    def work(build: Build, params: Params, micro_batches: Any) -> tuple[Tallies, Params]:
         def measure(params: Params, micro_batch: Any) -> tuple[Array, Tallies]:
-            total, tallies = loss(_model(config, setup, frozen | params, shapes), micro_batch)
+            model = build(params)
+            with jax.named_scope("loss"):
+                total, tallies = loss(model, micro_batch)
             return total, tallies | {"loss": total}
 
-        grads, sums = _accumulate(
-            functools.partial(jax.grad(measure, has_aux=True), params),
-            into_micro_batches(rows, setup.micro_batch_rows),
-        )
+        gradient = functools.partial(jax.grad(measure, has_aux=True), params)
+        grads, sums = _accumulate(gradient, micro_batches)
+        if placement.count == 1:
+            return sums, grads  # a CPU would copy them
         reduced = {name: _reduce(g, shapes[name].shape, placement) for name, g in grads.items()}
         return jax.lax.psum(sums, AXIS), reduced
 
-    sums, grads = jax.shard_map(
-        on_each_device,
-        mesh=placement.mesh,
-        in_specs=(*specs(placement.weights((params, frozen))), P(AXIS)),
-        out_specs=(P(), specs(placement.state(params))),
-        check_vma=False,  # or JAX would add up the gradients by itself, for every micro-batch
-    )(params, frozen, batch)
+    out_specs = P(), specs(placement.state(params))
+    sums, grads = _on_each_device(config, setup, work, out_specs, params, frozen, batch)
     divisor = jnp.maximum(sums["targets"], 1).astype(jnp.float32)
     means, grads = jax.tree.map(lambda value: value / divisor, (sums, grads))
     return means | {"targets": sums["targets"]}, grads
+
+
+def each_micro_batch(
+    config: ModelConfig,
+    setup: Setup,
+    measure: Work,
+    params: Params,
+    frozen: Params,
+    batch: Any,
+    most: int | None = None,
+) -> Any:
+    """The results for all micro-batches, or for the `most` first of each device, stacked."""
+
+    def work(build: Build, params: Params, micro_batches: Any) -> Any:
+        taken = jax.tree.map(lambda array: array[:most], micro_batches)
+        return jax.lax.map(functools.partial(measure, build, params), taken)
+
+    return _on_each_device(config, setup, work, P(AXIS), params, frozen, batch)
 
 
 def compile_fitting(
@@ -117,6 +143,7 @@ def _compiled(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     release_compiler_memory()
     compiled = lowered.compile()
     release_compiler_memory()
+    keep_step_buffers()
     return compiled
 
 
@@ -147,13 +174,43 @@ def into_micro_batches(batch: Any, rows: int) -> Any:
     return jax.tree.map(lambda array: array.reshape(-1, rows, *array.shape[1:]), batch)
 
 
+def _on_each_device(
+    config: ModelConfig,
+    setup: Setup,
+    work: Work,
+    out_specs: Any,
+    params: Params,
+    frozen: Params,
+    batch: Any,
+) -> Any:
+    placement, shapes = setup.placement, frozen | params
+
+    def on_one(params: Params, frozen: Params, rows: Any) -> Any:
+        def build(params: Params) -> GPT:
+            return _model(config, setup, frozen | params, shapes)
+
+        return work(build, params, into_micro_batches(rows, setup.micro_batch_rows))
+
+    if is_eager():  # on one device. shard_map would hide the values
+        return on_one(params, frozen, batch)
+    return jax.shard_map(
+        on_one,
+        mesh=placement.mesh,
+        in_specs=(*specs(placement.weights((params, frozen))), P(AXIS)),
+        out_specs=out_specs,
+        check_vma=False,  # or JAX would add up the gradients by itself, for every micro-batch
+    )(params, frozen, batch)
+
+
 def _accumulate(measure: Callable[[Any], Any], micro_batches: Any) -> Any:
-    first = jax.tree.map(lambda array: array[0], micro_batches)
-    if len(jax.tree.leaves(micro_batches)[0]) == 1:
-        return measure(first)
-    once = jax.jit(measure)  # so that it is traced once
+    def nth(place: int) -> Any:
+        return jax.tree.map(lambda array: array[place], micro_batches)
+
+    if (count := len(jax.tree.leaves(micro_batches)[0])) == 1 or is_eager():
+        return functools.reduce(optax.tree.add, (measure(nth(place)) for place in range(count)))
+    once, first = jax.jit(measure), nth(0)  # so that it is traced once
     sums, _ = jax.lax.scan(
-        lambda sums, batch: (jax.tree.map(jnp.add, sums, once(batch)), None),
+        lambda sums, batch: (optax.tree.add(sums, once(batch)), None),
         jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), once.eval_shape(first)),
         micro_batches,
     )
@@ -207,7 +264,5 @@ def _scatter(grad: Array, axis: int) -> Array:
 def _reduce(grad: Array, shape: tuple[int, ...], placement: Placement) -> Array:
     if placement.weight_axis(shape) is not None:
         return grad  # the backward pass of `_gather` has added it up
-    if placement.count == 1:
-        return grad  # a CPU would copy it
     axis = placement.state_axis(shape)
     return jax.lax.psum(grad, AXIS) if axis is None else _scatter(grad, axis)

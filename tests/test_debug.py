@@ -1,0 +1,160 @@
+import json
+import re
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from helpers import COMMAND, QUIET, TINY, TINY_FLAGS, curve, random_model, tiny, write_jsonl
+
+from nanochat_jax.compiling import reported
+from nanochat_jax.config import Sampling
+from nanochat_jax.data.mixture import MixedRows
+from nanochat_jax.data.packing import Batch
+from nanochat_jax.debugging import eager, is_eager
+from nanochat_jax.evaluation.likelihood import score
+from nanochat_jax.inference.text import generate
+from nanochat_jax.stages.pretrain import pretrain
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "swiglu.py"
+LAST_LINE = "        return self.down("
+SHORT = [*TINY_FLAGS, "--train.steps", "2", "--monitor.no-samples"]
+PRINT = "print('seen', x.shape, f'{x.std():.3f}', float(x.max()) > 0, x[0, 0, :2].tolist())"
+
+
+def example_with(folder, line):
+    file = folder / "edited.py"
+    file.write_text(EXAMPLE.read_text().replace(LAST_LINE, f"        {line}\n{LAST_LINE}"))
+    return file
+
+
+@pytest.fixture(scope="module")
+def swiglu(tmp_path_factory, data):
+    folder = tmp_path_factory.mktemp("runs") / "swiglu"
+    pretrain(data, folder, replace(tiny(steps=2), model=replace(TINY, architecture=str(EXAMPLE))))
+    return folder
+
+
+def test_a_real_breakpoint_is_reached_in_training_and_prints_an_array(data, tmp_path):
+    command = [*COMMAND, "pretrain", "--data", data, "--out", tmp_path / "run", *SHORT, "--debug"]
+    command += ["--model.architecture", example_with(tmp_path, "breakpoint()")]
+    typed = "p x[0, 0, :3]\np round(float((x * x).mean()), 3)\nq\n"
+    done = subprocess.run(command, input=typed, capture_output=True, text=True, timeout=600)
+    assert re.search(r"\(Pdb\) Array\(\[( *-?\d\.\d+ *,?){3}\], dtype=float32\)", done.stdout)
+    assert "(Pdb) 1.0\n" in done.stdout and "edited.py" in done.stdout  # x is normalised
+    assert done.returncode == 130 and "Traceback" not in done.stderr
+
+
+def test_eager_training_prints_each_pass_once_and_gives_the_compiled_losses(
+    cli, data, swiglu, tmp_path
+):
+    status, output, messages = cli(
+        *("pretrain", "--data", data, "--out", tmp_path / "run", *SHORT, "--debug"),
+        *("--model.architecture", example_with(tmp_path, PRINT), "--system.remat", "on"),
+        *("--system.micro-batch-rows", 4),
+    )
+    assert status == 0, messages
+    assert output.count("seen (4, 64, 32) 1.000 True [") + output.count("(4, 64, 32) 0.9") == 8
+    for key in ("loss", "grad_norm"):
+        np.testing.assert_allclose(curve(tmp_path / "run", key=key), curve(swiglu, key=key), 1e-4)
+    assert not is_eager()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["generate", "RUN", "--prompt", "a", "--max-tokens", 2],
+        ["chat", "RUN", "--prompt", "a", "--max-tokens", 1],
+        ["score", "RUN", "TEXT"],
+        ["eval", "RUN", "--tasks", "bpb", "--data", "TEXT"],
+        ["inspect", "RUN", "--prompt", "a", "--picture", "OUT.svg"],
+    ],
+    ids=lambda command: command[0],
+)
+def test_a_command_takes_an_edited_architecture_only_to_debug(cli, swiglu, tmp_path, command):
+    text = write_jsonl(tmp_path / "text.jsonl", [{"text": "Once upon"}])
+    names = {"RUN": swiglu, "TEXT": text, "OUT.svg": tmp_path / "maps.svg"}
+    command = [names.get(word, word) for word in command]
+    command += ["--architecture", example_with(tmp_path, PRINT)]
+    status, _, messages = cli(*command)
+    assert status == 2 and "only with --debug" in messages
+    status, output, messages = cli(*command, "--debug")
+    assert status == 0 and re.search(r"seen \(.*32\) [01]\.\d{3} True \[-?\d", output), messages
+    assert not (swiglu / "scores").exists()
+
+
+def test_training_with_an_edited_architecture_leaves_the_run_as_it_was(cli, data, swiglu, tmp_path):
+    def contents():
+        return {path: path.read_bytes() for path in swiglu.parent.rglob("*") if path.is_file()}
+
+    before, file = contents(), example_with(tmp_path, PRINT)
+    command = ["pretrain", "--data", data, "--out", swiglu, *SHORT, "--model.architecture", file]
+    assert cli(*command)[0] == cli(*command, "--debug", "--seed", 1)[0] == 2
+    status, output, messages = cli(*command, "--debug")
+    assert status == 0 and "runs on a copy" in messages and "seen" in output
+    assert contents() == before
+
+
+def test_the_other_commands_that_run_the_model(cli, data, swiglu, tmp_path):
+    file = example_with(tmp_path, PRINT)
+    rl = ["rl", "--init", swiglu, "--task", "arithmetic", "--out", tmp_path / "rl"]
+    rl += ["--train.steps", 1, "--train.prompts", 1, "--train.samples", 2, "--train.max-tokens", 2]
+    rl += ["--monitor.val-problems", 1, "--monitor.val-samples", 1, "--architecture", file]
+    sweep = ["sweep", "--kind", "grid", "--sizes", "2x32", "--tokens", 1024, "--data", data]
+    sweep += ["--model.context", 64, "--train.batch-tokens", 512, "--out", tmp_path / "sweep"]
+    for command in (rl, [*sweep, "--model.architecture", file]):
+        status, output, messages = cli(*command, "--debug")
+        assert status == 0 and "seen" in output and "one operation at a time" in messages, messages
+
+
+def test_tracers_are_as_they_were_afterwards():
+    with eager():
+        assert jax.grad(lambda x: x * float(x))(3.0) == 3
+    with pytest.raises(jax.errors.ConcretizationTypeError):
+        jax.grad(lambda x: x * float(x))(3.0)
+
+
+def test_a_recompilation_names_the_argument_that_changed(capsys):
+    @jax.jit(static_argnums=0)
+    @reported("the sum", planned=("spare",))
+    def add(kind, weights, spare):
+        return weights["a"].sum() + weights["b"].sum() + spare.sum()
+
+    def said(kind=0, spare=1, **changed):
+        add(kind, dict.fromkeys("ab", np.ones(2, "float32")) | changed, np.ones(spare))
+        return capsys.readouterr().err
+
+    assert said() == said() == said(spare=2) == said(kind=1, a=np.ones(5)) == ""
+    assert said(b=np.ones((3, 1), "float32")) == (
+        "Compiling the sum again: weights.b was float32[2] and is now float32[3,1].\n"
+    )
+    assert said(a=np.ones(2, "int8")).endswith(": weights.a was float32[2] and is now int8[2].\n")
+
+
+def test_scoring_reports_a_new_length_and_the_engine_keeps_quiet_about_its_own_shapes(capsys):
+    model = random_model(replace(TINY, context=256, rope_base=777.0))
+    generate(model, "Once", Sampling(max_tokens=3))
+    score(model, ["a"])
+    assert capsys.readouterr().err == ""
+    score(model, ["a" * 200])
+    assert (
+        "scoring again: inputs was int32[8,128] and is now int32[4,256]" in capsys.readouterr().err
+    )
+
+
+def test_a_batch_of_another_type_is_compiled_for_and_reported(data, tmp_path, monkeypatch, capsys):
+    between = MixedRows.between
+
+    def narrowed(rows, first, end):
+        inputs, targets = between(rows, first, end)
+        return Batch(inputs, targets.astype("int16") if first else targets)
+
+    monkeypatch.setattr(MixedRows, "between", narrowed)
+    pretrain(data, tmp_path, tiny(QUIET, steps=3))
+    assert (
+        capsys.readouterr().err.count("batch.targets was int32[8,64] and is now int16[8,64]") == 1
+    )
+    assert [step for step, _ in curve(tmp_path, "compile", "seconds")] == [0, 1]
+    assert json.loads((tmp_path / "result.json").read_text())["steps"] == 3
