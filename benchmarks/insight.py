@@ -12,7 +12,6 @@ from pathlib import Path
 from statistics import median
 from unittest import mock
 
-
 from nanochat_jax import settings
 from nanochat_jax.config import ModelConfig, MonitorConfig, PretrainConfig, TrainConfig
 from nanochat_jax.console import aligned
@@ -38,7 +37,13 @@ def probe_cost(name: str, config: PretrainConfig, data: Path, every: int) -> lis
         for kind in ("train", "probes")
     )
     share = median(probes) / (MonitorConfig.probe_every * median(steps))
-    return [name, f"{median(steps) * 1e3:.0f}", f"{median(probes) * 1e3:.0f}", f"{share:.1%}", f"{first:.1f}"]
+    return [
+        name,
+        f"{median(steps) * 1e3:.0f}",
+        f"{median(probes) * 1e3:.0f}",
+        f"{share:.1%}",
+        f"{first:.1f}",
+    ]
 
 
 def profiled(name: str, config: PretrainConfig, data: Path) -> list[str]:
@@ -54,7 +59,9 @@ def profiles(data: Path) -> list[list[str]]:
         slow = replace(NANO, model=replace(NANO.model, architecture=str(PLANTED)))
         table.append(profiled("nano, slow MLP", slow, data))
     between = MixedRows.between
-    with mock.patch.object(MixedRows, "between", lambda *a: time.sleep(LOADER_DELAY) or between(*a)):
+    with mock.patch.object(
+        MixedRows, "between", lambda *a: time.sleep(LOADER_DELAY) or between(*a)
+    ):
         table.append(profiled(f"nano, loader + {LOADER_DELAY * 1e3:.0f} ms", NANO, data))
     return table
 
@@ -63,7 +70,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     data = parser.parse_args().data
-    print(aligned([["ms in", *PARTS, "a step", "sum / step", "bound"], *profiles(data)]), flush=True)
+    print(
+        aligned([["ms in", *PARTS, "a step", "sum / step", "bound"], *profiles(data)]), flush=True
+    )
     short = replace(NANO, train=replace(NANO.train, steps=400))
     costs = [probe_cost("nano", short, data, 50), probe_cost("depth 4", LONG, data, 2)]
     print(aligned([["", "step, ms", "probes, ms", "cost", "first probes, s"], *costs]))

@@ -126,7 +126,7 @@ def test_text_cannot_drive_the_terminal():
         ("pretrain --data DATA --out OUT --config nowhere.toml", "nowhere.toml is not a file"),
         ("pretrain --data DATA --out OUT --model.depth 0", "model.depth must be 1 or more"),
         ("pretrain --data DATA --out OUT --train.steps 1 --train.flops 1e9", "only one of"),
-        ("pretrain --data DATA --out OUT --preset nano --system.micro-batch-rows 7", "Try 4"),
+        ("pretrain --data DATA --out OUT --preset nano --system.micro-batch-rows 7", "Try 6"),
         ("pretrain --data DATA --out OUT --device tpu", "pip install '.[tpu]'"),
         ("sft --init DATA --data nowhere --out OUT", "is not a run"),
         ("generate RUN --prompt " + "x" * 64, "65 tokens"),

@@ -57,7 +57,8 @@ def test_scale_d_derives_each_batch_from_its_own_horizon(plan):
     planner = plan("--sizes 2x32 --tokens 384000 1536000 6144000 --seeds 2 --seed 5")
     assert planner.kind == "scale_d"
     found = [(p.tokens // p.steps, p.steps, p.seed) for p in planner.points]
-    assert found == [(batch, 1500, seed) for batch in (256, 1024, 4096) for seed in (5, 6)]
+    expected = [(512, 750), (1536, 1000), (4096, 1500)]
+    assert found == [(*pair, seed) for pair in expected for seed in (5, 6)]
 
 
 def test_scale_c_spends_each_budget_to_within_a_step(plan):

@@ -135,7 +135,7 @@ def test_a_steps_probes_match_numpy_and_leave_padding_out():
         ),
         "blocks.1.mlp.units/dead": (seen["blocks.1.mlp.up.output"].max((0, 1)) <= 0).mean(),
         "logits_saturated/mean": (np.abs(seen["logits"]) > 1.8).mean(),
-        "blocks.1.x0_scales/value": MODEL.params["x0_scales"][1],
+        "blocks.1.x0_scales/value": float(MODEL.params["x0_scales"][1]),
         "embedding.table/grad_norm": np.linalg.norm(grads["embedding.table"]),
         "head.kernel/update_ratio": 0.25,
     }

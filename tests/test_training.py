@@ -112,6 +112,7 @@ def test_running_out_of_memory_is_one_message(cli, data, tmp_path, monkeypatch):
     assert status == 1 and "--system.micro-batch-rows 4, --system.remat on" in messages
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
 def test_a_run_that_saved_nothing_gives_way_to_other_settings(data, tmp_path, capsys):
     with pytest.raises(Diverged, match="Nothing is saved yet"):
         pretrain(data, tmp_path, tiny(steps=20, lr_scale=1e39))
