@@ -118,8 +118,8 @@ def _draw(
         axes.plot(steps, shown, marker="o" if len(steps) < 4 else None, **look)
     if is_log and any((values > 0).any() for values in lines.values()):
         style.log_axis(axes, "y", "")
-    elif axes.dataLim.y0 >= 0:  # a flat line at 0 would get negative shares on its axis
-        axes.set_ylim(bottom=max(0, axes.get_ylim()[0]))
+    else:
+        style.keep_above_zero(axes)
     if any(isinstance(name, str) for name in lines):
         axes.legend()
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))

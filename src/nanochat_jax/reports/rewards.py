@@ -33,8 +33,7 @@ def reward_figure(runs: dict[str, Run]) -> Figure | None:
                 (lines[name],) = axes.plot(*points, "o-", color=colour, markeredgecolor="white")
     for place, (axes, (_, _, label)) in enumerate(zip(all_axes, PANELS, strict=True)):
         axes.set(ylabel=label, xlabel="steps" if place > 2 else "")
-        if axes.dataLim.y0 >= 0:  # a flat line at 0 would get negative shares on its axis
-            axes.set_ylim(bottom=max(0, axes.get_ylim()[0]))
+        style.keep_above_zero(axes)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     figure.legend(lines.values(), map(style.label, lines), loc="outside upper center", ncols=3)
     return figure if lines else None

@@ -77,6 +77,12 @@ def log_axis(axes: Axes, which: str, name: str, is_flops: bool = False) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
+def keep_above_zero(axes: Axes) -> None:
+    """Call it after drawing. A flat line at 0 would get negative shares on its axis."""
+    if axes.dataLim.y0 >= 0:
+        axes.set_ylim(bottom=max(0, axes.get_ylim()[0]))
+
+
 def flops(count: float) -> str:
     return f"{count:.3g}".replace("e+0", "e").replace("e+", "e")
 
