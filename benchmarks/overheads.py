@@ -21,6 +21,7 @@ from sides import REST_SECONDS
 from nanochat_jax import settings
 from nanochat_jax.config import MonitorConfig, PretrainConfig
 from nanochat_jax.console import aligned, mute, say
+from nanochat_jax.cores import core_count
 from nanochat_jax.data.packing import Rows
 from nanochat_jax.data.prepare import prepare
 from nanochat_jax.data.store import PreparedData
@@ -118,7 +119,7 @@ def loader(text: Path, folder: Path, context: int = 2048, rows: int = 256) -> Fi
 def encoding(text: Path, folder: Path) -> Figures:
     prepare([text], folder / "bpe", vocab_size=4096)
     texts = [json.loads(line)["text"] for line in text.open(encoding="utf-8")]
-    bpe, cores = PreparedData.open(folder / "bpe").tokenizer._bpe, os.cpu_count() or 1
+    bpe, cores = PreparedData.open(folder / "bpe").tokenizer._bpe, core_count()
 
     def by_shares() -> None:
         shares = (texts[core::cores] for core in range(cores))

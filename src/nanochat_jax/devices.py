@@ -9,6 +9,7 @@ import jax
 
 from nanochat_jax.config import Device, Dtype, require
 from nanochat_jax.console import say
+from nanochat_jax.cores import core_count
 from nanochat_jax.debugging import is_eager
 from nanochat_jax.errors import UserError
 from nanochat_jax.files import cache_folder
@@ -52,12 +53,11 @@ def cpu_devices(kind: str) -> int:
 @functools.cache
 def _split_cpu() -> int:
     """Offers a device for each core, unless JAX has started or the number is someone's choice."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     is_chosen = jax.config.values["jax_num_cpu_devices"] > 0 or jax.distributed.is_initialized()
     if is_chosen or "host_platform_device_count" in os.environ.get("XLA_FLAGS", ""):
         return 1
     try:
-        jax.config.update("jax_num_cpu_devices", count := min(cores or 1, MOST_CPU_DEVICES))
+        jax.config.update("jax_num_cpu_devices", count := min(core_count(), MOST_CPU_DEVICES))
     except RuntimeError:
         return 1
     return count

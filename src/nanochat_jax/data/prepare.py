@@ -1,7 +1,6 @@
 """Text into prepared data: split it, get a tokenizer, encode. The same call again resumes."""
 
 import itertools
-import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 
 from nanochat_jax.config import require
 from nanochat_jax.console import Progress, say
+from nanochat_jax.cores import core_count
 from nanochat_jax.data import store
 from nanochat_jax.data.holdout import hold_out
 from nanochat_jax.data.pickled import find_pickle, read_pickled_tokenizer
@@ -171,7 +171,7 @@ def _encode(
     done = sum(size.documents for size in sizes.values())
     if done:
         say(f"Resuming after {done:,} documents.")
-    threads = min(os.cpu_count() or 1, 16)
+    threads = min(core_count(), 16)
     with ExitStack() as stack, ThreadPoolExecutor(threads) as pool, Progress() as progress:
         writers = {
             split: stack.enter_context(closing(SplitWriter(out, split, tokenizer, size)))

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from nanochat_jax.cores import core_count
 from nanochat_jax.files import cache_folder
 
 PACKAGES = (
@@ -51,7 +52,6 @@ class Machine:
         cards = [line.rpartition(", ") for line in listed.splitlines() if ", " in line]
         driver = cards[0][2].partition(".")[0] if cards else ""
         quota = _read(Path("/sys/fs/cgroup/cpu.max")).split()
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         is_mac = platform.system() == "Darwin"
         return cls(
             versions={"python": platform.python_version()} | _versions(),
@@ -63,7 +63,7 @@ class Machine:
                 _read(card / "vendor") == GOOGLE and _read(card / "device") in TPU_DEVICES
                 for card in Path("/sys/bus/pci/devices").glob("*")
             ),
-            cores=cores or 1,
+            cores=core_count(),
             allowed_cores=int(quota[0]) / int(quota[1]) if quota and quota[0] != "max" else None,
             is_translated=is_mac and _output("sysctl", "-n", "sysctl.proc_translated") == "1",
             cache_error=_cache_error(),

@@ -1,7 +1,6 @@
 """Replies to a task's problems from the engine, and their rewards."""
 
 import math
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from nanochat_jax.console import Progress
+from nanochat_jax.cores import core_count
 from nanochat_jax.data.conversations import render
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.inference.text import Completion
@@ -29,7 +29,7 @@ def reward_replies(
     assert task.reward
     samples, rewards = len(replies) // len(problems), []
     arguments = [reply.text for reply in replies], [p for p in problems for _ in range(samples)]
-    pool = ThreadPoolExecutor(min(MOST_PROCESSES, os.cpu_count() or 1))
+    pool = ThreadPoolExecutor(min(MOST_PROCESSES, core_count()))
     try:
         with Progress() as progress:
             # Only child processes gain from threads, and a user's function may not be safe in them.

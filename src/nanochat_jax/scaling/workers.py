@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nanochat_jax.config import Device, require
+from nanochat_jax.cores import core_count, pinned_cores
 
 MOST_CPU_WORKERS = 4  # by default. Each holds its own JAX, of about 1 GB.
 
@@ -32,9 +33,7 @@ def slots(workers: int | None, device: Device) -> list[Slot]:
     require(workers is None or workers >= 1, "--workers must be 1 or more.")
     if is_cpu(device):
         # Small models train faster side by side, a core each, than in turn on all the cores.
-        can_pin = hasattr(os, "sched_getaffinity")
-        cores = sorted(os.sched_getaffinity(0)) if can_pin else []
-        count = workers or min(len(cores) or os.cpu_count() or 1, MOST_CPU_WORKERS)
+        cores, count = pinned_cores(), workers or min(core_count(), MOST_CPU_WORKERS)
         share = len(cores) // count if count > 1 else 0
         return [Slot(cores[i * share : (i + 1) * share], {}) for i in range(count)]
     if (workers or 1) == 1:
