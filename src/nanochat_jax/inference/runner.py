@@ -123,7 +123,7 @@ class Runner:
 
 
 @jax.jit(static_argnums=(0, 1, 2), donate_argnums=4)
-@reported("the engine's step", planned=("length", "feed", "counts"))
+@reported("the engine's step", planned=("length", "feed", "counts", "pages"))
 def _step(
     config: ModelConfig,
     compute: Compute,
