@@ -109,6 +109,21 @@ def test_the_other_commands_that_run_the_model(cli, data, swiglu, tmp_path):
         assert status == 0 and "seen" in output and "one operation at a time" in messages, messages
 
 
+def test_looking_at_a_value_in_compiled_code_points_to_the_flag(cli, data, tmp_path):
+    file = example_with(tmp_path, "float(x.sum())")
+    with pytest.raises(jax.errors.ConcretizationTypeError, match="With --debug it has"):
+        cli(
+            "pretrain",
+            "--data",
+            data,
+            "--out",
+            tmp_path / "a",
+            *SHORT,
+            "--model.architecture",
+            file,
+        )
+
+
 def test_tracers_are_as_they_were_afterwards():
     with eager():
         assert jax.grad(lambda x: x * float(x))(3.0) == 3

@@ -47,6 +47,12 @@ COMMANDS = {
     "profile": "Say where a training step's time goes, and what bounds it.",
     "doctor": "List versions, devices and kernels, and look for faults in the set-up.",
 }
+NEEDS_VALUES = (  # of jax.errors
+    "ConcretizationTypeError",
+    "TracerArrayConversionError",
+    "TracerBoolConversionError",
+    "TracerIntegerConversionError",
+)
 MEMORY_CURES = {
     "serve": "Lower --rows or --pages, or pass --dtype bfloat16.",
     "rl": "Lower --engine.rows, --train.max-tokens or --system.micro-batch-rows.",
@@ -85,6 +91,8 @@ def main(arguments: list[str] | None = None) -> NoReturn:
             raise
         _fail(f"Error: {error.strerror}{f': {error.filename}' if error.filename else ''}.", 2)
     except Exception as error:
+        if type(error).__name__ in NEEDS_VALUES and not _asks_to_debug(arguments):
+            error.add_note("\nCompiled code has no values to look at. With --debug it has.")
         if not is_out_of_memory(error):
             raise
         cure = MEMORY_CURES.get(arguments[0], "Use a smaller model, or a larger machine.")
