@@ -4,7 +4,6 @@ python benchmarks/engine.py --upstream PATH_OF_A_NANOCHAT_CHECKOUT    (needs tor
 """
 
 import argparse
-import re
 import sys
 import time
 from pathlib import Path
@@ -23,21 +22,9 @@ from nanochat_jax.devices import select_devices
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.text import complete
 from nanochat_jax.inference.trained import TrainedModel
+from nanochat_jax.interop.layouts import UPSTREAM
 
 CASES = ("1 row", "16 rows", "64 prompts")
-THEIR_NAMES = {
-    r"embedding\.table": "transformer.wte.weight",
-    r"value_tables\.layer(\d+)\.table": r"value_embeds.\1.weight",
-    "blocks": "transformer.h",
-    r"attention\.(q|k|v)(uery|ey|alue)\.": r"attn.c_\1.",
-    r"attention\.out": "attn.c_proj",
-    r"attention\.value_gate": "attn.ve_gate",
-    r"mlp\.up": "mlp.c_fc",
-    r"mlp\.down": "mlp.c_proj",
-    "head": "lm_head",
-    "kernel": "weight",
-    "scale": "lambda",
-}
 
 
 def upstream_engine(model: TrainedModel) -> Any:
@@ -49,10 +36,7 @@ def upstream_engine(model: TrainedModel) -> Any:
     theirs, weights = GPT(GPTConfig(CONTEXT, *sizes, "L")), {}
     theirs.init_weights()
     for name, value in model.params.items():
-        array = np.atleast_1d(value.T if name.endswith("kernel") else value)
-        for pattern, replacement in THEIR_NAMES.items():
-            name = re.sub(pattern, replacement, name)
-        weights[name] = torch.tensor(array)
+        weights[UPSTREAM.name(name)] = torch.tensor(UPSTREAM.theirs(name, np.asarray(value)))
     theirs.load_state_dict(weights)
     tokenizer = SimpleNamespace(
         encode_special=lambda name: getattr(control, name.strip("<|>")),

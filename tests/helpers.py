@@ -1,7 +1,7 @@
 import csv
 import json
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import jax
 import numpy as np
@@ -12,10 +12,11 @@ from nanochat_jax.data.tokenizer import CONTROL_COUNT, Tokenizer
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.compute import PLAIN, Compute
 from nanochat_jax.model.params import bind, param_shapes
-from nanochat_jax.runs import Run
+from nanochat_jax.runs import Run, start_run
 from nanochat_jax.sharding import Placement
 from nanochat_jax.training.loop import restore_state
 from nanochat_jax.training.optimizer import build_optimizer
+from nanochat_jax.training.recipe import pretraining_recipe
 from nanochat_jax.training.setup import Setup, state_shapes
 
 COMMAND = [sys.executable, "-m", "nanochat_jax"]
@@ -142,3 +143,15 @@ def saved_steps(folder):
 
 def curve(folder, kind="train", key="loss"):
     return [(r["step"], r[key]) for r in Run.open(folder).metrics() if r["kind"] == kind]
+
+
+def plant_run(folder, config, tokenizer=None, stage="pretrain"):
+    """A finished run with random weights. Returns its settings and those."""
+    tokenizer = tokenizer or Tokenizer.for_bytes()
+    config = config.resolve(tokenizer.vocab_size)
+    recipe = asdict(pretraining_recipe(config, TrainConfig(steps=1)))
+    fixed = {"stage": stage, "model": asdict(config), "seed": 0, "data_fingerprint": "planted"}
+    with start_run(folder, fixed, {"recipe": recipe, "synthetic": False}) as run:
+        tokenizer.save(folder)
+        checkpoints.save(run, 1, {"params": (params := random_params(config))}, keep=1)
+    return config, params

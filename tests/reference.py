@@ -1,13 +1,14 @@
 """The numbers that upstream nanochat produced, under our names and in our layout."""
 
 import json
-import re
 from pathlib import Path
 
 import jax.numpy as jnp
 from safetensors.numpy import load_file
 
 from nanochat_jax.config import ModelConfig
+from nanochat_jax.interop.layouts import UPSTREAM
+from nanochat_jax.model.params import param_shapes
 from nanochat_jax.training.optimizer import learning_rates
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -26,34 +27,12 @@ CONFIG = ModelConfig(
     window_pattern=_theirs["window_pattern"],
 ).resolve(_theirs["vocab_size"])
 
-RENAMES = {
-    r"transformer\.wte\.weight": "embedding.table",
-    r"value_embeds\.(\d+)\.weight": r"value_tables.layer\1.table",
-    r"transformer\.h": "blocks",
-    r"attn\.c_q": "attention.query",
-    r"attn\.c_k": "attention.key",
-    r"attn\.c_v": "attention.value",
-    r"attn\.c_proj": "attention.out",
-    r"attn\.ve_gate": "attention.value_gate",
-    r"mlp\.c_fc": "mlp.up",
-    r"mlp\.c_proj": "mlp.down",
-    "lm_head": "head",
-    "weight": "kernel",
-    "lambda": "scale",
-}
-
 
 def ours(tensors, prefix=""):
-    params = {}
-    for name, tensor in tensors.items():
-        if name.startswith(prefix):
-            name = name.removeprefix(prefix)
-            for pattern, replacement in RENAMES.items():
-                name = re.sub(pattern, replacement, name)
-            if name.endswith("_scale"):
-                tensor = tensor[0]
-            params[name] = jnp.array(tensor.T if name.endswith("kernel") else tensor)
-    return params
+    return {
+        name: jnp.array(UPSTREAM.ours(name, tensors[prefix + UPSTREAM.name(name)]))
+        for name in param_shapes(CONFIG)
+    }
 
 
 def weights():

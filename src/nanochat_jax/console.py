@@ -26,7 +26,11 @@ def printable(text: str) -> str:
 
 
 def say(message: str = "") -> None:
-    _write(_CLEAR_LINE * sys.stderr.isatty() + printable(message) + "\n")
+    _write(_CLEAR_LINE * _is_terminal() + printable(message) + "\n")
+
+
+def _is_terminal() -> bool:
+    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def _write(text: str) -> None:
@@ -64,7 +68,7 @@ class Progress:
     """One line that rewrites itself on a terminal, and a line every ten seconds in a log."""
 
     def __init__(self) -> None:
-        self._on_terminal = sys.stderr.isatty()
+        self._on_terminal = _is_terminal()
         self._shown_at = time.monotonic()
 
     def show(self, status: str) -> None:

@@ -1,6 +1,8 @@
 """Lays a preset, then a TOML file, then flags over the default config."""
 
 import dataclasses
+import numbers
+import os
 import tomllib
 import types
 import typing
@@ -30,6 +32,16 @@ def _shape(width: int, depth: int, heads: int, kv_heads: int, context: int) -> d
     }
 
 
+# Upstream's before 11 January 2026, as in its public d32 and d34 and in transformers' NanoChat.
+ARCHITECTURE_2025: dict[str, Any] = {
+    "value_embeddings": "off",
+    "layer_scalars": False,
+    "smear": False,
+    "backout": False,
+    "window_pattern": "L",
+    "qk_scale": 1.0,
+    "rope_base": 10_000.0,
+}
 PRESETS: dict[str, dict[str, Any]] = {
     "nano": {
         "model": _shape(128, 4, 4, 4, 64) | {"attention_cap": 30.0, "value_embeddings": "shared"},
@@ -40,6 +52,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "large": {"model": _shape(2048, 24, 32, 8, 4096)},
     "xlarge": {"model": _shape(4096, 32, 32, 8, 4096)},
     "speedrun": {"model": {"depth": 24}, "train": {"tokens_per_parameter": 8.0}},
+    "2025": {"model": ARCHITECTURE_2025},
 }
 RL_PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
@@ -132,14 +145,22 @@ def _convert(value: Any, kind: Any, name: str) -> Any:
             raise UserError(f"{name} can't be {value!r}. {hint}")
         return value
     if typing.get_origin(kind) is tuple:
-        values = value if isinstance(value, list | tuple) else [value]
+        values, kinds = value if isinstance(value, list | tuple) else [value], typing.get_args(kind)
+        if ... not in kinds and len(values) != len(kinds):
+            raise UserError(f"{name} takes {len(kinds)} values, not {len(values)}.")
         return tuple(_convert(item, typing.get_args(kind)[0], name) for item in values)
     if type(value) is kind:
         return value
+    if kind in (str, Path) and isinstance(value, str | os.PathLike):
+        return kind(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool | int):  # NumPy's too
+        value = float(value)
     try:
         if kind in (int, float) and type(value) in (int, float, str):
             return whole_number(str(value)) if kind is int else float(value)
     except ValueError:
         pass
-    wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[kind]
+    wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}.get(
+        kind, "a path"
+    )
     raise UserError(f"{name} must be {wanted}, not {value!r}.")

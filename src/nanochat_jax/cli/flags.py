@@ -58,7 +58,7 @@ class RunFlags(DebugFlags):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PresetFlags:
     preset: str | None = None
-    """nano, small, medium, large, xlarge or speedrun."""
+    """nano, small, medium, large, xlarge, speedrun, or 2025 for that year's architecture."""
     config: Path | None = None
     """A TOML file of settings. It overrides the preset, and flags override it."""
 

@@ -27,10 +27,9 @@ def main(arguments: list[str]) -> None:
     model = load(flags.run, flags.device, flags.dtype, flags.architecture)
     if flags.json:
         reply = generate(model, flags.prompt, flags.sampling)
-        logprobs = [output.logprobs._asdict() for output in reply.tokens if output.logprobs]
         print_json(
             {"ids": reply.ids, "text": reply.text, "finish_reason": reply.finish_reason}
-            | {"logprobs": None if flags.sampling.logprobs is None else logprobs}
+            | {"logprobs": None if flags.sampling.logprobs is None else reply.logprobs}
         )
         return
     unshown = flags.prompt

@@ -31,6 +31,8 @@ COMMANDS = {
     "sft": "Fine-tune a run on conversations.",
     "rl": "Improve a chat run on a task by its rewards, with GRPO.",
     "merge": "Add a LoRA run's adapter into its weights.",
+    "import": "Make a run of a model from nanochat or transformers.",
+    "export": "Write a run's model for nanochat, transformers or as safetensors.",
     "eval": "Score a run: bits per byte, CORE, the chat tasks and ChatCORE.",
     "harness": "Score a run with lm-evaluation-harness.",
     "speedrun": "Do nanochat's whole recipe, from the download to the report.",
@@ -46,6 +48,7 @@ COMMANDS = {
     "inspect": "Look inside a run: its weights, what it makes of a prompt, or a batch.",
     "profile": "Say where a training step's time goes, and what bounds it.",
     "doctor": "List versions, devices and kernels, and look for faults in the set-up.",
+    "completion": "Print a script that completes these commands in bash, zsh or fish.",
 }
 NEEDS_VALUES = (  # of jax.errors
     "ConcretizationTypeError",
@@ -69,6 +72,8 @@ MEMORY_CURES = {
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     gc.set_threshold(20_000)  # importing JAX and tracing make many objects that stay
+    if os.environ.get("NO_COLOR"):  # only the help has colour, and tyro has a variable of its own
+        os.environ["PYTHON_TYRO_ANSI_CODES"] = "False"
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         _dispatch(arguments)
@@ -104,7 +109,7 @@ def _dispatch(arguments: list[str]) -> None:
     name = arguments[0] if arguments else "--help"
     if name in ("-h", "--help"):
         print("usage: nanochat COMMAND [options]\n")
-        print("\n".join(f"  {command:<10}{summary}" for command, summary in COMMANDS.items()))
+        print("\n".join(f"  {command:<12}{summary}" for command, summary in COMMANDS.items()))
         print("\nnanochat COMMAND --help lists a command's options.")
     elif name == "--version":
         print(f"nanochat-jax {__version__}")
@@ -120,7 +125,7 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 def _asks_to_debug(arguments: list[str]) -> bool:
-    return "--debug" in itertools.takewhile("--".__ne__, arguments)
+    return arguments[0] != "completion" and "--debug" in itertools.takewhile("--".__ne__, arguments)
 
 
 def _fail(message: str, status: int) -> NoReturn:

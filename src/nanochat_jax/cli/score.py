@@ -29,8 +29,7 @@ def main(arguments: list[str]) -> None:
         load(flags.run, flags.device, flags.dtype, flags.architecture, for_scoring=True), texts
     )
     if flags.json:
-        keys = ("nats", "bytes", "tokens", "bits_per_byte")
-        print_json([{key: getattr(one, key) for key in keys} for one in scores])
+        print_json([one.figures() for one in scores])
         return
     print(f"{'document':>8} {'tokens':>11} {'bytes':>11} {'nats':>14} {'bits/byte':>10}")
     for label, one in [*enumerate(scores, 1), ("all", sum(scores, Likelihood()))]:

@@ -32,7 +32,8 @@ class Flags(DebugFlags):
     point: int | None = None
     """Run only the point with this index, as one task of a job array."""
     workers: int | None = None
-    """Points at once, each on its own cores or GPU. None: up to 4 on a CPU, otherwise 1."""
+    """Points at once, each on its own cores or GPU. None: up to 4 on a CPU, otherwise 1.
+    0: in this process."""
     json: Switch = False
     """Print the points as JSON, in place of the fit."""
 

@@ -16,7 +16,7 @@ from nanochat_jax.config.finetuning import (
     SpeedrunConfig,
 )
 from nanochat_jax.config.inference import MOST_LOGPROBS, SCRATCH, EngineConfig, Sampling
-from nanochat_jax.config.model import WIDTH_PER_LAYER, ModelConfig, round_up
+from nanochat_jax.config.model import WIDTH_PER_LAYER, WINDOW_MULTIPLE, ModelConfig, round_up
 from nanochat_jax.config.training import (
     Device,
     Dtype,

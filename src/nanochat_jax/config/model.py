@@ -130,5 +130,8 @@ class ModelConfig:
         is_long = letter == "L" or layer == self.depth - 1
         return self.context if is_long else min(self.short_window, self.context)
 
-    def has_value_embedding(self, layer: int) -> bool:
-        return self.value_embeddings != "off" and (self.depth - 1 - layer) % 2 == 0
+    def value_table(self, layer: int) -> str | None:
+        """The name of the table of value embeddings that the layer reads, if it reads one."""
+        if self.value_embeddings == "off" or (self.depth - 1 - layer) % 2:
+            return None
+        return "shared" if self.value_embeddings == "shared" else f"layer{layer}"

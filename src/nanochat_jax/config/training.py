@@ -95,6 +95,8 @@ class Monitoring:
     """Time between checkpoints."""
     keep_checkpoints: int = 2
     """How many of the newest checkpoints stay on disk."""
+    log: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Where else the metrics go. Each needs the extra of its name."""
     probes: bool = False
     """Log statistics from inside each layer, which `report` draws."""
     probe_every: int = 50

@@ -71,7 +71,7 @@ def _ask_size_and_version(url: str, token: bool | None) -> tuple[int, str]:
             version = "".join(filter(str.isalnum, found.etag or ""))[:16]
             answers.put((found.size, version) if found.size else "it gave no size")
         except Exception as error:  # the client's errors differ between its releases
-            answers.put(_reason(error))
+            answers.put(reason_of(error))
 
     # A thread, because no timeout of the client covers a name lookup that hangs.
     threading.Thread(target=ask, daemon=True).start()
@@ -113,10 +113,10 @@ def _continue(url: str, token: bool | None, partial: Path, size: int) -> None:
         except Exception as error:
             if isinstance(error, OSError) and error.errno:  # the disk, not the network
                 raise
-            reason = _reason(error)
+            reason = reason_of(error)
     raise HubUnavailable(f"Can't get all of {url} ({reason}).")
 
 
-def _reason(error: Exception) -> str:
+def reason_of(error: Exception) -> str:
     status = getattr(getattr(error, "response", None), "status_code", None)
     return f"HTTP {status}" if status else type(error).__name__

@@ -1,10 +1,10 @@
-"""Reads upstream's tokenizer.pkl, a pickled tiktoken.Encoding, without running anything in it."""
+"""Upstream's tokenizer.pkl, a pickled tiktoken.Encoding. Reading one runs nothing in it."""
 
 import pickle
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax.data.tokenizer import Control, Tokenizer
+from nanochat_jax.data.tokenizer import SPLIT_PATTERN, Control, Tokenizer
 from nanochat_jax.errors import UserError
 
 NAME = "tokenizer.pkl"
@@ -33,6 +33,26 @@ def find_pickle(path: Path) -> Path | None:
     return next((file for file in candidates if file.is_file()), None)
 
 
+def named_tokenizer(choice: str | Path) -> Tokenizer:
+    """That of "bytes", of upstream's file or folder, of a run or of prepared data."""
+    if choice == "bytes":
+        return Tokenizer.for_bytes()
+    pickled = find_pickle(Path(choice))
+    return read_pickled_tokenizer(pickled) if pickled else Tokenizer.load(Path(choice))
+
+
+def write_pickled_tokenizer(tokenizer: Tokenizer, path: Path) -> None:
+    import tiktoken
+
+    ranks = {token: rank for rank, token in enumerate(tokenizer.tokens)}
+    control = {tokenizer.spelling(number).decode(): number for number in tokenizer.control}
+    pattern = tokenizer.pattern or SPLIT_PATTERN  # bytes don't merge, however they are split
+    encoding = tiktoken.Encoding(
+        "rustbpe", pat_str=pattern, mergeable_ranks=ranks, special_tokens=control
+    )
+    path.write_bytes(pickle.dumps(encoding))
+
+
 def read_pickled_tokenizer(path: Path) -> Tokenizer:
     with path.open("rb") as file:
         try:
@@ -53,10 +73,6 @@ def _as_tokenizer(loaded: Any) -> Tokenizer:
             raise ValueError("it holds no tiktoken encoding")
     if [ranks[token] for token in tokens if type(token) is bytes] != list(range(len(tokens))):
         raise ValueError("its tokens aren't bytes that are numbered from 0")
-    if any(bytes([value]) not in ranks for value in range(256)):
-        raise ValueError("some bytes have no token")
     if own != {f"<|{name}|>": id for id, name in enumerate(Control._fields, len(tokens))}:
         raise ValueError("its control tokens aren't nanochat's nine")
-    tokenizer = Tokenizer(tokens, pattern)
-    tokenizer.encode("a")  # compiles the pattern
-    return tokenizer
+    return Tokenizer.checked(tokens, pattern)

@@ -13,7 +13,7 @@ from nanochat_jax.console import Progress, say
 from nanochat_jax.cores import core_count
 from nanochat_jax.data import store
 from nanochat_jax.data.holdout import hold_out
-from nanochat_jax.data.pickled import find_pickle, read_pickled_tokenizer
+from nanochat_jax.data.pickled import named_tokenizer
 from nanochat_jax.data.readers import END_OF_TEXT
 from nanochat_jax.data.sources import Source, is_named_set, open_source
 from nanochat_jax.data.store import FORMAT_VERSION, MANIFEST, SPLITS, SplitSize, SplitWriter
@@ -123,12 +123,7 @@ def _given_tokenizer(choice: str | Path, vocab_size: int | None) -> Tokenizer | 
             f"{2**24:,}, not {vocab_size}. For 256 ids, pass --tokenizer bytes.",
         )
         return None
-    if choice == "bytes":
-        tokenizer = Tokenizer.for_bytes()
-    elif pickled := find_pickle(Path(choice)):
-        tokenizer = read_pickled_tokenizer(pickled)
-    else:
-        tokenizer = Tokenizer.load(Path(choice))
+    tokenizer = named_tokenizer(choice)
     require(
         vocab_size in (None, tokenizer.vocab_size),
         f"The tokenizer {choice} has {tokenizer.vocab_size} tokens. Leave out --vocab-size.",

@@ -60,6 +60,17 @@ class Tokenizer:
         return cls([bytes([value]) for value in range(256 - CONTROL_COUNT)], None)
 
     @classmethod
+    def checked(cls, tokens: list[bytes], pattern: str | None) -> Self:
+        """From another program's files. One that can't encode every text is a ValueError."""
+        if tokens == cls.for_bytes().tokens:
+            return cls.for_bytes()
+        if not pattern or not {bytes([value]) for value in range(256)} <= set(tokens):
+            raise ValueError("some bytes have no token" if pattern else "it has no split pattern")
+        tokenizer = cls(tokens, pattern)
+        tokenizer.encode("a")  # compiles the pattern
+        return tokenizer
+
+    @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
         """Learns BPE merges. A small text may yield fewer tokens than asked for."""
         import rustbpe

@@ -39,6 +39,9 @@ class Likelihood:
     def __add__(self, other: "Likelihood") -> "Likelihood":
         return Likelihood(*map(operator.add, vars(self).values(), vars(other).values()))
 
+    def figures(self) -> dict[str, float | None]:
+        return {key: getattr(self, key) for key in ("nats", "bytes", "tokens", "bits_per_byte")}
+
     @property
     def loss(self) -> float:
         return self.nats / self.tokens

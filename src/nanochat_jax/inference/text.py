@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from nanochat_jax.config import Sampling
 from nanochat_jax.console import Progress
@@ -34,6 +35,10 @@ class Completion:
     @property
     def finish_reason(self) -> FinishReason | None:
         return self.outputs[-1].finish_reason if self.outputs else None
+
+    @property
+    def logprobs(self) -> list[dict[str, Any]]:
+        return [output.logprobs._asdict() for output in self.tokens if output.logprobs]
 
     @property
     def parts(self) -> list[dict[str, str]]:

@@ -83,7 +83,7 @@ class Attention(nnx.Module):
         self.key = Linear(width, kv_width, fan_in(width), rngs)
         self.value = Linear(width, kv_width, fan_in(width), rngs)
         self.out = Linear(width, width, nnx.initializers.zeros, rngs)
-        if config.has_value_embedding(layer):
+        if config.value_table(layer):
             channels = config.value_gate_channels
             self.value_gate = Linear(channels, config.kv_heads, uniform(0, 0.02), rngs)
 
@@ -153,7 +153,7 @@ class GPT(nnx.Module):
         self.blocks = nnx.List([Block(config, layer, rngs) for layer in range(depth)])
         self.head = Linear(width, vocab, nnx.initializers.normal(0.001), rngs)
         kv_width = config.kv_heads * config.head_dim
-        names = sorted({name for layer in range(depth) if (name := self._value_table(layer))})
+        names = sorted({name for layer in range(depth) if (name := config.value_table(layer))})
         self.value_tables = nnx.Dict(
             {name: Table(vocab, kv_width, fan_in(width), rngs) for name in names}
         )
@@ -190,7 +190,7 @@ class GPT(nnx.Module):
             if config.layer_scalars:
                 keep, add = self.resid_scales[layer], self.x0_scales[layer]
                 x = keep.astype(dtype) * x + add.astype(dtype) * x0
-            table = self._value_table(layer)
+            table = config.value_table(layer)
             token_values = self.value_tables[table](ids, dtype) if table else None
             x, layer_cache = block(x, token_values, positions, cache[layer] if cache else None)
             if layer_cache is not None:
@@ -214,8 +214,3 @@ class GPT(nnx.Module):
         gate = nnx.sigmoid(self.smear_gate(x[..., : self.config.smear_channels]))
         gate = jnp.where((previous_ids == NO_TOKEN)[..., None], 0, probe("smear", gate, "mean"))
         return x + self.smear_scale[...].astype(self.dtype) * gate * previous
-
-    def _value_table(self, layer: int) -> str | None:
-        if not self.config.has_value_embedding(layer):
-            return None
-        return "shared" if self.config.value_embeddings == "shared" else f"layer{layer}"

@@ -17,6 +17,7 @@ import filelock
 
 from nanochat_jax import settings
 from nanochat_jax.config import ModelConfig, PretrainConfig
+from nanochat_jax.console import say
 from nanochat_jax.errors import Diverged, Interrupted, OutOfMemory, UserError, is_out_of_memory
 from nanochat_jax.files import LOCK_NAME
 
@@ -30,19 +31,24 @@ def main() -> None:
     threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
     try:
         outcome = {"status": "finished", "value": work(task)}
-    except Interrupted:
-        outcome = {"status": "waiting"}
-    except Diverged as error:
-        outcome = {"status": "diverged", "message": str(error).splitlines()[0]}
-    except UserError as error:
-        outcome = {"status": "failed", "message": str(error)}
     except Exception as error:
-        traceback.print_exc()
-        outcome = {"status": "failed", "message": f"{type(error).__name__}: {error}"[:300]}
-        if is_out_of_memory(error):
-            cure = str(error) if isinstance(error, OutOfMemory) else "Use smaller sizes."
-            outcome = {"status": "out_of_memory", "message": cure}
+        outcome = outcome_of(error)
     print("\n" + json.dumps(outcome), flush=True)
+
+
+def outcome_of(error: Exception) -> dict[str, Any]:
+    if isinstance(error, Interrupted):
+        return {"status": "waiting"}
+    if isinstance(error, Diverged):
+        say(str(error))
+        return {"status": "diverged", "message": str(error).splitlines()[0]}
+    if isinstance(error, UserError):
+        return {"status": "failed", "message": str(error)}
+    traceback.print_exception(error)
+    if is_out_of_memory(error):
+        cure = str(error) if isinstance(error, OutOfMemory) else "Use smaller sizes."
+        return {"status": "out_of_memory", "message": cure}
+    return {"status": "failed", "message": f"{type(error).__name__}: {error}"[:300]}
 
 
 def work(task: dict[str, Any]) -> Any:

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import filelock
 
 from nanochat_jax.console import Progress, duration, say
+from nanochat_jax.debugging import is_eager
 from nanochat_jax.errors import Interrupted
 from nanochat_jax.runs import steps_logged
 from nanochat_jax.scaling.plan import Planner
-from nanochat_jax.scaling.workers import Child, Slot
+from nanochat_jax.scaling.workers import Child, Here, Slot
 from nanochat_jax.sweeps import Point, Sweep
 
 POLL_SECONDS = 0.1
@@ -23,7 +24,7 @@ STOPPED = "The sweep is stopped and saved. The same command goes on with it."
 
 class Running(NamedTuple):
     point: Point
-    child: Child
+    child: Child | Here
     claim: filelock.BaseFileLock
     started: float
 
@@ -74,12 +75,22 @@ def _start(sweep: Sweep, planner: Planner, point: Point, slot: Slot) -> Running 
     except filelock.Timeout:
         say(f"Point {point.index} is running elsewhere.")
         return None
-    if sweep.is_settled(point):  # by another process, since this one made its list
+    if (
+        sweep.is_settled(point) and not is_eager()
+    ):  # by another process, since this one made its list
         claim.release()
         return None
-    sweep.failure_path(point).unlink(missing_ok=True)
+    if not is_eager():  # a diverged point stays so, however its debugging ends
+        sweep.failure_path(point).unlink(missing_ok=True)
     task = planner.job(point) | {"out": str(sweep.run_folder(point))}
-    return Running(point, Child(task, slot, log), claim, time.monotonic())
+    started = time.monotonic()
+    try:
+        return Running(
+            point, Here(task, log) if slot.is_here else Child(task, slot, log), claim, started
+        )
+    except BaseException:
+        claim.release()
+        raise
 
 
 def _record(sweep: Sweep, work: Running) -> str:

@@ -123,27 +123,32 @@ def apply(config: PretrainConfig, changes: Changes) -> PretrainConfig:
 def read_spec(path: Path, spec: SweepSpec, preset: str | None = None) -> SweepSpec:
     """`spec` with the file laid over it. `preset` replaces the file's own."""
     with settings.reading_toml(path) as content:
-        own_preset = content.pop("preset", None)
-        if name := preset or own_preset:
-            spec = spec.with_preset(str(name))
-        grid = _flatten(_table(content.pop("grid", {}), "grid"))
-        variants = _table(content.pop("variants", {}), "variants")
-        names = [f.name for f in (*fields(Axes), *fields(PretrainConfig))]
-        for key in content.keys() - set(names):
-            hint = suggestion(key, [*names, "preset", "grid", "variants"])
-            raise UserError(f"There is no setting {key}. {hint}")
-        axes = {f.name: content.pop(f.name) for f in fields(Axes) if f.name in content}
-        if sizes := axes.get("sizes"):
-            axes["sizes"] = [str(s) for s in (sizes if isinstance(sizes, list) else [sizes])]
-        return _extended(
-            replace(
-                spec,
-                axes=settings.override(spec.axes, axes),
-                base=settings.override(spec.base, content),
-            ),
-            {key: v if isinstance(v, list) else [v] for key, v in grid.items()},
-            {name: _flatten(_table(v, f"variants.{name}")) for name, v in variants.items()},
-        )
+        return with_settings(spec, content, preset)
+
+
+def with_settings(spec: SweepSpec, content: dict[str, Any], preset: str | None = None) -> SweepSpec:
+    """`content` is as in a TOML file, and is used up."""
+    own_preset = content.pop("preset", None)
+    if name := preset or own_preset:
+        spec = spec.with_preset(str(name))
+    grid = _flatten(_table(content.pop("grid", {}), "grid"))
+    variants = _table(content.pop("variants", {}), "variants")
+    names = [f.name for f in (*fields(Axes), *fields(PretrainConfig))]
+    for key in content.keys() - set(names):
+        hint = suggestion(key, [*names, "preset", "grid", "variants"])
+        raise UserError(f"There is no setting {key}. {hint}")
+    axes = {f.name: content.pop(f.name) for f in fields(Axes) if f.name in content}
+    if sizes := axes.get("sizes"):
+        axes["sizes"] = [str(s) for s in (sizes if isinstance(sizes, list | tuple) else [sizes])]
+    return _extended(
+        replace(
+            spec,
+            axes=settings.override(spec.axes, axes),
+            base=settings.override(spec.base, content),
+        ),
+        {key: list(v) if isinstance(v, list | tuple) else [v] for key, v in grid.items()},
+        {name: _flatten(_table(v, f"variants.{name}")) for name, v in variants.items()},
+    )
 
 
 def with_flags(spec: SweepSpec, grid: Sequence[str], variants: Sequence[str]) -> SweepSpec:

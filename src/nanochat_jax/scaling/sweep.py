@@ -11,7 +11,6 @@ from nanochat_jax.debugging import is_eager
 from nanochat_jax.files import differences
 from nanochat_jax.scaling import workers as pool
 from nanochat_jax.scaling.plan import FEWEST_STEPS, Planner
-from nanochat_jax.scaling.point import work
 from nanochat_jax.scaling.runner import run_points
 from nanochat_jax.scaling.spec import SweepSpec
 from nanochat_jax.scaling.timing import Clock
@@ -31,7 +30,8 @@ def sweep(
     workers: int | None = None,
 ) -> dict[str, Any]:
     """Runs the points that `out` doesn't have yet, or only `point`, and returns those asked for."""
-    slots = pool.slots(workers if point is None else 1, spec.base.device)
+    workers = 0 if is_eager() else workers
+    slots = pool.slots(workers if point is None or workers == 0 else 1, spec.base.device)
     planner = Planner(spec, Sweep.open(out).spec["rule"] if (out / PLAN).exists() else None)
     plan = _merged(out, planner, planner.points)
     if point is not None:
@@ -44,15 +44,9 @@ def sweep(
 
     def pending() -> list[Point]:
         wanted = (p for p in plan.points if planner.wants(p) and point in (None, p.index))
-        return [p for p in wanted if not plan.is_settled(p)]
+        return [p for p in wanted if not plan.is_settled(p) or (is_eager() and p.index == point)]
 
-    if is_eager() and not dry_run:
-        # In this process, which has the terminal. A point that is named runs even if it diverged.
-        for one in pending() if point is None else [plan.points[point]]:
-            say(f"Point {one.index} ({one.label}):")
-            work(planner.job(one) | {"out": str(plan.run_folder(one))})
-        plan = extend(out, planner, [])
-    clock = _clock(planner, pending(), slots) if point is None else None
+    clock = _clock(planner, pending(), slots) if point is None and workers != 0 else None
     estimates = _estimates(planner, pending(), clock)
     seconds = max(sum(estimates.values()) / len(slots), *estimates.values(), 0.0) if clock else None
     shown = [p for p in plan.points if planner.wants(p) and point in (None, p.index)]
@@ -69,7 +63,7 @@ def sweep(
     while not dry_run:
         run_points(plan, planner, estimates, slots)
         tried |= set(estimates)
-        if point is not None or is_eager():
+        if point is not None:
             break
         known = len(planner.notes)
         plan = extend(out, planner, planner.brackets(Sweep.open(out)))

@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 
 from nanochat_jax.config import Device, require
 from nanochat_jax.cores import core_count, pinned_cores
+from nanochat_jax.debugging import is_eager
+from nanochat_jax.errors import Diverged, is_out_of_memory
+from nanochat_jax.scaling import point
 
 MOST_CPU_WORKERS = 4  # by default. Each holds its own JAX, of about 1 GB.
 
@@ -19,6 +22,7 @@ MOST_CPU_WORKERS = 4  # by default. Each holds its own JAX, of about 1 GB.
 class Slot(NamedTuple):
     cores: list[int]  # empty: any
     environment: dict[str, str]
+    is_here: bool = False  # in this process
 
 
 def is_cpu(device: Device) -> bool:
@@ -30,7 +34,9 @@ def is_cpu(device: Device) -> bool:
 
 
 def slots(workers: int | None, device: Device) -> list[Slot]:
-    require(workers is None or workers >= 1, "--workers must be 1 or more.")
+    require(workers is None or workers >= 0, "--workers must be 0 or more.")
+    if workers == 0:
+        return [Slot([], {}, is_here=True)]
     if is_cpu(device):
         # Small models train faster side by side, a core each, than in turn on all the cores.
         cores, count = pinned_cores(), workers or min(core_count(), MOST_CPU_WORKERS)
@@ -43,6 +49,29 @@ def slots(workers: int | None, device: Device) -> list[Slot]:
     gpus = visible.split(",") if visible else [str(i) for i in range(workers)]
     require(workers <= len(gpus), f"--workers {workers} takes a GPU each, and {len(gpus)} show.")
     return [Slot([], {"CUDA_VISIBLE_DEVICES": gpu}) for gpu in gpus[:workers]]
+
+
+class Here:
+    """Runs a point at once in this process, which may hold the accelerator, or the terminal."""
+
+    def __init__(self, task: dict[str, Any], log: Path) -> None:
+        self.log, self._outcome = log, {"status": "finished"}
+        try:
+            point.work(task)
+        except Exception as error:
+            if is_eager() or not (isinstance(error, Diverged) or is_out_of_memory(error)):
+                raise
+            self._outcome = point.outcome_of(error)
+            log.write_text(f"{error}\n", encoding="utf-8")
+
+    def is_running(self) -> bool:
+        return False
+
+    def stop(self) -> None:
+        pass
+
+    def outcome(self) -> dict[str, Any]:
+        return self._outcome
 
 
 class Child:

@@ -6,15 +6,17 @@ import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nanochat_jax import buckets, checkpoints, hosts
-from nanochat_jax.config import require
+from nanochat_jax.config import PretrainConfig, RlConfig, SftConfig, require
 from nanochat_jax.console import say
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.debugging import is_eager
 from nanochat_jax.files import TOKENIZER_NAME, differences, write_atomically, write_versioned
+from nanochat_jax.mirrors import mirroring
 from nanochat_jax.model import architectures
 from nanochat_jax.model.counts import flops_per_token, parameter_counts
 from nanochat_jax.model.stored import trained_shapes
@@ -29,8 +31,11 @@ from nanochat_jax.runs import (
 )
 
 
+@dataclass(frozen=True)
 class JobRun(Run):
     """A run that several hosts may train. Only the first touches its files, and tells the rest."""
+
+    mirror: Callable[[dict[str, Any]], None]
 
     def _plain(self) -> Run:
         return Run(self.folder, self.description)
@@ -48,6 +53,7 @@ class JobRun(Run):
 
     def log(self, kind: str, step: int, **values: Any) -> None:
         if hosts.is_first():
+            self.mirror({"kind": kind, "step": step, **values})
             super().log(kind, step, **values)
 
     def keep_metrics(self, keep: Callable[[dict[str, Any]], bool]) -> None:
@@ -56,10 +62,13 @@ class JobRun(Run):
 
 @contextmanager
 def start_job(
-    out: Path, fixed: dict[str, Any], recorded: dict[str, Any], bucket: str | None
+    out: Path,
+    fixed: dict[str, Any],
+    recorded: dict[str, Any],
+    config: PretrainConfig | SftConfig | RlConfig,
 ) -> Iterator[Run]:
-    """`start_run`, for every host and with the run's bucket."""
-    address = buckets.address(bucket, out)
+    """`start_run`, for every host and with the run's bucket and mirrors."""
+    address = buckets.address(config.system.bucket, out)
 
     def start() -> dict[str, Any]:
         if address:
@@ -72,7 +81,10 @@ def start_job(
 
     with ExitStack() as stack:
         out = _stand_in(out, fixed, stack)
-        run = JobRun(out, hosts.on_first(start))
+        plain = Run(out, hosts.on_first(start))
+        run = JobRun(
+            out, plain.description, stack.enter_context(mirroring(plain, config.monitor.log))
+        )
         for host, changed in enumerate(hosts.gather(differences(run.description, fixed))):
             require(
                 not changed,

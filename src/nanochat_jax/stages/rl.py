@@ -74,7 +74,7 @@ def rl(
         "flops_per_token": flops_per_token(model),
     }
     fixed, recorded = fixed | origin.identity(config.lora), recorded | origin.recorded()
-    with start_job(out, fixed, recorded, config.system.bucket) as run:
+    with start_job(out, fixed, recorded, config) as run:
         if result := finished_result(run):
             return result
         furnish(run, tokenizer)

@@ -69,7 +69,7 @@ def run_job(job: Job, out: Path, config: PretrainConfig | SftConfig) -> dict[str
     recorded = {"recipe": asdict(job.recipe), "data": job.data, "synthetic": job.synthetic}
     recorded["flops_per_token"] = flops_per_token(job.model)
     recorded |= job.origin.recorded() if job.origin else {}
-    with start_job(out, fixed, recorded, config.system.bucket) as run:
+    with start_job(out, fixed, recorded, config) as run:
         if result := finished_result(run):
             return result
         furnish(run, job.tokenizer)

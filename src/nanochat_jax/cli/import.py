@@ -1,0 +1,35 @@
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import tyro
+
+from nanochat_jax.cli.flags import Inline, Switch, parse, print_json
+from nanochat_jax.console import say
+from nanochat_jax.interop.options import ImportOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    """Make a run of a model from nanochat or transformers. No code in its files is run."""
+
+    source: tyro.conf.Positional[str]
+    """A folder, or a repository of the hub as OWNER/NAME or OWNER/NAME@REVISION."""
+    out: Path
+    """The folder of the new run."""
+    options: Inline[ImportOptions] = field(default_factory=ImportOptions)
+    json: Switch = False
+    """Print the result as JSON."""
+
+
+def main(arguments: list[str]) -> None:
+    flags = parse(Flags, "import", arguments)
+
+    from nanochat_jax.interop.importing import import_run
+
+    result = import_run(flags.source, flags.out, flags.options)
+    for note in result["warnings"]:
+        say(f"Note: {note}")
+    if flags.json:
+        print_json(result)
+    else:
+        print(flags.out)

@@ -1,0 +1,106 @@
+"""Our tokenizer as the tokenizers library stores one, and back."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from nanochat_jax.data.tokenizer import Control, Tokenizer
+from nanochat_jax.errors import UserError
+
+CONTROL_NAMES = [f"<|{name}|>" for name in Control._fields]
+# The chat template writes the "<" of a message's "<|" so, which no control token matches. The
+# normaliser runs after they have been looked for, and puts it back. So a user's text stays text.
+ESCAPED = "<\ufdd0"
+
+# A byte-level vocabulary spells the visible bytes of Latin-1 as they are, and the rest from U+0100.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_LETTERS = {byte: chr(byte) for byte in _VISIBLE} | {
+    byte: chr(code) for code, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)), 256)
+}
+
+
+def as_json(tokenizer: Tokenizer) -> dict[str, Any]:
+    vocab = {
+        "".join(map(_LETTERS.__getitem__, token)): n for n, token in enumerate(tokenizer.tokens)
+    }
+    # tiktoken joins any two neighbours that spell a token, the earliest token first.
+    merges = [
+        [word[:cut], word[cut:]]
+        for word in vocab
+        for cut in range(1, len(word))
+        if word[:cut] in vocab and word[cut:] in vocab
+    ]
+    as_bytes = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": False,
+        "use_regex": False,
+    }
+    split = {
+        "type": "Split",
+        "pattern": {"Regex": tokenizer.pattern},
+        "behavior": "Isolated",
+        "invert": False,
+    }
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    bos = CONTROL_NAMES[0]
+    first, second = (
+        [{"SpecialToken": {"id": bos, "type_id": 0}}, {"Sequence": {"id": text, "type_id": 0}}]
+        for text in "AB"
+    )
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": number, "content": name, "special": True} | plain
+            for number, name in zip(tokenizer.control, CONTROL_NAMES, strict=True)
+        ],
+        "normalizer": {"type": "Replace", "pattern": {"String": ESCAPED}, "content": "<"},
+        "pre_tokenizer": {
+            "type": "Sequence",
+            "pretokenizers": [split] * bool(tokenizer.pattern) + [as_bytes],
+        },
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": first,
+            "pair": first + second,
+            "special_tokens": {bos: {"id": bos, "ids": [tokenizer.control.bos], "tokens": [bos]}},
+        },
+        "decoder": as_bytes,
+        "model": {"type": "BPE", "ignore_merges": True, "vocab": vocab, "merges": merges},
+    }
+
+
+def from_json(content: dict[str, Any], path: Path) -> Tokenizer:
+    try:
+        return _from_json(content)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        reason = error if type(error) is ValueError else "it is no byte-level BPE"
+        raise UserError(
+            f"{path} isn't a tokenizer of nanochat's kind ({reason}). Pass --tokenizer."
+        ) from None
+
+
+def _from_json(content: dict[str, Any]) -> Tokenizer:
+    added = {token["content"]: token["id"] for token in content["added_tokens"]}
+    vocab = {word: n for word, n in content["model"]["vocab"].items() if word not in added}
+    words, byte_of = sorted(vocab, key=vocab.__getitem__), {v: k for k, v in _LETTERS.items()}
+    if [vocab[word] for word in words] != list(range(len(words))):
+        raise ValueError("its ordinary tokens aren't numbered from 0")
+    if added != {name: number for number, name in enumerate(CONTROL_NAMES, len(words))}:
+        raise ValueError("nanochat's nine control tokens don't follow the ordinary ones")
+    pairs = (
+        pair.split(" ") if isinstance(pair, str) else pair for pair in content["model"]["merges"]
+    )
+    if any(a > b for a, b in itertools.pairwise(vocab["".join(pair)] for pair in pairs)):
+        raise ValueError("its merges aren't in the order of its ids")
+    if content.get("normalizer") not in (None, as_json(Tokenizer.for_bytes())["normalizer"]):
+        raise ValueError("it normalises the text")
+    tokens = [bytes(byte_of[letter] for letter in word) for word in words]
+    match content["pre_tokenizer"].get("pretokenizers", [content["pre_tokenizer"]]):
+        case [*splits, {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}]:
+            match splits:
+                case [{"pattern": {"Regex": str(pattern)}, "behavior": "Isolated"}]:
+                    return Tokenizer.checked(tokens, pattern)
+                case []:
+                    return Tokenizer.checked(tokens, None)
+    raise ValueError("it splits the text in another way")
