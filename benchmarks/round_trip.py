@@ -24,7 +24,7 @@ from nanochat_jax.inference.trained import load
 COMMITS = {
     "3a5e0bc": ("13 October 2025", {}),
     "ccf4b7f": ("7 January 2026", {}),
-    "8203efa": ("16 January, before value embeddings", {}),
+    "b62a5bc": ("16 January, before value embeddings", {}),
     "41bb2ea": ("29 January", {"logit_cap": 15}),
     "1076f97": ("4 March", {"logit_cap": 20}),
     "6ed7d1d": ("9 March", {}),

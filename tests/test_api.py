@@ -127,7 +127,7 @@ def test_bash_completes_commands_flags_and_choices():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_flag_in_a_commands_help_is_completed(cli, monkeypatch, command):
     monkeypatch.setenv("COLUMNS", "80")  # one column
-    shown = re.findall(r"^\W (?:-h, )?(--[\w.-]+)", cli(command, "--help")[1], re.MULTILINE)
+    shown = re.findall(r"^\W (?:-h, )?(--\w[\w.-]+)", cli(command, "--help")[1], re.MULTILINE)
     offered = cli("completion", "--words", command, "--")[1].split()
     assert "--help" in shown and set(shown) <= set(offered)
 

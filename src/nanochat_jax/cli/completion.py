@@ -25,7 +25,13 @@ ZSH = """_nanochat() {
     if (( $#found )); then compadd -a found; else _files; fi
 }
 compdef _nanochat nanochat"""
-FISH = """complete -c nanochat -a '(nanochat completion --words (commandline -opc)[2..] (commandline -ct | string collect -a))'"""  # noqa: E501
+FISH = """function _nanochat
+    set -l words (commandline -opc)
+    set -l typed (commandline -ct)
+    $words[1] completion --words $words[2..] "$typed" 2>/dev/null
+end
+complete -c nanochat -a '(_nanochat)'
+"""
 
 
 @dataclass(frozen=True)
