@@ -237,6 +237,7 @@ def test_an_imported_run_takes_every_command(cli, tmp_path):
 @pytest.mark.parametrize("kind", ["nanochat", "safetensors", "transformers"])
 def test_an_export_imports_as_it_was(chat, tmp_path, kind):
     export(chat, kind, tmp_path / "out")
+    assert len({file.stat().st_mode for file in (tmp_path / "out").rglob("*.*")}) == 1
     import_run(tmp_path / "out", tmp_path / "run")
     before, after = load(chat), load(tmp_path / "run")
     assert_same_bits(after.params, before.params)

@@ -39,8 +39,11 @@ def latest_step(run: Run) -> int:
     return steps[-1]
 
 
-def save(run: Run, step: int, items: dict[str, Any], keep: int) -> None:
+def save(run: Run, step: int, items: dict[str, Any], keep: int, is_frugal: bool = False) -> None:
+    """A frugal save is slower, and has no more bytes under way than the largest array."""
     root = place(run, CHECKPOINTS)
+    largest = max(array.nbytes for array in jax.tree.leaves(items))
+    options = {"save_concurrent_gb": 1.01 * largest / 1e9} if is_frugal else {}
 
     def drop_old() -> None:
         for old in saved_steps(run)[:-keep]:
@@ -50,7 +53,7 @@ def save(run: Run, step: int, items: dict[str, Any], keep: int) -> None:
                 _remove(root / name.removesuffix(UNFINISHED_SUFFIX))
                 (root / name).unlink()
 
-    with _marked(root / str(step)) as folder, _checkpointer() as checkpointer:
+    with _marked(root / str(step)) as folder, _checkpointer(**options) as checkpointer:
         for name, tree in items.items():
             checkpointer.save(folder / name, _flatten(tree))
         hosts.on_first(lambda: buckets.upload(run))  # so that no checkpoint is ahead of its metrics
@@ -103,10 +106,10 @@ def read(path: epath.Path, like: Any, cure: str) -> Any:
     return jax.tree.unflatten(jax.tree.structure(like), [found[key] for key in wanted])
 
 
-def _checkpointer() -> Any:
+def _checkpointer(**options: float) -> Any:
     import orbax.checkpoint  # slow to import
 
-    return orbax.checkpoint.StandardCheckpointer()
+    return orbax.checkpoint.StandardCheckpointer(**options)
 
 
 @contextmanager

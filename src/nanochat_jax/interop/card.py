@@ -19,7 +19,7 @@ tags: [nanochat, nanochat-jax]
 # {name}
 
 This is {stage}. It was exported by nanochat-jax, and its design is
-[nanochat](https://github.com/karpathy/nanochat)'s, by Andrej Karpathy. {synthetic}
+[nanochat](https://github.com/karpathy/nanochat)'s, by Andrej Karpathy.{synthetic}
 
 | | |
 | --- | --- |
@@ -67,7 +67,7 @@ def model_card(leaving: Leaving, is_stock: bool) -> str:
     return CARD.format(
         name=re.sub(r"[^\w. -]", "_", leaving.name),
         stage=STAGES[leaving.stage],
-        synthetic=SYNTHETIC_NOTICE * leaving.is_synthetic,
+        synthetic=f" {SYNTHETIC_NOTICE}" * leaving.is_synthetic,
         facts="\n".join(f"| {name} | {value} |" for name, value in facts.items() if value),
         trust=", trust_remote_code=True" * (not is_stock),
         inputs=PLAIN_INPUTS if leaving.stage == "pretrain" else CHAT_INPUTS,

@@ -66,7 +66,7 @@ def import_run(
         if result := finished_result(run):
             return result
         furnish(run, tokenizer)
-        checkpoints.save(run, found.step, {"params": weights}, keep=1)
+        checkpoints.save(run, found.step, {"params": weights}, keep=1, is_frugal=True)
         return run.finish(_result(run, found))
 
 
@@ -154,7 +154,8 @@ def _check_tensors(found: Foreign) -> None:
 
 def _read(found: Foreign) -> tuple[Params, str]:
     """The weights in float32, and a fingerprint of them."""
-    names, digest, weights = list(param_shapes(found.model)), hashlib.sha256(), {}
+    shapes, digest, weights = param_shapes(found.model), hashlib.sha256(), {}
+    names = sorted(shapes, key=lambda name: (-shapes[name].size, name))  # while there is room
     device = select_devices("cpu", 1)[0]
     say(f"Reading {found.place}.")
     with Progress() as progress:

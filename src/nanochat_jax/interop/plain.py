@@ -99,6 +99,7 @@ def read_tensors(folder: Folder) -> dict[str, Stored]:
 
 def write_tensors(tensors: dict[str, Tensor], out: Path, framework: str) -> None:
     save_file(tensors, out / WEIGHTS, metadata={"format": framework})
+    (out / WEIGHTS).chmod(out.stat().st_mode & 0o666)  # the library lets only its owner read it
 
 
 def _read(path: Path, key: str) -> Tensor:
