@@ -87,7 +87,7 @@ def read(folder: Folder) -> Foreign:
     ours = ours if isinstance(ours, dict) else {}
     require(
         ours.get("format_version", 1) in range(FORMAT_VERSION + 1),
-        f"{path} has format version {ours.get('format_version')}. Upgrade nanochat-jax.",
+        f"{path} has format version {ours.get('format_version')!r}. Upgrade nanochat-jax.",
     )
 
     def tokenizer() -> Tokenizer | None:
