@@ -127,7 +127,8 @@ def plant_result(sweep, point, loss):
     """Makes a point look finished, without training it."""
     folder = sweep.run_folder(point)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "run.json").write_text('{"format_version": 1}')
+    described = {"format_version": 1, "stage": "pretrain", "model": {}, "recipe": {}}
+    (folder / "run.json").write_text(json.dumps(described))
     Run.open(folder).finish({"val_loss": loss, "val_bpb": loss / np.log(2)})
 
 

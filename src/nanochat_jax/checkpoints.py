@@ -3,21 +3,25 @@
 Every host writes its own part of the arrays, and the first keeps the folder in order.
 """
 
+import functools
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import jax
 from etils import epath
 
-from nanochat_jax import buckets, hosts
+from nanochat_jax import buckets, checksums, hosts
 from nanochat_jax.config import require
+from nanochat_jax.console import say
 from nanochat_jax.errors import UserError
-from nanochat_jax.files import UNFINISHED_SUFFIX
-from nanochat_jax.runs import CHECKPOINTS, Run
+from nanochat_jax.files import UNFINISHED_SUFFIX, writing_to
+from nanochat_jax.runs import CHECKPOINTS, RESULT, Run
 
+ITEMS = ("params", "optimizer")
 _WRAPPERS = ("inner_states", "inner_state")
 
 
@@ -32,11 +36,34 @@ def saved_steps(run: Run) -> list[int]:
     return sorted(int(n) for n in names if n.isdecimal() and n + UNFINISHED_SUFFIX not in names)
 
 
-def latest_step(run: Run) -> int:
+def latest_step(run: Run, names: tuple[str, ...] = ("params",)) -> int:
+    """The newest checkpoint whose items of these names are as they were written."""
+    steps, faults = saved_steps(run), list[Path]()
+    require(bool(steps), f"{run.folder} has no checkpoint. Run its training command again.")
+    for step in reversed(steps):
+        if not (found := [file for name in names if (file := damage(item(run, step, name)))]):
+            for fault in faults:
+                say(f"Warning: {fault} is damaged, so this uses the checkpoint of step {step:,}.")
+            return step
+        faults.append(found[0])
+    raise UserError(
+        f"{faults[0]} is damaged, and no earlier checkpoint is whole. Restore it from a copy, or "
+        f"remove {place(run, CHECKPOINTS)} and any {RESULT} to train again from the start."
+    )
+
+
+def resuming_step(run: Run) -> int:
+    """Where training goes on. A damaged checkpoint after it is given up, and will be made again."""
     steps = saved_steps(run)
-    if not steps:
-        raise UserError(f"{run.folder} has no checkpoint. Run its training command again.")
-    return steps[-1]
+    step = latest_step(run, ITEMS) if steps else 0
+    for later in filter(step.__lt__, steps):
+        _mark(place(run, CHECKPOINTS) / str(later)).touch()
+    return step
+
+
+def damage(path: epath.Path) -> Path | None:
+    """A file of the item that isn't as it was written. Cloud Storage checks its own."""
+    return checksums.damaged_file(Path(path)) if _is_local(path) else None
 
 
 def save(run: Run, step: int, items: dict[str, Any], keep: int, is_frugal: bool = False) -> None:
@@ -53,9 +80,9 @@ def save(run: Run, step: int, items: dict[str, Any], keep: int, is_frugal: bool 
                 _remove(root / name.removesuffix(UNFINISHED_SUFFIX))
                 (root / name).unlink()
 
-    with _marked(root / str(step)) as folder, _checkpointer(**options) as checkpointer:
-        for name, tree in items.items():
-            checkpointer.save(folder / name, _flatten(tree))
+    with _marked(root / str(step)) as folder:
+        _write({folder / name: tree for name, tree in items.items()}, **options)
+        hosts.on_first(run.sync_metrics)
         hosts.on_first(lambda: buckets.upload(run))  # so that no checkpoint is ahead of its metrics
     hosts.on_first(drop_old)
 
@@ -74,8 +101,8 @@ def is_whole(path: epath.Path) -> bool:
 
 
 def write(path: epath.Path, tree: Any) -> None:
-    with _marked(path), _checkpointer() as checkpointer:
-        checkpointer.save(path, _flatten(tree))
+    with _marked(path):
+        _write({path: tree})
 
 
 def link(source: epath.Path, path: epath.Path) -> None:
@@ -106,6 +133,18 @@ def read(path: epath.Path, like: Any, cure: str) -> Any:
     return jax.tree.unflatten(jax.tree.structure(like), [found[key] for key in wanted])
 
 
+def _write(trees: dict[epath.Path, Any], **options: float) -> None:
+    with _checkpointer(**options) as checkpointer:
+        for path, tree in trees.items():
+            checkpointer.save(path, _flatten(tree))
+    for path in filter(_is_local, trees):
+        hosts.on_first(functools.partial(checksums.record, Path(path)))
+
+
+def _is_local(path: epath.Path) -> bool:
+    return "://" not in str(path)
+
+
 def _checkpointer(**options: float) -> Any:
     import orbax.checkpoint  # slow to import
 
@@ -122,7 +161,13 @@ def _marked(path: epath.Path) -> Iterator[epath.Path]:
         _remove(path)
 
     hosts.on_first(begin)
-    yield path
+    try:
+        with writing_to(path):
+            yield path
+    except OSError:
+        if jax.process_count() == 1 and _is_local(path):  # so that the disk isn't left full
+            shutil.rmtree(path, ignore_errors=True)
+        raise
     hosts.on_first(_mark(path).unlink)
 
 

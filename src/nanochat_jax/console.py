@@ -1,5 +1,6 @@
 """Messages and progress. They go to standard error, which leaves standard output for results."""
 
+import functools
 import os
 import re
 import shutil
@@ -27,6 +28,12 @@ def printable(text: str) -> str:
 
 def say(message: str = "") -> None:
     _write(_CLEAR_LINE * _is_terminal() + printable(message) + "\n")
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    """For a file that is read several times."""
+    say(message)
 
 
 def _is_terminal() -> bool:

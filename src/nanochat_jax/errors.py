@@ -1,7 +1,14 @@
 """Failures that end a command with one message and no traceback."""
 
 import difflib
+import errno
+import os
 from collections.abc import Iterable
+
+_MAKE_ROOM = "Make room, and repeat the command. What was saved before is intact."
+_ALLOW = "Change its permissions, or work on a copy in another place."
+DISK_CURES = dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), _MAKE_ROOM)
+DISK_CURES |= dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), _ALLOW)
 
 
 class UserError(Exception):
@@ -10,6 +17,10 @@ class UserError(Exception):
 
 class PromptTooLong(UserError):
     """The prompt alone doesn't fit the model's context."""
+
+
+class NewerFormat(UserError):
+    """A later release wrote the file."""
 
 
 class Diverged(Exception):
@@ -31,7 +42,9 @@ class Interrupted(Exception):
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence with the nearest choice, or with all of them when none is near."""
     choices = list(choices)
-    near = difflib.get_close_matches(word, choices, n=1)
+    near = difflib.get_close_matches(word, choices, n=1) or [
+        c for c in choices if c.lower() == word.lower()
+    ]
     return f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(choices)}."
 
 
@@ -39,3 +52,15 @@ def is_out_of_memory(error: BaseException) -> bool:
     """XLA has no exception of its own for this, only a status at the start of a message."""
     text = str(error) if isinstance(error, RuntimeError | ValueError) else ""
     return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "Out of memory" in text
+
+
+def disk_error_number(error: BaseException) -> int | None:
+    """Libraries in C++ and Rust give only the system's words for it."""
+    if isinstance(error, OSError) and error.errno:
+        return error.errno if error.errno in DISK_CURES else None
+    return next((number for number in DISK_CURES if os.strerror(number) in str(error)), None)
+
+
+def describe_os_error(error: OSError) -> str:
+    place = f": {error.filename}" if error.filename else ""
+    return f"{error.strerror}{place}. {DISK_CURES.get(error.errno or 0, '')}".strip()

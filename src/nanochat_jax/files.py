@@ -13,11 +13,12 @@ from typing import IO, Any
 
 import filelock
 
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import NewerFormat, UserError, disk_error_number
 
 LOCK_NAME = ".lock"
 TOKENIZER_NAME = "tokenizer.json"  # in runs and in prepared data alike
 UNFINISHED_SUFFIX = ".writing"
+LONGEST_TEXT = 2**30  # characters of a document, a line or a JSON list
 
 # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
 _MARKS = {
@@ -55,6 +56,21 @@ def open_text(path: Path, newline: str | None = None) -> Iterator[IO[str]]:
         raise UserError(f"{path} is a damaged gzip file ({error}). Fetch it again.") from None
 
 
+def lines_of(file: IO[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(LONGEST_TEXT + 1), ""), 1):
+        if len(line) > LONGEST_TEXT:
+            raise UserError(
+                f"{path}, line {number} has over {LONGEST_TEXT:,} characters. Split it."
+            )
+        yield line
+
+
+def rest_of(file: IO[str], path: Path, most: int, cure: str = "Is it the right file?") -> str:
+    if len(text := file.read(most + 1)) > most:
+        raise UserError(f"{path} is read whole, and has over {most:,} characters. {cure}")
+    return text
+
+
 def _open_bytes(path: Path) -> Any:
     with path.open("rb") as file:
         zipped = file.read(2) == b"\x1f\x8b"
@@ -77,27 +93,43 @@ def is_unicode(text: str) -> bool:
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     unfinished = path.with_name(path.name + UNFINISHED_SUFFIX)
-    with unfinished.open("wb") as file:
+    with writing_to(path), unfinished.open("wb") as file:
         file.write(content.encode() if isinstance(content, str) else content)
         file.flush()
         os.fsync(file.fileno())
     unfinished.replace(path)
 
 
+@contextmanager
+def writing_to(place: os.PathLike[str]) -> Iterator[None]:
+    """A full or forbidden disk becomes an OSError with a path, whichever library met it."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        if not (number := disk_error_number(error)) or getattr(error, "filename", None):
+            raise
+        raise OSError(number, os.strerror(number), os.fspath(place)) from error
+
+
 def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:
     write_atomically(path, json.dumps({"format_version": version} | content, indent=1) + "\n")
 
 
-def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
+def read_versioned(path: Path, newest_version: int, *keys: str) -> dict[str, Any]:
+    """It must have the `keys`."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
         is_newer = content["format_version"] > newest_version
-    except (ValueError, KeyError, TypeError):
+        if not (is_newer or content.keys() >= set(keys)):
+            raise KeyError
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise UserError(
             f"{path} is damaged, or wasn't written by nanochat-jax. Restore it from a copy."
         ) from None
     if is_newer:
-        raise UserError(
+        raise NewerFormat(
             f"{path} has format version {content['format_version']}, and this release reads up "
             f"to {newest_version}. Upgrade nanochat-jax."
         )
@@ -117,7 +149,7 @@ def claim_folder(folder: Path, *markers: str, wait: bool = False) -> Iterator[No
         lock = filelock.FileLock(folder / LOCK_NAME).acquire(blocking=wait)
     except filelock.Timeout:
         raise UserError(f"Another process is writing to {folder}. Wait for it to end.") from None
-    with lock:
+    with lock, writing_to(folder):
         yield
 
 

@@ -33,6 +33,7 @@ ARCHITECTURE = "architecture.py"
 SCORES = "scores"
 DIVERGENCE = "divergence.json"
 FROZEN = "frozen"  # the weights under a LoRA adapter
+NEEDED = ("stage", "model", "recipe")  # in a description
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Run:
                 else "Name the --out of a training command."
             )
             raise UserError(f"{folder} is not a run: it has no {DESCRIPTION}. {cure}")
-        return cls(folder, read_versioned(folder / DESCRIPTION, FORMAT_VERSION))
+        return cls(folder, read_versioned(folder / DESCRIPTION, FORMAT_VERSION, *NEEDED))
 
     @property
     def model(self) -> ModelConfig:
@@ -99,6 +100,12 @@ class Run:
                 raise UserError(f"{path}, line {number} is damaged. Delete that line.") from None
         return records
 
+    def sync_metrics(self) -> None:
+        """Before a checkpoint, so that a power cut can't leave that ahead of them."""
+        if (self.folder / METRICS).exists():
+            with (self.folder / METRICS).open("ab") as file:
+                os.fsync(file.fileno())
+
     def keep_metrics(self, keep: Callable[[dict[str, Any]], bool]) -> None:
         lines = [json.dumps(record) + "\n" for record in self.metrics() if keep(record)]
         write_atomically(self.folder / METRICS, "".join(lines))
@@ -128,7 +135,10 @@ def start_run(folder: Path, fixed: dict[str, Any], recorded: dict[str, Any]) -> 
         if is_new:
             description = fixed | recorded | {"versions": _versions()}
             write_versioned(folder / DESCRIPTION, FORMAT_VERSION, description)
-        yield Run.open(folder)
+        run = Run.open(folder)
+        if (folder / METRICS).exists() and not (folder / RESULT).exists():
+            run.keep_metrics(lambda _: True)  # without a line that was cut off
+        yield run
 
 
 def _versions() -> dict[str, str]:

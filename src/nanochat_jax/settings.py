@@ -8,17 +8,20 @@ import types
 import typing
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from nanochat_jax.config import PretrainConfig, RlConfig
 from nanochat_jax.config.finetuning import UPSTREAM_TOP_K
 from nanochat_jax.errors import UserError, suggestion
-from nanochat_jax.files import open_text
+from nanochat_jax.files import open_text, rest_of
+from nanochat_jax.numerals import number, whole_number
 
 Config = TypeVar("Config")
 
+KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+NUMBERS = 'Write a number as in 0.5, 1_000_000, 1.5e9 or "1.5B".'
+LONGEST_TOML = 2**20
 HORIZONS = ("steps", "tokens", "flops")
 
 
@@ -86,11 +89,15 @@ def override_from_file(config: Config, path: Path) -> Config:
 def reading_toml(path: Path) -> Iterator[dict[str, Any]]:
     """The file's content. A mistake that is found while using it gets the file's name."""
     with open_text(path) as file:
-        text = file.read()
+        text = rest_of(file, path, LONGEST_TOML)
     try:
         yield tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}.") from None
+        raise UserError(
+            f"{path} is not valid TOML: {error}. Text needs quotes. {NUMBERS}"
+        ) from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply. Flatten it.") from None
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
 
@@ -100,7 +107,9 @@ def override(config: Config, changes: Mapping[str, Any], prefix: str = "") -> Co
     kinds = typing.get_type_hints(type(config))
     values: dict[str, Any] = {}
     for key, value in changes.items():
-        name = key.replace("-", "_")
+        name = key.replace("-", "_").lower()
+        if name in values:
+            raise UserError(f"{prefix}{name} is set twice. Keep one.")
         if name not in kinds:
             hint = suggestion(prefix + name, _setting_names(config, prefix))
             raise UserError(f"There is no setting {prefix}{key}. {hint}")
@@ -114,17 +123,6 @@ def override(config: Config, changes: Mapping[str, Any], prefix: str = "") -> Co
     if any(values.get(name) is not None for name in (*HORIZONS, "tokens_per_parameter")):
         values = {name: None for name in HORIZONS if name in kinds} | values
     return dataclasses.replace(config, **values)  # type: ignore[type-var]
-
-
-def whole_number(text: str) -> int:
-    """Reads 1000, 1_000 or 1e3."""
-    try:
-        number = Decimal(text)
-        if number.is_finite() and abs(number) < 10**30 and number == int(number):
-            return int(number)
-    except InvalidOperation:
-        pass
-    raise ValueError(f"{text!r} is not a whole number")
 
 
 def _setting_names(config: Any, prefix: str) -> list[str]:
@@ -155,12 +153,10 @@ def _convert(value: Any, kind: Any, name: str) -> Any:
         return kind(value)
     if isinstance(value, numbers.Real) and not isinstance(value, bool | int):  # NumPy's too
         value = float(value)
+    wanted = KINDS.get(kind, "a path")
     try:
         if kind in (int, float) and type(value) in (int, float, str):
-            return whole_number(str(value)) if kind is int else float(value)
+            return whole_number(str(value)) if kind is int else number(str(value))
     except ValueError:
-        pass
-    wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}.get(
-        kind, "a path"
-    )
+        raise UserError(f"{name} must be {wanted}, not {value!r}. {NUMBERS}") from None
     raise UserError(f"{name} must be {wanted}, not {value!r}.")

@@ -70,7 +70,7 @@ class Sweep:
     def open(cls, folder: Path) -> Self:
         if not (folder / PLAN).is_file():
             raise UserError(f"{folder} is not a sweep: it has no {PLAN}. Name a sweep's --out.")
-        plan = read_versioned(folder / PLAN, FORMAT_VERSION)
+        plan = read_versioned(folder / PLAN, FORMAT_VERSION, "spec", "points")
         return cls(folder, plan["spec"], [Point(**point) for point in plan["points"]])
 
     @staticmethod

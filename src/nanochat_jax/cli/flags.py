@@ -14,6 +14,7 @@ from nanochat_jax import settings
 from nanochat_jax.config import Device, Dtype, PretrainConfig
 from nanochat_jax.data.readers import END_OF_TEXT
 from nanochat_jax.errors import UserError
+from nanochat_jax.numerals import number, whole_number
 
 T = TypeVar("T")
 
@@ -25,14 +26,15 @@ _registry = ConstructorRegistry()
 
 
 @_registry.primitive_rule
-def _integers_such_as_1e9(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[int] | None:
-    if info.type is not int:
+def _numbers_such_as_1e9(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[float] | None:
+    if info.type not in (int, float):
         return None
+    read, kinds = (whole_number, (int,)) if info.type is int else (number, (int, float))
     return PrimitiveConstructorSpec(
         nargs=1,
-        metavar="INT",
-        instance_from_str=lambda words: settings.whole_number(words[0]),
-        is_instance=lambda value: isinstance(value, int),
+        metavar="INT" if info.type is int else "FLOAT",
+        instance_from_str=lambda words: read(words[0]),
+        is_instance=lambda value: isinstance(value, kinds),
         str_from_instance=lambda value: [str(value)],
     )
 

@@ -18,6 +18,7 @@ from nanochat_jax.errors import (
     Interrupted,
     OutOfMemory,
     UserError,
+    describe_os_error,
     is_out_of_memory,
     suggestion,
 )
@@ -94,7 +95,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     except OSError as error:
         if error.errno is None:
             raise
-        _fail(f"Error: {error.strerror}{f': {error.filename}' if error.filename else ''}.", 2)
+        _fail(f"Error: {describe_os_error(error)}", 2)
     except Exception as error:
         if type(error).__name__ in NEEDS_VALUES and not _asks_to_debug(arguments):
             error.add_note("\nCompiled code has no values to look at. With --debug it has.")

@@ -4,6 +4,7 @@ huggingface_hub gives the address, the token, the client and the cache folder, s
 variables apply. Its own download starts over in each process and only takes whole files.
 """
 
+import hashlib
 import queue
 import threading
 import time
@@ -13,6 +14,7 @@ import filelock
 
 from nanochat_jax.console import Progress
 from nanochat_jax.errors import UserError
+from nanochat_jax.files import writing_to
 
 ANSWER_SECONDS = 5.0
 STALL_SECONDS = 10.0
@@ -46,21 +48,45 @@ def fetch(url: str, path: Path, first_bytes: int | None = None, is_hub: bool = F
     with filelock.FileLock(f"{path}.lock"):
         if path.exists():
             return path
-        size, version = _ask_size_and_version(url, token)
-        size = min(size, first_bytes or size)
+        whole, version = _ask_size_and_version(url, token)
+        size = min(whole, first_bytes or whole)
         # Named by version, so that a file that changed on the hub is never continued.
-        partial = path.with_name(f"{path.name}.{version}.partial")
+        partial = path.with_name(f"{path.name}.{version[:16]}.partial")
         for attempt in range(ATTEMPTS):
             time.sleep(attempt * RETRY_SECONDS)
             try:
-                _continue(url, token, partial, size)
+                with writing_to(partial):
+                    _continue(url, token, partial, size)
+                if is_hub and size == whole and not _has_hash(partial, version):
+                    partial.unlink()
+                    raise HubUnavailable(f"{url} arrived damaged: its hash isn't the hub's.")
                 return partial.replace(path)
             except HubUnavailable as error:
                 failure = error
         raise failure
 
 
+def _has_hash(path: Path, version: str) -> bool:
+    """The hub's version of a large file is its SHA-256, and of a small one its id in git."""
+    as_blob = b"blob %d\0" % path.stat().st_size
+    digest = {64: hashlib.sha256(), 40: hashlib.sha1(as_blob)}.get(len(version))
+    with path.open("rb") as file:
+        return not digest or hashlib.file_digest(file, lambda: digest).hexdigest() == version
+
+
 def _ask_size_and_version(url: str, token: bool | None) -> tuple[int, str]:
+    """A busy server is asked again. Silence isn't, since the demo waits for this when offline."""
+    for attempt in range(ATTEMPTS):
+        time.sleep(attempt * RETRY_SECONDS)
+        if not isinstance(answer := _ask(url, token), str):
+            return answer
+        if not answer.startswith(("HTTP 429", "HTTP 5")):
+            break
+    raise HubUnavailable(f"Can't get {url} ({answer}).")
+
+
+def _ask(url: str, token: bool | None) -> tuple[int, str] | str:
+    """Or the reason for a failure."""
     import huggingface_hub
 
     answers: queue.SimpleQueue[tuple[int, str] | str] = queue.SimpleQueue()
@@ -68,7 +94,7 @@ def _ask_size_and_version(url: str, token: bool | None) -> tuple[int, str]:
     def ask() -> None:
         try:
             found = huggingface_hub.get_hf_file_metadata(url, token=token, timeout=STALL_SECONDS)
-            version = "".join(filter(str.isalnum, found.etag or ""))[:16]
+            version = "".join(filter(str.isalnum, found.etag or ""))
             answers.put((found.size, version) if found.size else "it gave no size")
         except Exception as error:  # the client's errors differ between its releases
             answers.put(reason_of(error))
@@ -76,12 +102,9 @@ def _ask_size_and_version(url: str, token: bool | None) -> tuple[int, str]:
     # A thread, because no timeout of the client covers a name lookup that hangs.
     threading.Thread(target=ask, daemon=True).start()
     try:
-        answer = answers.get(timeout=ANSWER_SECONDS)
+        return answers.get(timeout=ANSWER_SECONDS)
     except queue.Empty:
-        answer = f"no answer in {ANSWER_SECONDS:g} s"
-    if isinstance(answer, str):
-        raise HubUnavailable(f"Can't get {url} ({answer}).")
-    return answer
+        return f"no answer in {ANSWER_SECONDS:g} s"
 
 
 def _continue(url: str, token: bool | None, partial: Path, size: int) -> None:

@@ -73,7 +73,8 @@ def prepare(
             manifest = read_versioned(out / MANIFEST, FORMAT_VERSION)
             changed = "; ".join(differences(manifest["request"], request))
             require(not changed, f"{out} holds other data ({changed}). Choose a new --out.")
-            return manifest
+            (out / PROGRESS_FILE).unlink(missing_ok=True)  # if a crash left it
+            return store.PreparedData.open(out).manifest
         state = _starting_state(out, request)
         if not (out / TOKENIZER_NAME).exists():
             (given or _train_tokenizer(corpus, vocab_size or DEFAULT_VOCAB_SIZE)).save(out)

@@ -1,25 +1,22 @@
 """Documents and records from users' files, one at a time."""
 
-import csv
-import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from nanochat_jax.data.tables import Record, csv_records, find_column, parquet_records
 from nanochat_jax.errors import UserError
-from nanochat_jax.files import is_unicode, open_text
+from nanochat_jax.files import LONGEST_TEXT, is_unicode, lines_of, open_text, rest_of
 
 END_OF_TEXT = "<|endoftext|>"
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
 RECORD_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet")
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
+WRAPPERS = {"data", "rows", "records", "items", "examples", "documents"}
 READ_CHARACTERS = 2**20
-PARQUET_BATCH_ROWS = 256
-
-Record = tuple[str, Any]  # where it stands, for messages, and its value
 
 
 def list_files(
@@ -68,7 +65,7 @@ def read_documents(path: Path, column: str = "text", separator: str = END_OF_TEX
     for place, record in read_records(path, column):
         text = record
         if isinstance(record, dict):
-            text = record[find_column(list(record), column, place)]
+            text = record[find_column(list(record), column, place)] if record else None
         if text is not None and not isinstance(text, str):
             raise UserError(
                 f"{place}: expected text, but found {type(text).__name__}. "
@@ -79,25 +76,15 @@ def read_documents(path: Path, column: str = "text", separator: str = END_OF_TEX
         yield text or ""
 
 
-def read_records(path: Path, column: str | None = None) -> Iterator[Record]:
+def read_records(
+    path: Path, column: str | None = None, known: Sequence[str] = ()
+) -> Iterator[Record]:
     """The rows of a JSON Lines, JSON, CSV or parquet file. A table gives `column`, or all."""
     if _suffix(path) == ".parquet":
-        return _parquet_records(path, column)
+        return parquet_records(path, column)
     if _suffix(path) in TABLE_SUFFIXES:
-        return _table_records(path, column)
+        return csv_records(path, column, known, "\t,;|" if _suffix(path) == ".tsv" else ",;\t|")
     return _json_records(path)
-
-
-def find_column(names: Sequence[str], column: str, place: str) -> str:
-    if column in names:
-        return column
-    alike = [name for name in names if name.strip().lower() == column.lower()]
-    if len(alike) != 1:
-        raise UserError(
-            f"{place}: there is no {column!r} among {str(list(names))[:200]}. "
-            "Rename the right one, or give its name to the --column of prepare or score."
-        )
-    return alike[0]
 
 
 def _suffix(path: Path) -> str:
@@ -109,8 +96,13 @@ def _split_text(path: Path, separator: str) -> Iterator[str]:
     with open_text(path) as file:
         pending, was_split = "", False
         # Reading as much again as is pending keeps one huge document linear in time.
-        while chunk := file.read(max(READ_CHARACTERS, len(pending))):
+        while chunk := file.read(max(READ_CHARACTERS, min(len(pending), LONGEST_TEXT // 8))):
             *whole, pending = (pending + chunk).split(separator) if separator else [pending + chunk]
+            if max(map(len, [*whole, pending])) > LONGEST_TEXT:
+                raise UserError(
+                    f"{path} has a document of over {LONGEST_TEXT:,} characters. "
+                    r"Split it with --separator, such as '\n\n' for paragraphs."
+                )
             was_split = was_split or bool(whole)
             yield from (text.strip("\n") for text in whole if text.strip())
     if not was_split:
@@ -122,19 +114,31 @@ def _split_text(path: Path, separator: str) -> Iterator[str]:
 def _json_records(path: Path) -> Iterator[Record]:
     is_json = _suffix(path) == ".json"
     with open_text(path) as file:
-        numbered = ((number, line) for number, line in enumerate(file, 1) if line.strip())
+        numbered = (
+            (number, line) for number, line in enumerate(lines_of(file, path), 1) if line.strip()
+        )
         for number, line in numbered:
             if is_json and _starts_one_value(line):
-                whole = _parse_json(line + file.read(), path, number)
+                rest = rest_of(file, path, LONGEST_TEXT, "Save it as JSON Lines.")
+                whole = _unwrapped(_parse_json(line + rest, path, number))
                 items = whole if isinstance(whole, list) else [whole]
                 yield from ((f"{path}, item {n}", item) for n, item in enumerate(items, 1))
                 return
             yield f"{path}, line {number}", _parse_json(line.rstrip("\n"), path, number)
 
 
+def _unwrapped(value: Any) -> Any:
+    """As in {"data": [...]}."""
+    is_wrapper = isinstance(value, dict) and len(value) == 1 and value.keys() <= WRAPPERS
+    return next(iter(value.values())) if is_wrapper else value
+
+
 def _starts_one_value(line: str) -> bool:
     """Tells a list or an indented object from JSON Lines, which people also name .json."""
-    return line.lstrip().startswith("[") or line.strip() == "{"
+    wrapped = re.match(r'\s*\{\s*"(\w+)"\s*:\s*\[', line)
+    return (
+        line.lstrip()[0] == "[" or line.strip() == "{" or bool(wrapped and wrapped[1] in WRAPPERS)
+    )
 
 
 def _parse_json(text: str, path: Path, first_line: int) -> Any:
@@ -149,68 +153,3 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
         raise UserError(
             f"{path}, line {first_line}: a value is nested too deeply or too large. Remove it."
         ) from None
-
-
-def _table_records(path: Path, column: str | None) -> Iterator[Record]:
-    csv.field_size_limit(2**31 - 1)
-    with open_text(path, newline="") as file:
-        lines = itertools.dropwhile(lambda pair: not pair[1].strip(), enumerate(file))
-        skipped, first = next(lines, (0, ""))
-        unquoted = re.sub(r'"[^"]*"', "", first)
-        delimiter = max("\t,;" if _suffix(path) == ".tsv" else ",;\t", key=unquoted.count)
-        rows = csv.reader(itertools.chain([first], file), delimiter=delimiter, strict=True)
-        try:
-            header = next(rows)
-            columns = {name: header.index(name) for name in header}
-            if column is not None:
-                columns = {
-                    column: columns[find_column(header, column, f"{path}, line {skipped + 1}")]
-                }
-            for row in rows:
-                place = f"{path}, line {skipped + rows.line_num}"
-                # Where one column is read, a row of empty cells is counted as an empty document.
-                is_blank = not "".join(row).strip()
-                if len(header) > 1 and is_blank and (column is None or len(row) < 2):
-                    continue
-                row = row or [""]  # under a single column, a blank line is an empty record
-                if delimiter == "\t" and _looks_like_several_rows(row):
-                    raise UserError(
-                        f"{place}: a double quote further up joins several rows into one. "
-                        "Quote that field and write its own quotes twice, or use JSON Lines."
-                    )
-                if len(row) <= max(columns.values(), default=0) or any(row[len(header) :]):
-                    raise UserError(
-                        f"{place}: {len(row)} fields under a header of {len(header)}. "
-                        f"Put text that holds {delimiter!r} or a line break in double quotes."
-                    )
-                yield place, {name: row[index] for name, index in columns.items()}
-        except csv.Error as error:
-            raise UserError(
-                f"{path}, line {skipped + rows.line_num}: not valid CSV ({error}). "
-                "Write a quote inside a quoted field twice."
-            ) from None
-
-
-def _looks_like_several_rows(row: list[str]) -> bool:
-    """TSV is often written without quoting, and then a leading quote swallows what follows."""
-    lines = "\t".join(row).split("\n")
-    return min(len(row), len(lines)) > 1 and all(line.count("\t") == len(row) - 1 for line in lines)
-
-
-def _parquet_records(path: Path, column: str | None) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            names = file.schema_arrow.names
-            names = names if column is None else [find_column(names, column, str(path))]
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            row_bytes = max((g.total_byte_size // max(1, g.num_rows) for g in groups), default=0)
-            rows = max(1, min(PARQUET_BATCH_ROWS, READ_CHARACTERS // max(1, row_bytes)))
-            batches = file.iter_batches(batch_size=rows, columns=names, use_threads=False)
-            records = (record for batch in batches for record in batch.to_pylist())
-            for number, record in enumerate(records, 1):
-                yield f"{path}, row {number}", record
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} can't be read as parquet ({error}). Fetch it again.") from None

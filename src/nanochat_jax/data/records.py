@@ -6,8 +6,10 @@ from math import isnan
 from pathlib import Path
 from typing import Any
 
+from nanochat_jax.console import say_once
 from nanochat_jax.data.conversations import Message, check_messages
 from nanochat_jax.data.readers import read_records
+from nanochat_jax.data.tables import Record
 from nanochat_jax.errors import UserError
 
 FORMS = (
@@ -22,7 +24,18 @@ SHAREGPT_ROLES = {"human": "user"} | dict.fromkeys(
 
 
 def read_conversations(path: Path) -> Iterator[list[Message]]:
-    return (messages_of(record, place) for place, record in read_records(path))
+    return (messages_of(record, place) for place, record in filled_records(path))
+
+
+def filled_records(path: Path) -> Iterator[Record]:
+    empty = 0
+    for place, record in read_records(path, known=REQUESTS):
+        if all(value in (None, "") for value in _fields(record).values()):
+            empty += 1
+        else:
+            yield place, record
+    if empty:
+        say_once(f"Left out {empty:,} empty records of {path}.")
 
 
 def messages_of(record: Any, place: str) -> list[Message]:

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -10,15 +11,18 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Integer
 
+from nanochat_jax.console import Progress
 from nanochat_jax.data.packing import Documents
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import UserError
-from nanochat_jax.files import read_versioned
+from nanochat_jax.files import cache_folder, read_versioned
 
 FORMAT_VERSION = 1
 MANIFEST = "data.json"
 SPLITS = ("train", "val")
 OFFSET_TYPE = np.dtype("<i8")
+ALWAYS_VERIFIED_BYTES = 2**28
+BLOCK = 2**20
 
 
 def token_type(tokenizer: Tokenizer) -> np.dtype:
@@ -46,7 +50,7 @@ class PreparedData:
                 f"{folder} holds no finished prepared data. "
                 f"Make it with: nanochat prepare SOURCE --out {folder}"
             )
-        manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)
+        manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION, "fingerprint", *SPLITS)
         tokenizer = Tokenizer.load(folder)
         train, val = (
             Documents(
@@ -55,11 +59,46 @@ class PreparedData:
             )
             for split in SPLITS
         )
-        return cls(manifest, tokenizer, train, val)
+        data = cls(manifest, tokenizer, train, val)
+        _verify(folder, data)
+        return data
 
     def val_texts(self) -> list[str]:
         spans = itertools.pairwise(self.val.offsets.tolist())
         return [self.tokenizer.decode(self.val.tokens[a + 1 : b].tolist()) for a, b in spans]
+
+
+def _verify(folder: Path, data: PreparedData) -> None:
+    """Large data is read through only once, for as long as its files keep their times."""
+    files = [folder / f"{split}.{kind}" for split in SPLITS for kind in ("tokens", "offsets")]
+    facts = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+    named = repr([facts, data.tokenizer.fingerprint, data.manifest["fingerprint"]]).encode()
+    passed = cache_folder() / "verified" / hashlib.sha256(named).hexdigest()
+    is_large = data.train.tokens.nbytes > ALWAYS_VERIFIED_BYTES
+    if is_large and passed.exists():
+        return
+    cure = "Restore it from a copy, or prepare the data again in a new folder."
+    if fingerprint(folder, data.tokenizer) != data.manifest["fingerprint"]:
+        raise UserError(f"The tokens or the tokenizer in {folder} are damaged. {cure}")
+    for split, documents in zip(SPLITS, (data.train, data.val), strict=True):
+        if not _are_starts(documents, data.tokenizer.control.bos):
+            raise UserError(f"{folder / split}.offsets is damaged. {cure}")
+    if is_large:
+        with suppress(OSError):
+            passed.parent.mkdir(parents=True, exist_ok=True)
+            passed.touch()
+
+
+def _are_starts(documents: Documents, bos: int) -> bool:
+    """There is one offset for each bos, so these are the only ones that can pass."""
+    for first in range(0, len(documents), BLOCK):
+        offsets = documents.offsets[first : first + BLOCK + 1]
+        is_inside = offsets.min() >= 0 and offsets.max() < len(documents.tokens)
+        if not is_inside or (np.diff(offsets) <= 0).any():
+            return False
+        if (documents.tokens[offsets] != bos).any():
+            return False
+    return True
 
 
 def _map(path: Path, dtype: np.dtype, count: int) -> Integer[np.ndarray, "count+1"]:
@@ -114,6 +153,10 @@ class SplitWriter:
 def fingerprint(folder: Path, tokenizer: Tokenizer) -> str:
     digest = hashlib.sha256(tokenizer.fingerprint.encode())
     for split in SPLITS:
-        with (folder / f"{split}.tokens").open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+        own, path = hashlib.sha256(), folder / f"{split}.tokens"
+        with path.open("rb") as file, Progress() as progress:
+            while block := file.read(BLOCK):
+                own.update(block)
+                progress.show(f"Checking {path}: {file.tell() / 1e6:,.0f} MB")
+        digest.update(own.digest())
     return digest.hexdigest()[:16]

@@ -93,8 +93,12 @@ class Tokenizer:
             raise UserError(
                 f"{folder} has no {TOKENIZER_NAME}. Name a run or a folder of prepared data."
             )
-        stored = read_versioned(path, FORMAT_VERSION)
-        return cls([base64.b64decode(token) for token in stored["tokens"]], stored["pattern"])
+        stored = read_versioned(path, FORMAT_VERSION, "tokens", "pattern")
+        try:
+            tokens = [base64.b64decode(token, validate=True) for token in stored["tokens"]]
+        except (ValueError, TypeError):
+            raise UserError(f"{path} is damaged. Restore it from a copy.") from None
+        return cls(tokens, stored["pattern"])
 
     def save(self, folder: Path) -> None:
         tokens = [base64.b64encode(token).decode() for token in self.tokens]

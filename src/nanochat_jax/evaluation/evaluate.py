@@ -30,6 +30,7 @@ def evaluate(
     run, options = Run.open(folder), options or EvalOptions()
     admit_for(run, architecture)
     step, closing, warnings = checkpoints.latest_step(run), _closing_bits(run), []
+    closing *= step == run.description["recipe"]["steps"]  # or else the last checkpoint is lost
     if not tasks:
         bits = [BITS_PER_BYTE] * bool(closing or options.data)
         tasks = bits + default_tasks(run.is_base, options)

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Self
 
 from nanochat_jax.errors import UserError, suggestion
-from nanochat_jax.files import open_text
+from nanochat_jax.files import open_text, rest_of
+from nanochat_jax.numerals import reading
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 50  # rows, which leaves room for a title or comments
 MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "inf"}
 SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average", "median"}
-SUFFIXES = {"k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
+LONGEST_SHEET = 2**27
 COMPARISONS = {
     "<=": operator.le,
     ">=": operator.ge,
@@ -41,7 +42,7 @@ class Sheet:
     def read(cls, path: Path, known_column: str) -> Self:
         """The header is the first row with `known_column`, and that also tells the delimiter."""
         with open_text(path, newline="") as file:
-            text = file.read()
+            text = rest_of(file, path, LONGEST_SHEET, "Keep fewer rows or columns.")
         widest: list[str] = []
         for delimiter in DELIMITERS:
             rows = _split(path, text, delimiter)
@@ -156,12 +157,4 @@ def _decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 def _reading(cell: str, mark: str) -> float | None:
-    """The number in 1.5e9, 1,500,000 or 1.5B, if `mark` is the decimal mark."""
-    thousands = rf"[{',' if mark == '.' else '.'}\s_'’]"
-    digits = rf"(?:[1-9]\d{{0,2}}(?:{thousands}\d{{3}})+|\d*)(?:[{mark}]\d*)?"
-    match = re.fullmatch(rf"([+-]?{digits}(?:[eE][+-]?\d+)?)\s*([{''.join(SUFFIXES)}]?)", cell)
-    try:
-        plain = re.sub(thousands, "", match[1]).replace(mark, ".") if match else ""
-        return float(plain) * SUFFIXES.get(match[2] if match else "", 1)
-    except ValueError:
-        return None
+    return None if (found := reading(cell, mark)) is None else float(found)

@@ -12,7 +12,7 @@ from nanochat_jax.config import ModelConfig, require
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.devices import select_devices
 from nanochat_jax.errors import suggestion
-from nanochat_jax.files import UNFINISHED_SUFFIX
+from nanochat_jax.files import UNFINISHED_SUFFIX, writing_to
 from nanochat_jax.interop import hf_model, plain, upstream
 from nanochat_jax.interop.layouts import Leaving
 from nanochat_jax.interop.options import ExportFormat
@@ -56,6 +56,7 @@ def export(
     admit_for(run, architecture)
 
     step, model = checkpoints.latest_step(run), run.model
+    steps = run.description["recipe"]["steps"]
     leaving = Leaving(
         name=folder.resolve().name,
         model=model,
@@ -66,11 +67,14 @@ def export(
         stage=run.description["stage"],
         step=step,
         is_synthetic=run.is_synthetic,
-        result=run.result() or {},
+        result=(step == steps and run.result()) or {},
     )
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(UNFINISHED_SUFFIX, f"{out.name}.", out.parent) as scratch:
+    with (
+        tempfile.TemporaryDirectory(UNFINISHED_SUFFIX, f"{out.name}.", out.parent) as scratch,
+        writing_to(out),
+    ):
         (unfinished := Path(scratch, out.name)).mkdir()
         if format == "transformers":
             hf_model.write(leaving, unfinished, is_stock)
@@ -82,7 +86,6 @@ def export(
         format, model.padded_vocab_size
     )
     cut = model.padded_vocab_size - (model.vocab_size if is_stock else rows)
-    steps = run.description["recipe"]["steps"]
     notes = {
         f"The run is unfinished: this is step {step:,} of {steps:,}.": step < steps,
         f"The adapter of rank {run.lora.rank} is merged into the weights.": run.lora.rank,

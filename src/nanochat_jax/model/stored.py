@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from nanochat_jax import checkpoints
-from nanochat_jax.config import ModelConfig
+from nanochat_jax.config import ModelConfig, require
 from nanochat_jax.model import lora
 from nanochat_jax.model.linear import SCALE
 from nanochat_jax.model.params import Params, param_shapes
@@ -22,8 +22,9 @@ def restore_frozen(run: Run, placement: Placement) -> Params:
         return {}
     step = run.description["init"]["step"]
     cure = f"Copy checkpoints/{step}/params of the run that this one started from to there."
-    like = placement.weights(param_shapes(run.model))
-    weights = checkpoints.read(checkpoints.place(run, FROZEN), like, cure)
+    like, path = placement.weights(param_shapes(run.model)), checkpoints.place(run, FROZEN)
+    require(not (file := checkpoints.damage(path)), f"{file} is damaged. {cure}")
+    weights = checkpoints.read(path, like, cure)
     scale = np.float32(run.lora.scale)
     return weights | {SCALE: jax.device_put(scale, placement.weights(scale).sharding)}
 

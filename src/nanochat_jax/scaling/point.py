@@ -18,7 +18,14 @@ import filelock
 from nanochat_jax import settings
 from nanochat_jax.config import ModelConfig, PretrainConfig
 from nanochat_jax.console import say
-from nanochat_jax.errors import Diverged, Interrupted, OutOfMemory, UserError, is_out_of_memory
+from nanochat_jax.errors import (
+    Diverged,
+    Interrupted,
+    OutOfMemory,
+    UserError,
+    describe_os_error,
+    is_out_of_memory,
+)
 from nanochat_jax.files import LOCK_NAME
 
 SAVING_SECONDS = 120
@@ -44,6 +51,8 @@ def outcome_of(error: Exception) -> dict[str, Any]:
         return {"status": "diverged", "message": str(error).splitlines()[0]}
     if isinstance(error, UserError):
         return {"status": "failed", "message": str(error)}
+    if isinstance(error, OSError) and error.errno:
+        return {"status": "failed", "message": describe_os_error(error)}
     traceback.print_exception(error)
     if is_out_of_memory(error):
         cure = str(error) if isinstance(error, OutOfMemory) else "Use smaller sizes."

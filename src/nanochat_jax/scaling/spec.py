@@ -127,7 +127,10 @@ def read_spec(path: Path, spec: SweepSpec, preset: str | None = None) -> SweepSp
 
 
 def with_settings(spec: SweepSpec, content: dict[str, Any], preset: str | None = None) -> SweepSpec:
-    """`content` is as in a TOML file, and is used up."""
+    """`content` is as in a TOML file."""
+    lowered = {key.lower(): value for key, value in content.items()}
+    require(len(lowered) == len(content), "A setting is there twice, in two cases. Keep one.")
+    content = lowered
     own_preset = content.pop("preset", None)
     if name := preset or own_preset:
         spec = spec.with_preset(str(name))
@@ -157,6 +160,10 @@ def with_flags(spec: SweepSpec, grid: Sequence[str], variants: Sequence[str]) ->
     for text in grid:
         key, values = _assignment(text, "--grid train.lr_scale=0.5,1")
         require(key not in columns, f"--grid has {key} twice. List its values once, with commas.")
+        require(
+            not re.search(r",0\d\d\b", values),
+            f"Commas part the values of --grid {text}. Write a number as in 1e6 or 1M.",
+        )
         columns[key] = [_value(key, value) for value in values.split(",")]
     named = {}
     for text in variants:
@@ -198,7 +205,7 @@ def _table(value: Any, name: str) -> dict[str, Any]:
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> Changes:
     flat: Changes = {}
     for key, value in table.items():
-        name = prefix + key.replace("-", "_")
+        name = prefix + key.replace("-", "_").lower()
         flat |= _flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
     return flat
 

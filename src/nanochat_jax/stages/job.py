@@ -104,8 +104,12 @@ def start_job(
 def finished_result(run: Run) -> dict[str, Any] | None:
     if result := run.result():
         say(f"{run.folder} has already finished.")
-        if result["steps"] not in checkpoints.saved_steps(run):
-            say(f"Its last checkpoint is gone. Remove {run.folder / RESULT} to train it again.")
+        is_gone = result["steps"] not in checkpoints.saved_steps(run)
+        if is_gone or checkpoints.damage(checkpoints.item(run, result["steps"], "params")):
+            say(
+                f"Its last checkpoint is {'gone' if is_gone else 'damaged'}. "
+                f"Remove {run.folder / RESULT} to train it again from the one before."
+            )
     return result
 
 

@@ -21,6 +21,7 @@ def merge(folder: Path, out: Path, architecture: Path | None = None) -> None:
     result = run.result() or {}
     require(bool(result), f"{folder} is unfinished. Run its training command again first.")
     step = checkpoints.latest_step(run)
+    require(step == result["steps"], f"{folder} has lost its last checkpoint. Train it again.")
     weights = restore_weights(run, step, Placement.over(select_devices("cpu", 1)))
     plain = {"lora": None, "bucket": None, "merged": run.description["lora"]}
     with start_run(out, run.description | plain, {}) as merged:

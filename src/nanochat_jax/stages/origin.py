@@ -31,7 +31,7 @@ class Origin:
     def open(cls, folder: Path, architecture: Path | None) -> Self:
         run = Run.open(folder)
         admit_for(run, architecture)
-        return cls(run, checkpoints.latest_step(run))
+        return cls(run, checkpoints.latest_step(run, checkpoints.ITEMS))
 
     @property
     def pretraining(self) -> Recipe:

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from nanochat_jax.config import require
-from nanochat_jax.data.readers import RECORD_SUFFIXES, list_files, read_records
-from nanochat_jax.data.records import answer_of, messages_of
+from nanochat_jax.data.readers import RECORD_SUFFIXES, list_files
+from nanochat_jax.data.records import answer_of, filled_records, messages_of
 from nanochat_jax.errors import UserError
 from nanochat_jax.tasks import rewards
 from nanochat_jax.tasks.task import Problem, Reward, Task
@@ -21,7 +21,7 @@ def own_task(source: Path, held_out: Sequence[Path] = ()) -> Task:
     files, notes = list_files(source, RECORD_SUFFIXES, held_out)
 
     def read() -> Iterator[Problem]:
-        for place, record in (row for file in files for row in read_records(file)):
+        for place, record in (row for file in files for row in filled_records(file)):
             messages, answer = messages_of(record, place), answer_of(record)
             fields = record if isinstance(record, dict) else {"messages": record}
             yield Problem(messages, answer and rewards.final_answer(answer), (), fields, place)

@@ -83,10 +83,11 @@ def restore_state(run: Run, step: int, like: TrainState) -> TrainState:
 class _Loop:
     def __init__(self, run: Run, stage: Stage, monitor: Monitoring) -> None:
         self._run, self._stage, self._monitor = run, stage, monitor
-        self.done = self._saved = hosts.on_first(
-            lambda: max(checkpoints.saved_steps(run), default=0)
+        self.done = self._saved = hosts.on_first(lambda: checkpoints.resuming_step(run))
+        # A compilation at the checkpoint's step came after it, and is about to be repeated.
+        run.keep_metrics(
+            lambda r: r["kind"] != "final" and r["step"] + (r["kind"] == "compile") <= self.done
         )
-        run.keep_metrics(lambda record: record["step"] <= self.done and record["kind"] != "final")
         self.stepper = Stepper(run, stage.rig, stage.recipe, stage.loss, stage.frozen)
 
     def start(self) -> None:
