@@ -189,3 +189,13 @@ def test_blank_rows_of_a_table_are_no_conversations(tmp_path):
     (tmp_path / "a.csv").write_text("prompt,answer\nQ,A\n  \n,\nR,B\n")
     found = list(read_conversations(tmp_path / "a.csv"))
     assert found == [conversation("Q", "A"), conversation("R", "B")]
+
+
+def test_letter_case_titles_and_empty_records_change_no_conversation(tmp_path, capsys):
+    shouted = {
+        "Messages": [{"Role": "USER", "Content": "a"}, {"role": "Assistant ", "content": "b"}]
+    }
+    lines = write_jsonl(tmp_path / "a.jsonl", [None, shouted, {}, {"prompt": None}])
+    (table := tmp_path / "a.csv").write_text("My questions;\n\nPrompt;Answer\na;b\n")
+    assert [*read_conversations(lines), *read_conversations(table)] == [conversation(*"ab")] * 2
+    assert "Left out 3 empty records" in capsys.readouterr().err

@@ -61,13 +61,14 @@ def assert_as_unbroken(folder, unbroken):
 
 
 def test_a_disk_that_fills_in_mid_save_keeps_the_checkpoint_before(
-    cli, data, unbroken, tmp_path, monkeypatch
+    cli, data, unbroken, tmp_path, monkeypatch, caplog
 ):
     command = ["pretrain", "--data", data, "--out", tmp_path, *FLAGS]
     with filling_disk() as fill:
         at_batch(monkeypatch, 3, lambda: fill(20_000))
         status, _, messages = cli(*command)
     assert status == 2 and f"{tmp_path}/checkpoints/3. Make room" in messages.splitlines()[-1]
+    assert "Traceback" not in caplog.text
     assert saved_steps(tmp_path) == [1, 2] and not (tmp_path / "checkpoints/3").exists()
     assert cli(*command)[0] == 0
     assert_as_unbroken(tmp_path, unbroken)

@@ -1,5 +1,6 @@
 """The real download code, against a hub on loopback."""
 
+import hashlib
 import io
 import re
 import threading
@@ -133,6 +134,35 @@ def test_a_broken_download_goes_on_unless_the_file_changed(server, version, star
     path = hub.download(TINYSTORIES, TINYSTORIES_TRAIN)
     assert path.read_bytes() == FILES[f"{STORIES}-train.txt"]
     assert server.starts == [0, 1000, 2000, start]
+
+
+@pytest.mark.parametrize(
+    "hashed",
+    [hashlib.sha256, lambda content: hashlib.sha1(b"blob %d\0" % len(content) + content)],
+    ids=["large", "in git"],
+)
+def test_a_download_is_held_to_the_hubs_hash(server, hashed):
+    content = FILES[f"{STORIES}-train.txt"]
+    server.version = hashed(content + b"!").hexdigest()
+    with pytest.raises(hub.HubUnavailable, match="arrived damaged"):
+        hub.download(TINYSTORIES, TINYSTORIES_TRAIN)
+    assert server.starts == [0, 0, 0]
+    server.version = hashed(content).hexdigest()
+    spoilt = f"{TINYSTORIES_TRAIN}.{server.version[:16]}.partial"
+    (hub.cache_for(TINYSTORIES) / spoilt).write_bytes(b"rot")
+    assert hub.download(TINYSTORIES, TINYSTORIES_TRAIN).read_bytes() == content
+    assert server.starts[3:] == [3, 0]
+
+
+def test_a_busy_hub_is_asked_again(server, monkeypatch):
+    def answer(handler, status, headers):
+        server.refusal = None
+        own(handler, status, headers)
+
+    server.refusal, own = 503, Hub.answer
+    monkeypatch.setattr(Hub, "answer", answer)
+    found = hub.download(TINYSTORIES, TINYSTORIES_VALID)
+    assert found.read_bytes() == FILES[f"{STORIES}-valid.txt"]
 
 
 def test_the_demo_takes_tinystories_when_it_can(server, tmp_path):

@@ -8,6 +8,7 @@ import pyarrow.parquet
 import pytest
 from helpers import write_jsonl
 
+from nanochat_jax import files
 from nanochat_jax.data import readers
 from nanochat_jax.data.readers import list_files, read_documents
 from nanochat_jax.errors import UserError
@@ -25,8 +26,9 @@ def read(path, **options):
     return list(read_documents(path, **options))
 
 
-def write_csv(path, delimiter):
+def write_csv(path, delimiter, title=""):
     with path.open("w", newline="", encoding="utf-8-sig") as file:
+        file.write(title)
         csv.writer(file, delimiter=delimiter).writerows([("id", "Text"), *enumerate(AWKWARD)])
 
 
@@ -43,6 +45,9 @@ WRITERS = {
     "commas.csv": lambda path: write_csv(path, ","),
     "semicolons.csv": lambda path: write_csv(path, ";"),
     "a.tsv": lambda path: write_csv(path, "\t"),
+    "a list.jsonl": lambda path: path.write_text(json.dumps(RECORDS, indent=2)),
+    "wrapped.json": lambda path: path.write_text(json.dumps({"data": RECORDS})),
+    "titled.csv": lambda path: write_csv(path, ";", "sep=;\nMy stories;\n# by me; today\n\n"),
     "a.parquet": lambda path: pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), path),
 }
 
@@ -83,6 +88,7 @@ def test_plain_text_is_split_at_the_separator(tmp_path, monkeypatch, chunk):
         ("a.csv", b"text\nHello, world\n", "line 2: 2 fields under a header of 1"),
         ("a.csv", b'text\n"never closed\n', "not valid CSV"),
         ("a.tsv", b'id\ttext\n1\t"Hi\n2\tno\n3\tBye"\n', "line 4: a double quote further up"),
+        ("a.csv", b"id,kind\n1,text\n2,b\n", "line 1: there is no 'text' among ['id', 'kind']"),
         ("a.parquet", b"PAR1", "can't be read as parquet"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -98,8 +104,8 @@ def test_a_folder_is_read_in_order_and_reports_what_it_leaves_out(tmp_path):
     for name in ("b.txt", "a/z.jsonl", "photo.png", ".git/x.txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    files, [note] = list_files(tmp_path)
-    assert files == [tmp_path / "a/z.jsonl", tmp_path / "b.txt"]
+    found, [note] = list_files(tmp_path)
+    assert found == [tmp_path / "a/z.jsonl", tmp_path / "b.txt"]
     assert "Left out 1 files" in note and "photo.png" in note
 
 
@@ -128,3 +134,36 @@ def test_large_parquet_rows_are_read_a_few_at_a_time(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert size == 100 * 2**18 and peak < size / 8
+
+
+def test_a_title_is_reported_and_spaces_after_commas_are_the_headers_habit(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text('Stories\nid, text\n1, "a, b"\n2, c\n')
+    (tmp_path / "b.csv").write_text("Stories\n\nText\n a\n")
+    assert read(tmp_path / "a.csv") == ["a, b", "c"] and read(tmp_path / "b.csv") == [" a"]
+    assert "a.csv: the header is in line 2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "end", "message"),
+    [
+        ("a.txt", "", "<|endoftext|>b", "a document of over 99 characters"),
+        ("a.jsonl", '\n"', '"', "line 2 has over 99 characters"),
+        ("a.csv", "text\n", "", "line 2 has over 99 characters"),
+        ("a.json", '[\n"', '"]', "is read whole, and has over 99 characters"),
+    ],
+)
+def test_text_up_to_the_limit_is_read_and_longer_text_refused(
+    tmp_path, monkeypatch, name, start, end, message
+):
+    for module in (files, readers):
+        monkeypatch.setattr(module, "LONGEST_TEXT", 99)
+    (path := tmp_path / name).write_text(start + "a" * 96 + end)
+    assert read(path)[0] == "a" * 96
+    path.write_text(start + "a" * 100 + end)
+    with pytest.raises(UserError, match=message):
+        read(path)
+
+
+def test_a_record_may_be_nested_200_deep(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{}\nnull\n{"text": "a", "b": ' + "[" * 200 + "]" * 200 + "}")
+    assert read(tmp_path / "a.jsonl") == ["", "", "a"]

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from nanochat_jax import settings
-from nanochat_jax.cli.flags import parse_layered
+from nanochat_jax.cli.flags import PresetFlags, parse_layered, parse_pretraining
 from nanochat_jax.cli.pretrain import Flags
 from nanochat_jax.config import ModelConfig, PretrainConfig
 from nanochat_jax.devices import compute_dtype
@@ -122,3 +122,30 @@ def test_a_ratio_replaces_the_horizon_of_an_earlier_layer():
 
 def test_rl_draws_from_the_policy_that_it_trains_unless_it_follows_upstream():
     assert [settings.rl_preset(name).train.top_k for name in ("grpo", "nanochat")] == [0, 50]
+
+
+@pytest.mark.parametrize("written", ["1.5B", "1500M", "1,500,000,000", "1_500_000_000", "1.5e9"])
+def test_numbers_as_people_write_them(cli, tmp_path, written):
+    (file := tmp_path / "my settings.toml").write_text(f'[Train]\nTokens = "{written}"\n')
+    assert settings.override_from_file(PretrainConfig(), file).train.tokens == 1_500_000_000
+    for name in ("tokens", "flops"):
+        config = parse_pretraining(PresetFlags, "plan", [f"--train.{name}", written])[1]
+        assert getattr(config.train, name) == 1_500_000_000
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('steps = "2.000"', "train.steps must be a whole number, not '2.000'"),
+        ('lr_scale = "1,500"', "train.lr_scale must be a number, not '1,500'"),
+        ("tokens = 1.5B", "line 2, .* Write a number as in"),
+        ("steps = 1\nSTEPS = 2", "train.steps is set twice"),
+        ("steps = " + "[" * 9999 + "]" * 9999, "nested too deeply"),
+        ("#" * 2**20, "has over 1,048,576 characters"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_what_could_be_misread_is_refused(tmp_path, line, message):
+    (file := tmp_path / "a.toml").write_text(f"[train]\n{line}\n")
+    with pytest.raises(UserError, match=message):
+        settings.override_from_file(PretrainConfig(), file)

@@ -46,8 +46,9 @@ def test_text_never_becomes_a_control_token(tokenizer):
     assert max(tokenizer.encode(spelled)) < tokenizer.control.bos
 
 
-def test_millions_of_spaces_lose_nothing():
-    text = "a" + " " * 2_000_000 + "b"
+@pytest.mark.parametrize("unit", [" ", "a", "!", "\r\n", "🙂", "1", "abcdefghijk"])
+def test_a_run_of_millions_loses_nothing(unit):
+    text = "a" + unit * (2_000_000 // len(unit.encode())) + "b"
     tokenizer = Tokenizer.train([text], 270)
     assert tokenizer.decode(tokenizer.encode(text)) == text
 

@@ -4,6 +4,7 @@ Every host writes its own part of the arrays, and the first keeps the folder in 
 """
 
 import functools
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from etils import epath
 from nanochat_jax import buckets, checksums, hosts
 from nanochat_jax.config import require
 from nanochat_jax.console import say
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import UserError, disk_error_number
 from nanochat_jax.files import UNFINISHED_SUFFIX, writing_to
 from nanochat_jax.runs import CHECKPOINTS, RESULT, Run
 
@@ -148,7 +149,15 @@ def _is_local(path: epath.Path) -> bool:
 def _checkpointer(**options: float) -> Any:
     import orbax.checkpoint  # slow to import
 
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(_is_not_about_the_disk)
     return orbax.checkpoint.StandardCheckpointer(**options)
+
+
+def _is_not_about_the_disk(record: logging.LogRecord) -> bool:
+    """Orbax logs pages about an error that it also raises."""
+    error = record.exc_info and record.exc_info[1]
+    return not disk_error_number(error or ValueError(record.getMessage()))
 
 
 @contextmanager

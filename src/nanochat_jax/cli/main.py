@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import itertools
 import os
 import shlex
@@ -75,6 +76,8 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     gc.set_threshold(20_000)  # importing JAX and tracing make many objects that stay
     if os.environ.get("NO_COLOR"):  # only the help has colour, and tyro has a variable of its own
         os.environ["PYTHON_TYRO_ANSI_CODES"] = "False"
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the model's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         _dispatch(arguments)

@@ -118,7 +118,7 @@ def _json_records(path: Path) -> Iterator[Record]:
             (number, line) for number, line in enumerate(lines_of(file, path), 1) if line.strip()
         )
         for number, line in numbered:
-            if is_json and _starts_one_value(line):
+            if (is_json and _starts_one_value(line)) or line.strip() == "[":
                 rest = rest_of(file, path, LONGEST_TEXT, "Save it as JSON Lines.")
                 whole = _unwrapped(_parse_json(line + rest, path, number))
                 items = whole if isinstance(whole, list) else [whole]

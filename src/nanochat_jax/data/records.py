@@ -81,8 +81,11 @@ def _single_turn(fields: Mapping[str, Any], place: str) -> list[Message]:
 
 
 def _as_message(turn: Any) -> Any:
-    if not isinstance(turn, dict) or "from" not in turn:
+    if not isinstance(turn, dict):
         return turn
+    if "from" not in (turn := _fields(turn)):
+        role = turn.get("role")
+        return turn | {"role": role.strip().lower()} if isinstance(role, str) else turn
     speaker = str(turn["from"]).lower()
     weight = {"weight": turn["weight"]} if "weight" in turn else {}
     return {"role": SHAREGPT_ROLES.get(speaker, speaker), "content": turn.get("value")} | weight

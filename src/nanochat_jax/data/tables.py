@@ -42,7 +42,12 @@ def csv_records(
         if any(line.strip() and not line.lower().startswith("sep=") for line in top[:skipped]):
             say_once(f"{path}: the header is in line {skipped + 1}. What is above it is left out.")
         delimiter = _delimiter(top[skipped], delimiters)
-        rows = csv.reader(itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True)
+        rows = csv.reader(
+            itertools.chain(top[skipped:], lines),
+            delimiter=delimiter,
+            skipinitialspace=f"{delimiter} " in top[skipped],
+            strict=True,
+        )
         try:
             header = next(rows)
             columns = {name: header.index(name) for name in header}

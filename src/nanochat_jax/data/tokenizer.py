@@ -22,8 +22,10 @@ SPLIT_PATTERN = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,2}"
     r"| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
 )
-# rustbpe and tiktoken overflow their regex stack on about a million spaces in a row.
-WHITESPACE_BLOCK = 2**16
+# rustbpe and tiktoken overflow their regex stack on about a million spaces in a row, and
+# tiktoken takes 50 bytes for each letter of a word. So such runs are cut into blocks.
+RUN_BLOCK = 2**16
+FEW_CHARACTERS = 8
 TRAINING_PIECE = 10_000
 JOINT = "\ufdd0"  # a noncharacter, which stands between texts that are encoded in one call
 
@@ -114,11 +116,11 @@ class Tokenizer:
         if self.pattern is None:
             return np.frombuffer(text.encode(), np.uint8)
         encode = functools.partial(self._bpe.encode_to_numpy, disallowed_special=())
-        return np.concatenate([encode(piece) for piece in _cut_endless_whitespace(text)])
+        return np.concatenate([encode(piece) for piece in _cut_endless_runs(text)])
 
     def encode_many(self, texts: Sequence[str]) -> list[Integer[np.ndarray, "tokens"]]:
         """In one call where it can, during which other threads run."""
-        if self.pattern is None or any(JOINT in t or len(t) > WHITESPACE_BLOCK for t in texts):
+        if self.pattern is None or any(JOINT in t or len(t) > RUN_BLOCK for t in texts):
             return [self.encode_array(text) for text in texts]
         ids = self._bpe.encode_to_numpy(JOINT.join(["", *texts]), allowed_special={JOINT})
         joints = [*np.flatnonzero(ids == self.vocab_size).tolist(), len(ids)]
@@ -166,10 +168,15 @@ class StreamDecoder:
         return self._utf8.decode(b"", final=True)
 
 
-def _cut_endless_whitespace(text: str) -> Iterator[str]:
+def _cut_endless_runs(text: str) -> Iterator[str]:
     cuts = [
         end
-        for end in range(WHITESPACE_BLOCK, len(text), WHITESPACE_BLOCK)
-        if text[end - WHITESPACE_BLOCK : end].isspace()
+        for end in range(RUN_BLOCK, len(text), RUN_BLOCK)
+        if _is_one_run(text[end - RUN_BLOCK : end])
     ]
     return (text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)]))
+
+
+def _is_one_run(block: str) -> bool:
+    is_repetitive = all(len(set(part)) <= FEW_CHARACTERS for part in (block[:256], block))
+    return is_repetitive or block.isspace() or block.isalpha()
