@@ -33,15 +33,15 @@ OFTEN = "--monitor.checkpoint-seconds 0.2 --monitor.val-every"
 COMMANDS = {
     "prepare": "prepare text.jsonl --val val.jsonl --vocab-size 400",
     "pretrain": f"pretrain --data prepare --model.depth 2 --model.width 32 {MODEL} "
-    f"--train.steps 200 {OFTEN} 50 --monitor.probes",
-    "sft": f"sft --init pretrain --data arithmetic:2000 --train.steps 200 {OFTEN} 50",
-    "rl": "rl --init sft --task arithmetic:200 --reward reward.py --train.steps 30 "
-    f"--train.prompts 2 --train.samples 4 --train.max-tokens 8 {OFTEN} 10 "
+    f"--train.steps 100 {OFTEN} 40 --monitor.probes",
+    "sft": f"sft --init pretrain --data arithmetic:2000 --train.steps 150 {OFTEN} 50",
+    "rl": "rl --init sft --task arithmetic:200 --reward reward.py --train.steps 20 "
+    f"--train.prompts 2 --train.samples 4 --train.max-tokens 32 {OFTEN} 10 "
     "--monitor.val-problems 4 --monitor.val-samples 2 --engine.rows 8",
-    "sweep": f"sweep --kind grid --sizes 2x32 --tokens 5e4 --seeds 3 --data prepare {MODEL} "
+    "sweep": f"sweep --kind grid --sizes 2x32 --tokens 4e4 --seeds 2 --data prepare {MODEL} "
     "--monitor.checkpoint-seconds 0.2 --workers 2",
 }
-REWARD = "def reward(reply, record):\n    return len(set(reply)) / 10\n"
+REWARD = "def reward(reply, record):\n    return sum(reply.encode()) % 7 / 7\n"
 
 
 def write_inputs(stories: int) -> None:
@@ -124,6 +124,8 @@ def trial(stage: str, kills: int, rng: random.Random) -> Counter[str]:
     started = time.monotonic()
     finish(start(stage, Path(stage)))
     seconds, expected, tally = time.monotonic() - started, outcome(Path(stage)), Counter[str]()
+    if stage == "rl" and not any(record.get("mixed_groups") for record in expected["metrics"]):
+        sys.exit("RL had nothing to learn from, so its weights would prove nothing.")
     while tally["kills"] < kills:
         out = Path(f"{stage}-{tally['runs']}")
         while True:

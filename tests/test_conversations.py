@@ -9,7 +9,7 @@ from nanochat_jax.data.packing import Rows
 from nanochat_jax.data.records import messages_of, read_conversations
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import PromptTooLong, UserError
-from nanochat_jax.tasks.mixture import load_chat_data
+from nanochat_jax.tasks.chat_data import load_chat_data
 
 BYTES = Tokenizer.for_bytes()
 SYSTEM = {"role": "system", "content": "Be brief."}

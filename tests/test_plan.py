@@ -13,7 +13,7 @@ from nanochat_jax.errors import UserError
 from nanochat_jax.model.counts import flops_per_token
 from nanochat_jax.scaling import workers
 from nanochat_jax.scaling.ladder import RUNGS, count_all_ways
-from nanochat_jax.scaling.plan import Planner
+from nanochat_jax.scaling.planner import Planner
 from nanochat_jax.scaling.sweep import extend
 from nanochat_jax.scaling.timing import SETUP_SECONDS, Clock
 

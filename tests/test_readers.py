@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 from helpers import write_jsonl
 
-from nanochat_jax import files
+from nanochat_jax import textfiles
 from nanochat_jax.data import readers
 from nanochat_jax.data.readers import list_files, read_documents
 from nanochat_jax.errors import UserError
@@ -155,7 +155,7 @@ def test_a_title_is_reported_and_spaces_after_commas_are_the_headers_habit(tmp_p
 def test_text_up_to_the_limit_is_read_and_longer_text_refused(
     tmp_path, monkeypatch, name, start, end, message
 ):
-    for module in (files, readers):
+    for module in (textfiles, readers):
         monkeypatch.setattr(module, "LONGEST_TEXT", 99)
     (path := tmp_path / name).write_text(start + "a" * 96 + end)
     assert read(path)[0] == "a" * 96

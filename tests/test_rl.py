@@ -27,7 +27,7 @@ from nanochat_jax.stages.problems import load_problems
 from nanochat_jax.stages.rl import rl
 from nanochat_jax.stages.rollouts import Sampler, as_rows
 from nanochat_jax.stages.sft import sft
-from nanochat_jax.tasks.mixture import load_chat_data
+from nanochat_jax.tasks.chat_data import load_chat_data
 from nanochat_jax.training import rig
 
 CONFIG = RlConfig(

@@ -22,7 +22,7 @@ from nanochat_jax.config import (
 )
 from nanochat_jax.errors import UserError
 from nanochat_jax.evaluation.evaluate import evaluate
-from nanochat_jax.evaluation.plan import EvalOptions
+from nanochat_jax.evaluation.measurements import EvalOptions
 from nanochat_jax.stages.pretrain import pretrain
 from nanochat_jax.stages.rl import rl
 from nanochat_jax.stages.sft import sft

@@ -18,7 +18,7 @@ from etils import epath
 from nanochat_jax import buckets, checksums, hosts
 from nanochat_jax.config import require
 from nanochat_jax.console import say
-from nanochat_jax.errors import UserError, disk_error_number
+from nanochat_jax.errors import UserError, disk_error_number, first_line
 from nanochat_jax.files import UNFINISHED_SUFFIX, writing_to
 from nanochat_jax.runs import CHECKPOINTS, RESULT, Run
 
@@ -127,9 +127,8 @@ def read(path: epath.Path, like: Any, cure: str) -> Any:
         with _checkpointer() as checkpointer:
             found = checkpointer.restore(path, wanted)
     except Exception as error:  # Orbax raises a bare Exception for a damaged file
-        reason = str(error).strip().partition("\n")[0][:200]
         raise UserError(
-            f"{path} is damaged or doesn't fit the run's model ({reason}). {cure}"
+            f"{path} is damaged or doesn't fit the run's model ({first_line(error)}). {cure}"
         ) from None
     return jax.tree.unflatten(jax.tree.structure(like), [found[key] for key in wanted])
 

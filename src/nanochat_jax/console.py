@@ -7,6 +7,7 @@ import shutil
 import sys
 import threading
 import time
+from collections.abc import Iterable
 from typing import Self
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -30,9 +31,14 @@ def say(message: str = "") -> None:
     _write(_CLEAR_LINE * _is_terminal() + printable(message) + "\n")
 
 
+def say_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        say(f"Note: {note}")
+
+
 @functools.cache
 def say_once(message: str) -> None:
-    """For a file that is read several times."""
+    """For work that is repeated, such as reading a file."""
     say(message)
 
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 
 _MAKE_ROOM = "Make room, and repeat the command. What was saved before is intact."
 _ALLOW = "Change its permissions, or work on a copy in another place."
-DISK_CURES = dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), _MAKE_ROOM)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+DISK_CURES = dict.fromkeys(NO_ROOM, _MAKE_ROOM)
 DISK_CURES |= dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), _ALLOW)
 
 
@@ -64,3 +65,8 @@ def disk_error_number(error: BaseException) -> int | None:
 def describe_os_error(error: OSError) -> str:
     place = f": {error.filename}" if error.filename else ""
     return f"{error.strerror}{place}. {DISK_CURES.get(error.errno or 0, '')}".strip()
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's message, which may go on for pages."""
+    return str(error).strip().partition("\n")[0][:300]

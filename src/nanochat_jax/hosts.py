@@ -16,7 +16,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from nanochat_jax.console import mute
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import UserError, first_line
 
 T = TypeVar("T")
 Worker = TypeVar("Worker")
@@ -41,9 +41,9 @@ def join(coordinator: str | None, count: int | None, index: int | None, timeout:
             shutdown_timeout_seconds=timeout,
         )
     except (RuntimeError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"The hosts couldn't meet ({reason}). Check --coordinator, --hosts and --index."
+            f"The hosts couldn't meet ({first_line(error)}). "
+            "Check --coordinator, --hosts and --index."
         ) from None
 
 

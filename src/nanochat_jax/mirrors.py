@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from nanochat_jax.console import say
+from nanochat_jax.errors import first_line
 from nanochat_jax.runs import Run
 
 Record = dict[str, Any]
@@ -124,6 +125,6 @@ def _giving_up(name: str, mirrors: dict[str, Any]) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         del mirrors[name]
-        reason = str(error).strip().partition("\n")[0]
         cure = f" In the project's folder: pip install '.[{name}]'" * isinstance(error, ImportError)
-        say(f"Warning: the run goes on without {name} ({type(error).__name__}: {reason}).{cure}")
+        reason = f"{type(error).__name__}: {first_line(error)}"
+        say(f"Warning: the run goes on without {name} ({reason}).{cure}")

@@ -60,6 +60,11 @@ class Run:
         return ModelConfig(**self.description["model"])
 
     @property
+    def steps(self) -> int:
+        """As planned."""
+        return self.description["recipe"]["steps"]
+
+    @property
     def lora(self) -> LoraConfig:
         return LoraConfig(**self.description.get("lora") or {})
 

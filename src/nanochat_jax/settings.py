@@ -14,8 +14,8 @@ from typing import Any, Literal, TypeVar
 from nanochat_jax.config import PretrainConfig, RlConfig
 from nanochat_jax.config.finetuning import UPSTREAM_TOP_K
 from nanochat_jax.errors import UserError, suggestion
-from nanochat_jax.files import open_text, rest_of
 from nanochat_jax.numerals import number, whole_number
+from nanochat_jax.textfiles import open_text, rest_of
 
 Config = TypeVar("Config")
 

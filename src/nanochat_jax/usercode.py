@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import UserError, first_line
 
 
 def run_source(source: bytes, path: Path) -> dict[str, Any]:
@@ -33,5 +33,4 @@ def blamed_on(path: Path) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(path)]
         place = f"{path}, line {lines[-1]}" if lines else str(path)
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{place}: {type(error).__name__}: {reason}") from error
+        raise UserError(f"{place}: {type(error).__name__}: {first_line(error)}") from error

@@ -10,7 +10,7 @@ from nanochat_jax.cli.flags import Inline, RunFlags, parse
 from nanochat_jax.config import Sampling, require
 from nanochat_jax.console import printable, say
 from nanochat_jax.errors import UserError, suggestion
-from nanochat_jax.files import is_unicode
+from nanochat_jax.textfiles import is_unicode
 
 if TYPE_CHECKING:
     from nanochat_jax.inference.chat import Chat

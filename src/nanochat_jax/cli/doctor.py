@@ -1,7 +1,7 @@
 import sys
 from dataclasses import dataclass
 
-from nanochat_jax.cli.flags import PresetFlags, Switch, parse_pretraining, print_json
+from nanochat_jax.cli.flags import PresetFlags, Switch, parse_pretraining, print_result
 from nanochat_jax.diagnostics.doctor import describe, doctor
 
 
@@ -16,9 +16,6 @@ class Flags(PresetFlags):
 def main(arguments: list[str]) -> None:
     flags, config = parse_pretraining(Flags, "doctor", arguments)
     found = doctor(config)
-    if flags.json:
-        print_json(found)
-    else:
-        print(describe(found))
+    print_result(found, flags.json, describe)
     if found["faults"]:
         sys.exit(1)

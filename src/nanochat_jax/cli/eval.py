@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanochat_jax.cli.flags import RunFlags, ScoringFlags, Switch, parse, print_json
+from nanochat_jax.cli.flags import RunFlags, ScoringFlags, Switch, parse, print_result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +24,8 @@ def main(arguments: list[str]) -> None:
     flags = parse(Flags, "eval", arguments)
 
     from nanochat_jax.evaluation.evaluate import describe, evaluate
-    from nanochat_jax.evaluation.plan import EvalOptions
+    from nanochat_jax.evaluation.measurements import EvalOptions
 
     options = EvalOptions(flags.task_data, flags.data, flags.limit, flags.run_code, flags.reward)
     found = evaluate(flags.run, flags.tasks, options, flags.device, flags.dtype, flags.architecture)
-    if flags.json:
-        print_json(found)
-    else:
-        print(describe(found))
+    print_result(found, flags.json, describe)

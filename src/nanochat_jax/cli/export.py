@@ -3,8 +3,8 @@ from pathlib import Path
 
 import tyro
 
-from nanochat_jax.cli.flags import Switch, parse, print_json
-from nanochat_jax.console import say
+from nanochat_jax.cli.flags import Switch, parse, print_result
+from nanochat_jax.console import say_notes
 from nanochat_jax.interop.options import ExportFormat
 
 
@@ -30,9 +30,5 @@ def main(arguments: list[str]) -> None:
     from nanochat_jax.interop.exporting import export
 
     result = export(flags.run, flags.format, flags.out, flags.architecture)
-    for note in result["warnings"]:
-        say(f"Note: {note}")
-    if flags.json:
-        print_json(result)
-    else:
-        print(flags.out)
+    say_notes(result["warnings"])
+    print_result(result, flags.json, lambda _: flags.out)

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import typing
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -12,6 +13,7 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 
 from nanochat_jax import settings
 from nanochat_jax.config import Device, Dtype, PretrainConfig
+from nanochat_jax.console import printable
 from nanochat_jax.data.readers import END_OF_TEXT
 from nanochat_jax.errors import UserError
 from nanochat_jax.numerals import number, whole_number
@@ -155,6 +157,10 @@ def peek(flag: str, arguments: list[str]) -> str | None:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value))
+
+
+def print_result(found: T, as_json: bool, describe: Callable[[T], object]) -> None:
+    print(json.dumps(found) if as_json else printable(str(describe(found))))
 
 
 def _list_flags(flags: Any) -> set[str]:

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import tyro
 
-from nanochat_jax.cli.flags import Inline, Switch, parse, print_json
-from nanochat_jax.console import say
+from nanochat_jax.cli.flags import Inline, Switch, parse, print_result
+from nanochat_jax.console import say_notes
 from nanochat_jax.interop.options import ImportOptions
 
 
@@ -27,9 +27,5 @@ def main(arguments: list[str]) -> None:
     from nanochat_jax.interop.importing import import_run
 
     result = import_run(flags.source, flags.out, flags.options)
-    for note in result["warnings"]:
-        say(f"Note: {note}")
-    if flags.json:
-        print_json(result)
-    else:
-        print(flags.out)
+    say_notes(result["warnings"])
+    print_result(result, flags.json, lambda _: flags.out)

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax.cli.flags import RunFlags, Switch, TaskDataFlags, parse, print_json
+from nanochat_jax.cli.flags import RunFlags, Switch, TaskDataFlags, parse, print_result
 from nanochat_jax.config import require
 from nanochat_jax.console import say
 from nanochat_jax.runs import Run
@@ -60,10 +60,7 @@ def main(arguments: list[str]) -> None:
     else:
         admit_for(run, flags.architecture)
         found, describe = weights.parameter_tree(run), weights.describe
-    if flags.json:
-        print_json(found)
-    else:
-        print(describe(found))
+    print_result(found, flags.json, describe)
 
 
 def _look_at(flags: Flags, text: str) -> dict[str, Any]:

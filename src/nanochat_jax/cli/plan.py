@@ -1,7 +1,13 @@
 import os
 from dataclasses import dataclass
 
-from nanochat_jax.cli.flags import Inline, PresetFlags, Switch, parse_pretraining, print_json
+from nanochat_jax.cli.flags import (
+    Inline,
+    PresetFlags,
+    Switch,
+    parse_pretraining,
+    print_result,
+)
 from nanochat_jax.hardware import Rental
 
 
@@ -21,7 +27,4 @@ def main(arguments: list[str]) -> None:
     from nanochat_jax.diagnostics.plan import describe, plan
 
     found = plan(config, flags.rental)
-    if flags.json:
-        print_json(found)
-    else:
-        print(describe(found))
+    print_result(found, flags.json, describe)

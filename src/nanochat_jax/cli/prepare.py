@@ -3,8 +3,7 @@ from pathlib import Path
 
 import tyro
 
-from nanochat_jax.cli.flags import Inline, ReadingFlags, Switch, parse, print_json
-from nanochat_jax.console import printable
+from nanochat_jax.cli.flags import Inline, ReadingFlags, Switch, parse, print_result
 from nanochat_jax.data.prepare import prepare, summary
 
 
@@ -39,7 +38,4 @@ def main(arguments: list[str]) -> None:
         column=flags.reading.column,
         separator=flags.reading.literal_separator,
     )
-    if flags.json:
-        print_json(manifest)
-    else:
-        print(printable(summary(manifest)))
+    print_result(manifest, flags.json, summary)

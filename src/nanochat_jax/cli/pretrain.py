@@ -1,7 +1,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanochat_jax.cli.flags import DebugFlags, PresetFlags, Switch, parse_pretraining, print_json
+from nanochat_jax.cli.flags import (
+    DebugFlags,
+    PresetFlags,
+    Switch,
+    parse_pretraining,
+    print_result,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +29,4 @@ def main(arguments: list[str]) -> None:
     from nanochat_jax.stages.supervised import summary
 
     result = pretrain(flags.data, flags.out, config)
-    if flags.json:
-        print_json(result)
-    else:
-        print(summary(result, flags.out))
+    print_result(result, flags.json, lambda figures: summary(figures, flags.out))

@@ -8,7 +8,7 @@ from nanochat_jax.cli.flags import (
     parse_layered,
     parse_pretraining,
     peek,
-    print_json,
+    print_result,
 )
 from nanochat_jax.config import PretrainConfig, require
 from nanochat_jax.runs import ARCHITECTURE, Run
@@ -49,10 +49,7 @@ def main(arguments: list[str]) -> None:
     from nanochat_jax.diagnostics.profile_text import describe
 
     found = profile(config, flags.data, flags.trace, flags.operations)
-    if flags.json:
-        print_json(found)
-    else:
-        print(describe(found))
+    print_result(found, flags.json, describe)
 
 
 def _settings_of(folder: Path) -> PretrainConfig:

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nanochat_jax import settings
-from nanochat_jax.cli.flags import FinetuneFlags, parse_layered, peek, print_json
+from nanochat_jax.cli.flags import FinetuneFlags, parse_layered, peek, print_result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +15,7 @@ class Flags(FinetuneFlags):
     reward: Path | None = None
     """A Python file that defines `reward(reply, record)`, in place of the task's own. It is run."""
     val: Path | None = None
-    """Prompts for validation. None: a task's own test split, or 10% of a file."""
+    """Prompts for validation. None: a task's own test split, or 5% of a file."""
     preset: str = "grpo"
     """grpo, or nanochat for upstream's simpler loss."""
 
@@ -28,7 +28,4 @@ def main(arguments: list[str]) -> None:
 
     files = flags.val, flags.reward, flags.architecture, flags.task_data
     result = rl(flags.init, flags.task, flags.out, config, *files)
-    if flags.json:
-        print_json(result)
-    else:
-        print(summary(result, flags.out))
+    print_result(result, flags.json, lambda figures: summary(figures, flags.out))

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanochat_jax.cli.flags import FinetuneFlags, parse_layered, print_json
+from nanochat_jax.cli.flags import FinetuneFlags, parse_layered, print_result
 from nanochat_jax.config import SftConfig
 
 
@@ -14,7 +14,7 @@ class Flags(FinetuneFlags):
     arithmetic, spelling and letters; or nanochat, for upstream's mixture. NAME=3 takes a set three
     times an epoch."""
     val: Path | None = None
-    """Conversations for validation. None: each task's test split, and 2% of each file."""
+    """Conversations for validation. None: each task's test split, and 5% of each file."""
 
 
 def main(arguments: list[str]) -> None:
@@ -25,7 +25,4 @@ def main(arguments: list[str]) -> None:
 
     files = flags.val, flags.architecture, flags.task_data
     result = sft(flags.init, flags.data, flags.out, config, *files)
-    if flags.json:
-        print_json(result)
-    else:
-        print(summary(result, flags.out))
+    print_result(result, flags.json, lambda figures: summary(figures, flags.out))

@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> None:
     flags, config = parse_layered(Flags, "speedrun", arguments, defaults)
 
     from nanochat_jax.evaluation.evaluate import describe
-    from nanochat_jax.evaluation.plan import EvalOptions
+    from nanochat_jax.evaluation.measurements import EvalOptions
     from nanochat_jax.reports.report import report
     from nanochat_jax.stages.speedrun import speedrun
 

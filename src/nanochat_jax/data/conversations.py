@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import PromptTooLong, UserError
-from nanochat_jax.files import is_unicode
+from nanochat_jax.textfiles import is_unicode
 
 # {"role": ..., "content": text or a list of {"type": ..., "text": ...}}
 Message = dict[str, Any]

@@ -23,6 +23,7 @@ SPLITS = ("train", "val")
 OFFSET_TYPE = np.dtype("<i8")
 ALWAYS_VERIFIED_BYTES = 2**28
 BLOCK = 2**20
+_verified: set[bytes] = set()  # a sweep opens its data once for each variant
 
 
 def token_type(tokenizer: Tokenizer) -> np.dtype:
@@ -69,13 +70,13 @@ class PreparedData:
 
 
 def _verify(folder: Path, data: PreparedData) -> None:
-    """Large data is read through only once, for as long as its files keep their times."""
+    """Large data is read through only once on a machine, while its files keep their times."""
     files = [folder / f"{split}.{kind}" for split in SPLITS for kind in ("tokens", "offsets")]
     facts = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
     named = repr([facts, data.tokenizer.fingerprint, data.manifest["fingerprint"]]).encode()
     passed = cache_folder() / "verified" / hashlib.sha256(named).hexdigest()
     is_large = data.train.tokens.nbytes > ALWAYS_VERIFIED_BYTES
-    if is_large and passed.exists():
+    if named in _verified or (is_large and passed.exists()):
         return
     cure = "Restore it from a copy, or prepare the data again in a new folder."
     if fingerprint(folder, data.tokenizer) != data.manifest["fingerprint"]:
@@ -83,6 +84,7 @@ def _verify(folder: Path, data: PreparedData) -> None:
     for split, documents in zip(SPLITS, (data.train, data.val), strict=True):
         if not _are_starts(documents, data.tokenizer.control.bos):
             raise UserError(f"{folder / split}.offsets is damaged. {cure}")
+    _verified.add(named)
     if is_large:
         with suppress(OSError):
             passed.parent.mkdir(parents=True, exist_ok=True)

@@ -140,20 +140,20 @@ ENDING = (
 
 
 def synthetic_stories(count: int, seed: int = 0) -> Iterator[str]:
-    chance = random.Random(seed)
-    return (_story(chance) for _ in range(count))
+    rng = random.Random(seed)
+    return (_story(rng) for _ in range(count))
 
 
-def _story(chance: random.Random) -> str:
-    hero, friend = chance.sample(GIRLS + BOYS, 2)
+def _story(rng: random.Random) -> str:
+    hero, friend = rng.sample(GIRLS + BOYS, 2)
     child, he, him, his = (
         ("girl", "she", "her", "her") if hero in GIRLS else ("boy", "he", "him", "his")
     )
-    words = {kind: chance.choice(options.split()) for kind, options in WORDS.items()}
+    words = {kind: rng.choice(options.split()) for kind, options in WORDS.items()}
     words |= {"hero": hero, "friend": friend, "child": child, "he": he, "him": him, "his": his}
     words |= {"He": he.title(), "His": his.title()}
     opening, outing, *plot, ending = (
-        re.sub(r"\[(.*?)\]", lambda m: chance.choice(m[1].split("|")), chance.choice(beat))
-        for beat in (OPENING, OUTING, *chance.choice(PLOTS), ENDING)
+        re.sub(r"\[(.*?)\]", lambda m: rng.choice(m[1].split("|")), rng.choice(beat))
+        for beat in (OPENING, OUTING, *rng.choice(PLOTS), ENDING)
     )
     return f"{opening} {outing}\n{' '.join(plot)}\n{ending}".format(**words)

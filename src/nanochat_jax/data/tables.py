@@ -9,7 +9,7 @@ from typing import Any
 
 from nanochat_jax.console import say_once
 from nanochat_jax.errors import UserError
-from nanochat_jax.files import LONGEST_TEXT, lines_of, open_text
+from nanochat_jax.textfiles import LONGEST_TEXT, lines_of, open_text
 
 HEADER_WITHIN = 50  # lines, which leaves room for a title or comments
 PARQUET_BATCH_ROWS = 256

@@ -13,7 +13,8 @@ import numpy as np
 from jaxtyping import Int, Integer
 
 from nanochat_jax.errors import UserError
-from nanochat_jax.files import TOKENIZER_NAME, is_unicode, read_versioned, write_versioned
+from nanochat_jax.files import TOKENIZER_NAME, read_versioned, write_versioned
+from nanochat_jax.textfiles import is_unicode
 
 FORMAT_VERSION = 1
 

@@ -13,7 +13,7 @@ from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.diagnostics.prompt import spelled
 from nanochat_jax.files import read_versioned
 from nanochat_jax.runs import DIVERGENCE, FORMAT_VERSION, Run
-from nanochat_jax.tasks.mixture import load_chat_data
+from nanochat_jax.tasks.chat_data import load_chat_data
 
 USUAL_ROWS = 4
 OPEN, CLOSE = "⟦", "⟧"

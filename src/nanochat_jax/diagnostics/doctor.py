@@ -6,7 +6,7 @@ from typing import Any
 from nanochat_jax.config import EngineConfig, PretrainConfig
 from nanochat_jax.console import aligned, printable
 from nanochat_jax.diagnostics.machine import Machine
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import UserError, first_line
 
 
 def doctor(config: PretrainConfig) -> dict[str, Any]:
@@ -17,8 +17,9 @@ def doctor(config: PretrainConfig) -> dict[str, Any]:
     except UserError as error:
         faults.append(str(error))
     except Exception as error:  # a broken install fails in any way
-        reason = str(error).strip().partition("\n")[0]
-        faults.append(f"JAX doesn't work ({type(error).__name__}: {reason}). Install it afresh.")
+        faults.append(
+            f"JAX doesn't work ({type(error).__name__}: {first_line(error)}). Install it afresh."
+        )
     # With --device cpu, an accelerator is left alone on purpose.
     faults += machine.faults(found["platform"]) if config.device != "cpu" else []
     found["warnings"] += machine.warnings()

@@ -13,9 +13,10 @@ from nanochat_jax.config import require
 from nanochat_jax.data import hub
 from nanochat_jax.data.readers import read_records
 from nanochat_jax.errors import UserError
-from nanochat_jax.files import UNFINISHED_SUFFIX, open_text
+from nanochat_jax.files import UNFINISHED_SUFFIX
 from nanochat_jax.scores import CORE_PREFIX
 from nanochat_jax.tasks.published import local_folder
+from nanochat_jax.textfiles import open_text
 
 URL = "https://karpathy-public.s3.us-west-2.amazonaws.com/eval_bundle.zip"
 SETTINGS = "core.yaml"

@@ -11,7 +11,7 @@ from nanochat_jax.config import Device, Dtype, require
 from nanochat_jax.console import aligned, printable, say
 from nanochat_jax.debugging import is_eager
 from nanochat_jax.devices import compute_dtype, select_devices
-from nanochat_jax.evaluation.plan import NEEDS_CONSENT, EvalOptions, expand, plan
+from nanochat_jax.evaluation.measurements import NEEDS_CONSENT, EvalOptions, expand, plan
 from nanochat_jax.inference.trained import load
 from nanochat_jax.model.architectures import admit_for
 from nanochat_jax.runs import Run
@@ -30,7 +30,7 @@ def evaluate(
     run, options = Run.open(folder), options or EvalOptions()
     admit_for(run, architecture)
     step, closing, warnings = checkpoints.latest_step(run), _closing_bits(run), []
-    closing *= step == run.description["recipe"]["steps"]  # or else the last checkpoint is lost
+    closing *= step == run.steps  # or else the last checkpoint is lost
     if not tasks:
         bits = [BITS_PER_BYTE] * bool(closing or options.data)
         tasks = bits + default_tasks(run.is_base, options)

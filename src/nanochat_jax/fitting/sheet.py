@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Self
 
 from nanochat_jax.errors import UserError, suggestion
-from nanochat_jax.files import open_text, rest_of
 from nanochat_jax.numerals import reading
+from nanochat_jax.textfiles import open_text, rest_of
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 50  # rows, which leaves room for a title or comments

@@ -1,11 +1,10 @@
 """The one engine: add a request, take a step, cancel. Requests join and leave at any step."""
 
-import functools
 import itertools
 from dataclasses import replace
 
 from nanochat_jax.config import EngineConfig, ModelConfig, Sampling, require
-from nanochat_jax.console import say
+from nanochat_jax.console import say_once
 from nanochat_jax.debugging import is_eager
 from nanochat_jax.errors import PromptTooLong
 from nanochat_jax.inference.reply import Output, Reply
@@ -17,7 +16,6 @@ from nanochat_jax.model.kernels import choose_decoding
 from nanochat_jax.model.params import Params
 
 ONE_AT_A_TIME = EngineConfig(rows=1)
-_say_once = functools.cache(say)
 
 
 def check_prompt(prompt: list[int], config: ModelConfig) -> None:
@@ -37,7 +35,7 @@ class Engine:
             model.config, model.compute, config.decoding, config.page_size
         )
         if warnings or compute.decoding != "xla":
-            _say_once(f"Note: {warnings[0]}" if warnings else "Decoding by the paged kernel.")
+            say_once(f"Note: {warnings[0]}" if warnings else "Decoding by the paged kernel.")
         model = replace(model, compute=compute)
         self.model, self.layout = model, lay_out(model, config)
         self.scheduler = Scheduler(self.layout, config.share_prefixes)

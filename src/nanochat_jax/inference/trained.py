@@ -9,7 +9,7 @@ import jax
 
 from nanochat_jax import checkpoints, hosts
 from nanochat_jax.config import Device, Dtype, ModelConfig, SystemConfig
-from nanochat_jax.console import say
+from nanochat_jax.console import say, say_notes
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.devices import select_devices
 from nanochat_jax.model import kernels
@@ -87,14 +87,13 @@ def load(
     run = Run.open(folder)
     admit_for(run, architecture)
     step, devices = step or checkpoints.latest_step(run), select_devices(device)
-    if step < (steps := run.description["recipe"]["steps"]):
-        say(f"{folder} is unfinished: using step {step:,} of {steps:,}.")
+    if step < run.steps:
+        say(f"{folder} is unfinished: using step {step:,} of {run.steps:,}.")
     if run.is_synthetic:
         say(SYNTHETIC_NOTICE)
     system = SystemConfig(dtype, attention="auto" if for_scoring else "xla")
     compute, warnings = kernels.choose(run.model, system, devices[0])
-    for warning in warnings:
-        say(f"Note: {warning}")
+    say_notes(warnings)
     if compute.attention != "xla" or (for_scoring and len(devices) > 1):
         say(f"Scoring on {len(devices)} × {devices[0].device_kind}, by {compute.attention}.")
     used = devices if for_scoring else jax.local_devices(backend=compute.platform)[:1]

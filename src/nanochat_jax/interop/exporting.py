@@ -56,7 +56,6 @@ def export(
     admit_for(run, architecture)
 
     step, model = checkpoints.latest_step(run), run.model
-    steps = run.description["recipe"]["steps"]
     leaving = Leaving(
         name=folder.resolve().name,
         model=model,
@@ -67,7 +66,7 @@ def export(
         stage=run.description["stage"],
         step=step,
         is_synthetic=run.is_synthetic,
-        result=(step == steps and run.result()) or {},
+        result=(step == run.steps and run.result()) or {},
     )
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -87,7 +86,7 @@ def export(
     )
     cut = model.padded_vocab_size - (model.vocab_size if is_stock else rows)
     notes = {
-        f"The run is unfinished: this is step {step:,} of {steps:,}.": step < steps,
+        f"The run is unfinished: this is step {step:,} of {run.steps:,}.": step < run.steps,
         f"The adapter of rank {run.lora.rank} is merged into the weights.": run.lora.rank,
         f"The tables leave out {cut} rows of padding, which no token uses.": cut > 0,
         "It brings its own modelling file, so load it with trust_remote_code=True.": (

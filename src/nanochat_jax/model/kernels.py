@@ -10,7 +10,7 @@ import jax
 from nanochat_jax import hosts
 from nanochat_jax.config import ModelConfig, SystemConfig, require
 from nanochat_jax.devices import capability, compute_dtype
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import UserError, first_line
 from nanochat_jax.model import fp8
 from nanochat_jax.model.compute import Compute
 from nanochat_jax.model.params import param_shapes
@@ -92,8 +92,7 @@ def _fault(measure: Callable[..., float], config: ModelConfig, compute: Compute,
         with jax.default_device(jax.local_devices(backend=compute.platform)[0]):
             error = measure(config, compute, *more)
     except Exception as failure:  # each library and driver has its own
-        first_line = str(failure).strip().partition("\n")[0]
-        return f"it failed its trial ({type(failure).__name__}: {first_line[:200]})"
+        return f"it failed its trial ({type(failure).__name__}: {first_line(failure)})"
     return "" if error <= TOLERANCE else f"it differed from the XLA path by {error:.0%}"
 
 

@@ -85,7 +85,7 @@ def _places(run: Run, steps: list[dict[str, Any]]) -> list[Values | None]:
 def score_table(runs: dict[str, Run]) -> list[list[str]]:
     table = [["run", "stage", "shape", "steps", *(title for title, _ in SCORES.values())]]
     for name, run in runs.items():
-        result, planned = run.result() or {}, run.description["recipe"]["steps"]
+        result, planned = run.result() or {}, run.steps
         done = max((record["step"] for record in run.metrics()), default=0)
         steps = f"{planned:,}" if result else f"{done:,} of {planned:,}"
         scores = [

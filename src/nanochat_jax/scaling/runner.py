@@ -14,7 +14,7 @@ from nanochat_jax.console import Progress, duration, say
 from nanochat_jax.debugging import is_eager
 from nanochat_jax.errors import Interrupted
 from nanochat_jax.runs import steps_logged
-from nanochat_jax.scaling.plan import Planner
+from nanochat_jax.scaling.planner import Planner
 from nanochat_jax.scaling.workers import Child, Here, Slot
 from nanochat_jax.sweeps import Point, Sweep
 

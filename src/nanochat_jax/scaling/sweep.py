@@ -10,7 +10,7 @@ from nanochat_jax.console import aligned, duration, say
 from nanochat_jax.debugging import is_eager
 from nanochat_jax.files import differences
 from nanochat_jax.scaling import workers as pool
-from nanochat_jax.scaling.plan import FEWEST_STEPS, Planner
+from nanochat_jax.scaling.planner import FEWEST_STEPS, Planner
 from nanochat_jax.scaling.runner import run_points
 from nanochat_jax.scaling.spec import SweepSpec
 from nanochat_jax.scaling.timing import Clock

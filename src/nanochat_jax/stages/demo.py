@@ -27,7 +27,12 @@ from nanochat_jax.data.sources import open_source
 from nanochat_jax.data.starter import choose_text
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.evaluation.replies import transcript
-from nanochat_jax.files import claim_folder, read_versioned, write_atomically, write_versioned
+from nanochat_jax.files import (
+    claim_for_stages,
+    read_versioned,
+    write_atomically,
+    write_versioned,
+)
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.text import Completion, complete
 from nanochat_jax.inference.trained import TrainedModel, load
@@ -61,9 +66,7 @@ def demo(
     require(0 < scale <= 100, f"--scale must be above 0 and at most 100, not {scale}.")
     if data:
         open_source(data)  # refuse before the folder exists
-    with claim_folder(out, REPORT):
-        if not (out / REPORT).exists():
-            write_versioned(out / REPORT, FORMAT_VERSION, {})  # marks the folder as a demo's
+    with claim_for_stages(out, REPORT, FORMAT_VERSION):
         write_versioned(out / REPORT, FORMAT_VERSION, _run(out, data, scale, device))
     return read_versioned(out / REPORT, FORMAT_VERSION)
 
@@ -110,25 +113,25 @@ def _run(out: Path, data: str | None, scale: float, device: Device) -> dict[str,
 
 def _conversations(task: StoryTask, tokenizer: Tokenizer, tokens: int) -> Iterator[list[Message]]:
     """Most tokens are stories. Short exchanges teach more per token about heeding a request."""
-    chance, words = random.Random(0), task.things + task.names or ["story"]
+    rng, words = random.Random(0), task.things + task.names or ["story"]
     sums = generated.draw(generated.arithmetic, is_held_out=False)
 
     def short() -> list[Message]:
         kinds = (
-            lambda: exchange(*task.sentence(chance)),
+            lambda: exchange(*task.sentence(rng)),
             lambda: next(sums)[1].messages,
-            lambda: skills.small_talk(chance),
-            lambda: skills.spelling(words, chance),
-            lambda: skills.counting(chance),
+            lambda: skills.small_talk(rng),
+            lambda: skills.spelling(words, rng),
+            lambda: skills.counting(rng),
         )
-        return chance.choices(kinds, weights=(12, 36, 2, 2, 2))[0]()
+        return rng.choices(kinds, weights=(12, 36, 2, 2, 2))[0]()
 
     while tokens > 0:
-        if chance.random() < STORY_SHARE:
-            exchanges = [exchange(*task.story(chance))]
-            exchanges.insert(chance.randrange(2), short())
+        if rng.random() < STORY_SHARE:
+            exchanges = [exchange(*task.story(rng))]
+            exchanges.insert(rng.randrange(2), short())
         else:
-            exchanges = [short() for _ in range(chance.randint(1, 3))]
+            exchanges = [short() for _ in range(rng.randint(1, 3))]
         sizes = [len(render(pair, tokenizer).ids) - 1 for pair in exchanges]
         while 1 + sum(sizes) > MODEL.context:
             shortest = sizes.index(min(sizes))

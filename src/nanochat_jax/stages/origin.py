@@ -41,9 +41,8 @@ class Origin:
 
     @property
     def warnings(self) -> list[str]:
-        steps = self.run.description["recipe"]["steps"]
-        unfinished = f"The first run is unfinished: using step {self.step:,} of {steps:,}."
-        return [unfinished] * (self.step < steps)
+        unfinished = f"The first run is unfinished: using step {self.step:,} of {self.run.steps:,}."
+        return [unfinished] * (self.step < self.run.steps)
 
     def identity(self, lora: LoraConfig) -> dict[str, Any]:
         digest = hashlib.sha256((self.run.folder / DESCRIPTION).read_bytes()).hexdigest()[:16]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nanochat_jax.config import RlConfig
-from nanochat_jax.console import Progress, duration, say
+from nanochat_jax.console import Progress, duration, say, say_notes
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.model.counts import flops_per_token
 from nanochat_jax.model.lora import unadapted
@@ -139,8 +139,7 @@ def _introduce(problems: Problems, config: RlConfig, recipe: Recipe, warnings: l
         f"{grpo.clip:g}, KL × {grpo.kl:g}, updates a step {grpo.updates}; "
         f"rates × {recipe.lr_scale:.3g}."
     )
-    for warning in warnings:
-        say(f"Note: {warning}")
+    say_notes(warnings)
 
 
 def _train(run: Run, stage: Stage, sampler: Sampler, config: RlConfig) -> None:

@@ -11,7 +11,7 @@ from nanochat_jax.data.packing import Documents, Rows
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.stages.origin import Origin
 from nanochat_jax.stages.supervised import EPOCHS_WORTH_A_WARNING, Job, run_job
-from nanochat_jax.tasks.mixture import describe, load_chat_data
+from nanochat_jax.tasks.chat_data import describe, load_chat_data
 from nanochat_jax.training.recipe import finetuning_recipe
 
 

@@ -12,14 +12,14 @@ from nanochat_jax.data.prepare import DEFAULT_VOCAB_SIZE, prepare, summary
 from nanochat_jax.data.sources import CLIMBMIX_VAL_SHARD
 from nanochat_jax.devices import select_devices
 from nanochat_jax.evaluation.evaluate import default_tasks, evaluate
-from nanochat_jax.evaluation.plan import EvalOptions, expand, plan
-from nanochat_jax.files import claim_folder, write_versioned
+from nanochat_jax.evaluation.measurements import EvalOptions, expand, plan
+from nanochat_jax.files import claim_for_stages, write_versioned
 from nanochat_jax.model.architectures import admit
 from nanochat_jax.settings import rl_preset
 from nanochat_jax.stages.pretrain import pretrain
 from nanochat_jax.stages.rl import rl
 from nanochat_jax.stages.sft import sft
-from nanochat_jax.tasks.mixture import open_mixture
+from nanochat_jax.tasks.chat_data import open_mixture
 from nanochat_jax.training.recipe import pretraining_recipe
 
 FORMAT_VERSION = 1
@@ -55,9 +55,7 @@ def speedrun(
         figures[name] = {"result": result, "eval": found}
         write_versioned(out / SUMMARY, FORMAT_VERSION, figures)
 
-    with claim_folder(out, SUMMARY):
-        if not (out / SUMMARY).exists():
-            write_versioned(out / SUMMARY, FORMAT_VERSION, {})  # marks the folder as a speedrun's
+    with claim_for_stages(out, SUMMARY, FORMAT_VERSION):
         say("== Fetching the tasks, so that none is found missing after hours of training")
         plan(expand(default_tasks(True, options) + default_tasks(False, options), options), options)
         for task, _ in open_mixture(MIXTURE, options.task_data).values():

@@ -9,7 +9,7 @@ from typing import Any
 
 from nanochat_jax import hosts
 from nanochat_jax.config import ModelConfig, PretrainConfig, Sampling, SftConfig
-from nanochat_jax.console import Progress, duration, say
+from nanochat_jax.console import Progress, duration, say, say_notes
 from nanochat_jax.data.mixture import MixedRows
 from nanochat_jax.data.packing import Documents, Rows
 from nanochat_jax.data.tokenizer import Tokenizer
@@ -111,8 +111,7 @@ def _introduce(job: Job) -> None:
         f"Optimizer: {recipe.optimizer} by the {recipe.rule} rule; rates × {recipe.lr_scale:.3g}, "
         f"decay {recipe.weight_decay:.3g}."
     )
-    for warning in job.warnings:
-        say(f"Note: {warning}")
+    say_notes(job.warnings)
 
 
 def _train(run: Run, job: Job, stage: Stage, config: PretrainConfig | SftConfig) -> None:

@@ -33,27 +33,27 @@ REAL_WORDS = sorted({word for words in WORDS.values() for word in words.split()}
 Maker = Callable[[random.Random], tuple[str, Problem]]
 
 
-def arithmetic(chance: random.Random) -> tuple[str, Problem]:
+def arithmetic(rng: random.Random) -> tuple[str, Problem]:
     """The sum or the product of two numbers, by the calculator."""
-    a, b, operator = _number(chance), _number(chance), chance.choice("+*")
-    sign, result = chance.choice(SIGNS[operator]), str(a + b if operator == "+" else a * b)
-    gap = " " if sign.isalpha() else chance.choice((" ", " ", ""))
-    request = as_typed(chance.choice(QUESTIONS).format(f"{a}{gap}{sign}{gap}{b}"), chance)
+    a, b, operator = _number(rng), _number(rng), rng.choice("+*")
+    sign, result = rng.choice(SIGNS[operator]), str(a + b if operator == "+" else a * b)
+    gap = " " if sign.isalpha() else rng.choice((" ", " ", ""))
+    request = as_typed(rng.choice(QUESTIONS).format(f"{a}{gap}{sign}{gap}{b}"), rng)
     key = f"{min(a, b)}{operator}{max(a, b)}"
     return key, _calculated(request, f"{a}{operator}{b}", result)
 
 
-def spelling(chance: random.Random) -> tuple[str, Problem]:
-    word = _word(chance)
-    request = as_typed(chance.choice(SPELLING).format(word), chance)
+def spelling(rng: random.Random) -> tuple[str, Problem]:
+    word = _word(rng)
+    request = as_typed(rng.choice(SPELLING).format(word), rng)
     return word, Problem(exchange(request, " ".join(word)), " ".join(word))
 
 
-def letters(chance: random.Random) -> tuple[str, Problem]:
+def letters(rng: random.Random) -> tuple[str, Problem]:
     """How often a letter is in a word, by the calculator."""
-    word = _word(chance)
-    letter = chance.choice(word if chance.random() < 0.9 else string.ascii_lowercase)
-    request = as_typed(chance.choice(COUNTING).format(letter=letter, word=word), chance)
+    word = _word(rng)
+    letter = rng.choice(word if rng.random() < 0.9 else string.ascii_lowercase)
+    request = as_typed(rng.choice(COUNTING).format(letter=letter, word=word), rng)
     return word, _calculated(request, f'"{word}".count("{letter}")', str(word.count(letter)))
 
 
@@ -77,17 +77,17 @@ def generated_task(name: str, count: int = TRAIN_PROBLEMS) -> Task:
 
 
 def draw(make: Maker, is_held_out: bool) -> Iterator[tuple[str, Problem]]:
-    chance = random.Random(int(is_held_out))
+    rng = random.Random(int(is_held_out))
     while True:
-        key, problem = make(chance)
+        key, problem = make(rng)
         if (zlib.crc32(key.encode()) % HELD_OUT_SHARE == 0) == is_held_out:
             yield key, problem
 
 
-def as_typed(request: str, chance: random.Random) -> str:
+def as_typed(request: str, rng: random.Random) -> str:
     """People often leave out the capital or the closing mark."""
-    request = chance.choice((request, request, request[0].lower() + request[1:]))
-    return chance.choice((request, request, request.rstrip(".?!")))
+    request = rng.choice((request, request, request[0].lower() + request[1:]))
+    return rng.choice((request, request, request.rstrip(".?!")))
 
 
 def held_out(make: Maker, count: int) -> list[Problem]:
@@ -104,14 +104,14 @@ def _calculated(request: str, expression: str, result: str) -> Problem:
     return Problem(exchange(request, reply), result)
 
 
-def _number(chance: random.Random) -> int:
-    digits = chance.choices(range(1, MOST_DIGITS + 1), weights=(1, 2, 4))[0]
-    return chance.randrange(10 ** (digits - 1) * (digits > 1), 10**digits)
+def _number(rng: random.Random) -> int:
+    digits = rng.choices(range(1, MOST_DIGITS + 1), weights=(1, 2, 4))[0]
+    return rng.randrange(10 ** (digits - 1) * (digits > 1), 10**digits)
 
 
-def _word(chance: random.Random) -> str:
+def _word(rng: random.Random) -> str:
     """Mostly made up. A model can't spell a token that it never saw spelled, but it can a piece."""
-    if chance.random() < 0.2:
-        return chance.choice(REAL_WORDS)
+    if rng.random() < 0.2:
+        return rng.choice(REAL_WORDS)
     sounds = itertools.cycle(("bcdfghjklmnpqrstvwxyz", "aeiou"))
-    return "".join(map(chance.choice, itertools.islice(sounds, chance.randint(3, 8))))
+    return "".join(map(rng.choice, itertools.islice(sounds, rng.randint(3, 8))))

@@ -30,19 +30,19 @@ SMALL_TALK = (
 COUNTS_UP_TO = 10
 
 
-def small_talk(chance: random.Random) -> list[Message]:
-    openers, reply = chance.choice(SMALL_TALK)
-    opener = chance.choice(openers)
-    mark = "?" if opener.startswith(("How", "Who", "What", "Can")) else chance.choice("!.")
-    return exchange(as_typed(opener + mark, chance), reply)
+def small_talk(rng: random.Random) -> list[Message]:
+    openers, reply = rng.choice(SMALL_TALK)
+    opener = rng.choice(openers)
+    mark = "?" if opener.startswith(("How", "Who", "What", "Can")) else rng.choice("!.")
+    return exchange(as_typed(opener + mark, rng), reply)
 
 
-def spelling(words: Sequence[str], chance: random.Random) -> list[Message]:
-    word = chance.choice(words)
-    return exchange(as_typed(chance.choice(SPELLING).format(word), chance), " ".join(word))
+def spelling(words: Sequence[str], rng: random.Random) -> list[Message]:
+    word = rng.choice(words)
+    return exchange(as_typed(rng.choice(SPELLING).format(word), rng), " ".join(word))
 
 
-def counting(chance: random.Random) -> list[Message]:
-    last = chance.randint(2, COUNTS_UP_TO)
-    request = chance.choice(("Count to {}.", "Can you count to {}?")).format(last)
-    return exchange(as_typed(request, chance), ", ".join(map(str, range(1, last + 1))) + ".")
+def counting(rng: random.Random) -> list[Message]:
+    last = rng.randint(2, COUNTS_UP_TO)
+    request = rng.choice(("Count to {}.", "Can you count to {}?")).format(last)
+    return exchange(as_typed(request, rng), ", ".join(map(str, range(1, last + 1))) + ".")

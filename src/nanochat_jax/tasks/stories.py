@@ -111,11 +111,11 @@ class StoryTask:
         sentences = (s.strip() for text in texts for s in _SENTENCE_END.split(text, 5)[:5])
         self._sentences = self._by_thing([s for s in sentences if s and '"' not in s] or texts)
 
-    def story(self, chance: random.Random) -> tuple[str, str]:
-        return self._exchange(self._stories, STORY_REQUESTS, chance)
+    def story(self, rng: random.Random) -> tuple[str, str]:
+        return self._exchange(self._stories, STORY_REQUESTS, rng)
 
-    def sentence(self, chance: random.Random) -> tuple[str, str]:
-        return self._exchange(self._sentences, SENTENCE_REQUESTS, chance)
+    def sentence(self, rng: random.Random) -> tuple[str, str]:
+        return self._exchange(self._sentences, SENTENCE_REQUESTS, rng)
 
     def held_out(self) -> list[Subject]:
         pairs = itertools.starmap(Subject, itertools.product(self.names, self.things))
@@ -145,16 +145,16 @@ class StoryTask:
         self,
         groups: list[list[tuple[Subject, str]]],
         requests: Sequence[str],
-        chance: random.Random,
+        rng: random.Random,
     ) -> tuple[str, str]:
         # Drawing the thing first, and swapping the name, teaches rare ones as well as common ones.
-        subject, text = chance.choice(chance.choice(groups))
+        subject, text = rng.choice(rng.choice(groups))
         name, thing = subject.name, subject.thing
-        if name and not mentions(text, other := chance.choice(self._alike[name])):
+        if name and not mentions(text, other := rng.choice(self._alike[name])):
             name, text = other, re.sub(rf"\b{name}\b", other, text)
         options = [Subject(name, thing)] * 12 + [Subject(name)] * 3 + [Subject(None, thing)] * 4
-        subject = chance.choice([s for s in options if not s.is_held_out] + [Subject()])
-        return subject.request(chance.choice(requests)), text
+        subject = rng.choice([s for s in options if not s.is_held_out] + [Subject()])
+        return subject.request(rng.choice(requests)), text
 
 
 def _most_central(texts: Sequence[str], count: int) -> list[str]:
