@@ -9,16 +9,22 @@ import pytest
 from helpers import QUIET, full_logits
 from reference import FIXTURES
 
+import nanochat_jax
+from nanochat_jax import checksums
 from nanochat_jax.config import ModelConfig, PretrainConfig, TrainConfig
 from nanochat_jax.data.store import PreparedData
 from nanochat_jax.errors import UserError
+from nanochat_jax.evaluation import evaluate
+from nanochat_jax.files import read_versioned
 from nanochat_jax.inference.trained import load
 from nanochat_jax.runs import Run
+from nanochat_jax.stages import demo, speedrun
 from nanochat_jax.stages.pretrain import pretrain
 from nanochat_jax.sweeps import Sweep
 
 STORED = FIXTURES / "format-1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
+EXPECTED_EXPORTS = json.loads((STORED / "expected-exports.json").read_text())
 EXPECTED_SWEEP = json.loads((STORED / "expected-sweep.json").read_text())
 
 
@@ -78,3 +84,38 @@ def test_a_stored_rl_run_with_an_adapter_and_a_score_opens(tmp_path, cli):
     assert cli("report", run, "--formats")[0] == 0
     page = (run / "report.html").read_text()
     assert '<td>own.jsonl by reward.py</td><td class="number">0.5833<' in page and ">0.625<" in page
+
+
+@pytest.mark.parametrize("name", ["imported", "export-safetensors", "export-transformers"])
+def test_stored_exports_and_a_run_with_checksums_give_their_score(tmp_path, name):
+    if (run := STORED / name).name == "imported":
+        assert (run / "checkpoints/20/params" / checksums.NAME).exists()
+    else:
+        nanochat_jax.import_run(STORED / name, run := tmp_path / "run")
+    [found] = nanochat_jax.score(run, EXPECTED_EXPORTS["text"])
+    assert found["nats"] == pytest.approx(EXPECTED_EXPORTS["nats"], abs=1e-3)
+
+
+def test_half_prepared_data_is_finished(tmp_path, capsys):
+    out = shutil.copytree(STORED / "preparing", tmp_path / "data")
+    found = nanochat_jax.prepare("synthetic:6", out, tokenizer="bytes")
+    assert found["fingerprint"] == EXPECTED_EXPORTS["fingerprint"]
+    assert "Resuming after 2 documents" in capsys.readouterr().err
+
+
+def test_a_stored_divergence_and_probes_are_shown(cli, tmp_path):
+    assert "Lily put it dow" in cli("inspect", STORED / "diverged", "--batch", 2)[1]
+    assert cli("report", STORED / "diverged", "--out", tmp_path, "--formats")[0] == 0
+    assert "Inside diverged" in (tmp_path / "report.html").read_text()
+
+
+def test_stored_summaries_and_a_points_failure_are_read(tmp_path):
+    shown = demo.describe(read_versioned(STORED / "summaries/demo.json", demo.FORMAT_VERSION))
+    assert "Of 200 held-out sums" in shown
+    stages = read_versioned(STORED / "summaries/speedrun.json", speedrun.FORMAT_VERSION)
+    assert "core/copa" in evaluate.describe(stages["base"]["eval"])
+    sweep = Sweep.open(shutil.copytree(STORED / "sweep", tmp_path / "sweep"))
+    shutil.rmtree(sweep.run_folder(point := sweep.points[0]))
+    sweep.failure_path(point).parent.mkdir()
+    shutil.copy(STORED / "summaries/failure.json", sweep.failure_path(point))
+    assert sweep.rows()[0]["status"] == "out_of_memory"

@@ -1,0 +1,51 @@
+"""`prepare`'s time and peak memory on ten times the text, and on text at its worst. Linux.
+
+python benchmarks/limits.py TEXT.jsonl
+
+The file's records are repeated up to each size. It needs 3 GB of room in the temporary folder.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from nanochat_jax.console import aligned
+from nanochat_jax.data.readers import read_documents
+from nanochat_jax.textfiles import LONGEST_TEXT
+
+SMALL, LARGE = 130_000_000, 1_300_000_000
+
+
+def measured(label: str, name: str, block: bytes, size: int, flags: Iterable[str]) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        with Path(folder, name).open("wb") as file:
+            file.writelines([block] * -(-size // len(block)))
+            written = file.tell()
+        command = [sys.executable, "-m", "nanochat_jax", "prepare", name, "--out", "out", *flags]
+        started = time.perf_counter()
+        child = subprocess.Popen(command, cwd=folder, stdout=sys.stderr)
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds, code = time.perf_counter() - started, os.waitstatus_to_exitcode(status)
+    peak = usage.ru_maxrss * 1024 / 1e9
+    return [label, f"{written / 1e6:,.0f}", f"{seconds:.1f}", f"{peak:.2f}", str(code)]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    path, flags = parser.parse_args().text, ["--vocab-size", "4096"]
+    records, prose = path.read_bytes(), " ".join(read_documents(path)).encode()
+    cases = [
+        ("records", "a.jsonl", records, SMALL),
+        ("records", "a.jsonl", records, LARGE),
+        ("one document", "a.txt", prose, SMALL),
+        ("one letter", "a.txt", b"a" * 10**6, SMALL),
+        ("one document past the limit", "a.txt", b"a " * 10**6, LONGEST_TEXT + 1),
+    ]
+    table = [["text", "MB", "seconds", "peak GB", "exit status"]]
+    print(aligned(table + [measured(*case, flags) for case in cases]))
