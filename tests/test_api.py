@@ -74,6 +74,8 @@ def test_a_model_answers_as_it_does_in_the_commands(cli, chat, tmp_path):
     file = write_jsonl(tmp_path / "a.jsonl", [{"text": "Hello"}])
     assert nanochat.score(model, "Hello") == json.loads(cli("score", chat, file, "--json")[1])
     assert model.decode(model.encode("é")) == "é" and model.settings["depth"] == 2
+    with pytest.raises(nanochat.UserError, match="from 0 to 255"):
+        model.decode([-1])
     assert nanochat.activations(model, "Hi", "logits")["logits"].shape == (3, 256)
 
 
@@ -99,6 +101,8 @@ def test_fit_finds_a_planted_law(tmp_path):
         (lambda: nanochat.train("a", "b", model={"dept": 2}), r"Did you mean model\.depth"),
         (lambda: nanochat.train("a", "b", stage="sft"), "init goes with"),
         (lambda: nanochat.prepare("a", "b", vocab=9), "Did you mean vocab_size"),
+        (lambda: nanochat.prepare("a", "b", val=["c"]), "val must be text"),
+        (lambda: nanochat.train("a", "b", preset=2025), "holds no finished prepared data"),
         (lambda: nanochat.fit("a", predict=1), "predict takes 2 values"),
         (lambda: nanochat.export("a", "b", format="transformer"), "Did you mean transformers"),
     ],

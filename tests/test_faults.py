@@ -136,6 +136,26 @@ def test_a_run_resumes_from_before_a_damaged_checkpoint(
     assert_as_unbroken(run, unbroken)
 
 
+def test_fine_tuning_takes_whole_weights_beside_damaged_moments(cli, unbroken, tmp_path):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    cut(largest_file(run / "checkpoints/4/optimizer"))
+    command = ["sft", "--init", run, "--data", "arithmetic:50", "--out", tmp_path / "chat"]
+    status, _, messages = cli(*command, "--train.steps", 1, "--monitor.no-samples")
+    assert status == 0 and "the optimizer starts afresh" in messages
+    assert json.loads((tmp_path / "chat/run.json").read_text())["init"]["step"] == 4
+    shutil.rmtree(run / "checkpoints/4/params")
+    assert_same_bits(load(run).params, final_state(unbroken, 3).params)
+
+
+def test_a_run_whose_first_save_failed_gives_way_to_other_settings(cli, data, tmp_path):
+    command = ["pretrain", "--data", data, "--out", tmp_path, *FLAGS]
+    with filling_disk() as fill:
+        fill(20_000)
+        assert "checkpoints/1. Make room" in cli(*command)[2]
+    status, _, messages = cli(*command, "--seed", 1)
+    assert status == 0 and "Starting anew" in messages
+
+
 def test_a_finished_run_with_a_damaged_checkpoint(cli, data, unbroken, tmp_path, capsys):
     run = shutil.copytree(unbroken, tmp_path / "run")
     flip(largest_file(run / "checkpoints/4/params"))

@@ -14,6 +14,7 @@ from scipy import optimize, special, stats
 from nanochat_jax.errors import UserError
 from nanochat_jax.fitting.fit import fit
 from nanochat_jax.fitting.options import FitOptions
+from nanochat_jax.fitting.sheet import Sheet
 
 TRUTH = {"E": 1.7, "A": 400, "B": 1500, "alpha": 0.3, "beta": 0.4}
 BEST_EXPONENT = 0.4 / 0.7
@@ -316,3 +317,8 @@ def test_porians_exponents(published):
     fits = [fit(path, FitOptions(where=(f"experiment={name}",), bootstrap=0)) for name in studies]
     exponents = [result["frontiers"]["isoflop"]["a"] for result in fits]
     assert exponents == pytest.approx([0.835, 0.706, 0.602, 0.571, 0.497], abs=0.02)
+
+
+def test_a_decimal_comma_in_one_column_makes_a_point_in_another_mark_thousands(tmp_path):
+    (tmp_path / "a.tsv").write_text("params\tloss\n125.000\t3,21\n350.000\t3,05\n")
+    assert Sheet.read(tmp_path / "a.tsv", "loss").numbers("params") == [125_000, 350_000]

@@ -89,6 +89,8 @@ def test_plain_text_is_split_at_the_separator(tmp_path, monkeypatch, chunk):
         ("a.csv", b'text\n"never closed\n', "not valid CSV"),
         ("a.tsv", b'id\ttext\n1\t"Hi\n2\tno\n3\tBye"\n', "line 4: a double quote further up"),
         ("a.csv", b"id,kind\n1,text\n2,b\n", "line 1: there is no 'text' among ['id', 'kind']"),
+        ("a.csv", b"body\nfirst\n\ntext\nlast\n", "line 1: there is no 'text' among ['body']"),
+        ("a.csv", b'id,body\n2,"a, text, b"\n', "line 1: there is no 'text' among ['id', 'body']"),
         ("a.parquet", b"PAR1", "can't be read as parquet"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -167,3 +169,18 @@ def test_text_up_to_the_limit_is_read_and_longer_text_refused(
 def test_a_record_may_be_nested_200_deep(tmp_path):
     (tmp_path / "a.jsonl").write_text('{}\nnull\n{"text": "a", "b": ' + "[" * 200 + "]" * 200 + "}")
     assert read(tmp_path / "a.jsonl") == ["", "", "a"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "# id, text, label\nid,label,text\n1,pos,a\n2,neg,b\n"),
+        ("a.csv", "Exported 3 May, 2024\n\nid,text\n1,a\n2,b\n"),
+        ("a.csv", "#,text\r1,a\r2,b\r"),
+        ("a.json", '{"data": [1], "text": "a"}\n{"data": [2], "text": "b"}\n'),
+        ("a.json", '{"data": [\n"a",\n"b"]}'),
+    ],
+)
+def test_what_only_looks_like_a_header_or_a_wrapper_is_none(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert read(tmp_path / name) == ["a", "b"]

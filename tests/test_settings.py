@@ -138,6 +138,7 @@ def test_numbers_as_people_write_them(cli, tmp_path, written):
     [
         ('steps = "2.000"', "train.steps must be a whole number, not '2.000'"),
         ('lr_scale = "1,500"', "train.lr_scale must be a number, not '1,500'"),
+        ('tokens = "100,200,400M"', "train.tokens must be a whole number"),
         ("tokens = 1.5B", "line 2, .* Write a number as in"),
         ("steps = 1\nSTEPS = 2", "train.steps is set twice"),
         ("steps = " + "[" * 9999 + "]" * 9999, "nested too deeply"),

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from nanochat_jax import settings as layers
 from nanochat_jax.config import Device, Dtype, PretrainConfig, Sampling, SftConfig, require
-from nanochat_jax.errors import UserError, suggestion
+from nanochat_jax.errors import suggestion
 
 if TYPE_CHECKING:
     import numpy as np
@@ -42,7 +42,10 @@ class Model:
         return self._trained.tokenizer.encode(text)
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._trained.tokenizer.decode(ids)
+        tokenizer, numbers = self._trained.tokenizer, list(map(int, ids))
+        last = tokenizer.vocab_size - 1
+        require(all(0 <= n <= last for n in numbers), f"An id must be from 0 to {last:,}.")
+        return tokenizer.decode(numbers)
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,20 @@ class Reply:
         return self.text
 
 
+@dataclass(frozen=True)
+class _Preparing:
+    val: str | None = None
+    tokenizer: str = "bpe"
+    vocab_size: int | None = None
+    column: str = "text"
+    separator: str = "<|endoftext|>"
+
+
 def prepare(sources: Place | Sequence[Place], out: Place, **options: Any) -> dict[str, Any]:
     """Text into token files. Options: val, tokenizer, vocab_size, column, separator."""
     from nanochat_jax.data.prepare import prepare
 
-    _known(options, "val", "tokenizer", "vocab_size", "column", "separator")
-    return prepare(_listed(sources), Path(out), **options)
+    return prepare(_listed(sources), Path(out), **vars(layers.override(_Preparing(), options)))
 
 
 def train(
@@ -84,7 +95,7 @@ def train(
         "init goes with stage='sft' or 'rl', which need it.",
     )
     if init is None:
-        config = layers.preset(preset) if preset else PretrainConfig()
+        config = layers.preset(str(preset)) if preset else PretrainConfig()
         return pretrain.pretrain(sets, Path(out), layers.override(config, settings))
     names = ("val", "architecture", "task_data", *["reward"] * (stage == "rl"))
     files: dict[str, Any] = {name: _path(settings.pop(name, None)) for name in names}
@@ -202,8 +213,3 @@ def _listed(places: Place | Sequence[Place]) -> list[str]:
 
 def _path(place: Place | None) -> Path | None:
     return None if place is None else Path(place)
-
-
-def _known(options: dict[str, Any], *names: str) -> None:
-    for name in options.keys() - set(names):
-        raise UserError(f"There is no option {name}. {suggestion(name, names)}")

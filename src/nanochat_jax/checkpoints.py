@@ -64,7 +64,9 @@ def resuming_step(run: Run) -> int:
 
 def damage(path: epath.Path) -> Path | None:
     """A file of the item that isn't as it was written. Cloud Storage checks its own."""
-    return checksums.damaged_file(Path(path)) if _is_local(path) else None
+    if not _is_local(path):
+        return None
+    return checksums.damaged_file(Path(path)) if path.exists() else Path(path)
 
 
 def save(run: Run, step: int, items: dict[str, Any], keep: int, is_frugal: bool = False) -> None:

@@ -3,6 +3,7 @@
 Orbax notices a file that is cut short, but reads a changed byte as a changed weight.
 """
 
+import errno
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,6 +31,8 @@ def damaged_file(folder: Path) -> Path | None:
         raise
     except UserError:
         return folder / NAME
+    if not isinstance(recorded, dict):
+        return folder / NAME
     found = _sums(folder, list(recorded))
     return next((folder / name for name in recorded if found[name] != recorded[name]), None)
 
@@ -43,7 +46,12 @@ def _crc(path: Path) -> int | None:
     if not path.is_file():
         return None
     crc = 0
-    with path.open("rb") as file:
-        while block := file.read(BLOCK_BYTES):
-            crc = zlib.crc32(block, crc)
+    try:
+        with path.open("rb") as file:
+            while block := file.read(BLOCK_BYTES):
+                crc = zlib.crc32(block, crc)
+    except OSError as error:
+        if error.errno != errno.EIO:  # a bad sector
+            raise
+        return None
     return crc

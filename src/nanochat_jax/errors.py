@@ -32,8 +32,8 @@ class OutOfMemory(MemoryError):
     """The message names the settings that would help."""
 
 
-class Interrupted(Exception):
-    """A signal stopped training, after a checkpoint was written."""
+class Interrupted(BaseException):
+    """A signal stopped training, after a checkpoint was written. `except Exception` lets it by."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)

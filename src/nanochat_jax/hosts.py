@@ -16,7 +16,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from nanochat_jax.console import mute
-from nanochat_jax.errors import UserError, first_line
+from nanochat_jax.errors import UserError, describe_os_error, first_line
 
 T = TypeVar("T")
 Worker = TypeVar("Worker")
@@ -85,6 +85,8 @@ def on_first(work: Callable[[], T]) -> T:
         outcome: dict[str, Any] = {"value": work() if is_first() else None}
     except UserError as error:
         outcome = {"refusal": str(error)}
+    except OSError as error:
+        outcome = {"refusal": describe_os_error(error) if error.errno else str(error)}
     outcome = gather(outcome)[0]
     if "refusal" in outcome:
         raise UserError(outcome["refusal"])

@@ -9,7 +9,7 @@ from typing import Any
 
 from nanochat_jax.console import say
 from nanochat_jax.errors import first_line
-from nanochat_jax.runs import Run
+from nanochat_jax.runs import WANDB_ID, Run
 
 Record = dict[str, Any]
 
@@ -52,7 +52,7 @@ class WeightsAndBiases:
     def __init__(self, run: Run) -> None:
         import wandb
 
-        marker = run.folder / "wandb" / "id"
+        marker = run.folder / WANDB_ID
         is_new = not marker.exists()
         name = secrets.token_hex(6) if is_new else marker.read_text().strip()
         self._run = wandb.init(

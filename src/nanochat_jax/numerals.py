@@ -21,16 +21,21 @@ def reading(text: str, mark: str = ".") -> Decimal | None:
 
 def number(text: str) -> float:
     """A setting, whose decimal mark is the point."""
-    if re.fullmatch(r"\s*[+-]?\d+,\d+\s*\w?\s*", text):
+    if text.count(",") == 1:
         raise ValueError(f"the comma in {text!r} could mark decimals or thousands")
-    found = reading(text.strip())
+    found = _setting(text)
     return float(text if found is None else found)
 
 
 def whole_number(text: str) -> int:
     if re.fullmatch(r"\s*[1-9]\d{0,2}\.000\s*", text):
         raise ValueError(f"the point in {text!r} could mark decimals or thousands")
-    found = reading(re.sub(r"(?<=\d)_(?=\d)", "", text).strip().upper())
+    found = _setting(text)
     if found is None or abs(found) >= 10**30 or found != int(found):
         raise ValueError(f"{text!r} is not a whole number")
     return int(found)
+
+
+def _setting(text: str) -> Decimal | None:
+    plain = re.sub(r"(?<=\d)_(?=\d)", "", text).strip().upper()
+    return None if re.search(r",.*[A-Z]", plain) else reading(plain)  # 100,200M is likely a list

@@ -17,6 +17,7 @@ from nanochat_jax.console import say
 from nanochat_jax.errors import UserError
 from nanochat_jax.files import (
     TOKENIZER_NAME,
+    UNFINISHED_SUFFIX,
     claim_folder,
     differences,
     read_versioned,
@@ -33,6 +34,7 @@ ARCHITECTURE = "architecture.py"
 SCORES = "scores"
 DIVERGENCE = "divergence.json"
 FROZEN = "frozen"  # the weights under a LoRA adapter
+WANDB_ID = "wandb/id"
 NEEDED = ("stage", "model", "recipe")  # in a description
 
 
@@ -125,17 +127,17 @@ def start_run(folder: Path, fixed: dict[str, Any], recorded: dict[str, Any]) -> 
             stored = Run.open(folder).description
             is_other_stage = stored["stage"] != fixed["stage"]
             changed = differences(stored, {"stage": fixed["stage"]} if is_other_stage else fixed)
-            has_saved = any((folder / name).exists() for name in (CHECKPOINTS, RESULT))
-            if changed and (has_saved or stored.get("bucket")):
+            if changed and (_has_saved(folder) or stored.get("bucket")):
                 raise UserError(
                     f"{folder} holds a run with other settings: {'; '.join(changed)}. "
                     "Repeat its settings to resume it, or choose a new --out."
                 )
             if changed:
                 say(f"{folder} held a run with other settings that saved nothing. Starting anew.")
-                for name in (METRICS, TOKENIZER_NAME, ARCHITECTURE, DIVERGENCE):
+                for name in (METRICS, TOKENIZER_NAME, ARCHITECTURE, DIVERGENCE, WANDB_ID):
                     (folder / name).unlink(missing_ok=True)
-                shutil.rmtree(folder / FROZEN, ignore_errors=True)
+                for name in (FROZEN, CHECKPOINTS):
+                    shutil.rmtree(folder / name, ignore_errors=True)
                 is_new = True
         if is_new:
             description = fixed | recorded | {"versions": _versions()}
@@ -144,6 +146,12 @@ def start_run(folder: Path, fixed: dict[str, Any], recorded: dict[str, Any]) -> 
         if (folder / METRICS).exists() and not (folder / RESULT).exists():
             run.keep_metrics(lambda _: True)  # without a line that was cut off
         yield run
+
+
+def _has_saved(folder: Path) -> bool:
+    names = {path.name for path in folder.glob(f"{CHECKPOINTS}/*")}
+    stems = {name.removesuffix(UNFINISHED_SUFFIX) for name in names}
+    return (folder / RESULT).exists() or any(s + UNFINISHED_SUFFIX not in names for s in stems)
 
 
 def _versions() -> dict[str, str]:

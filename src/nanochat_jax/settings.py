@@ -151,8 +151,8 @@ def _convert(value: Any, kind: Any, name: str) -> Any:
         return value
     if kind in (str, Path) and isinstance(value, str | os.PathLike):
         return kind(value)
-    if isinstance(value, numbers.Real) and not isinstance(value, bool | int):  # NumPy's too
-        value = float(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's too
+        value = int(value) if isinstance(value, numbers.Integral) else float(value)
     wanted = KINDS.get(kind, "a path")
     try:
         if kind in (int, float) and type(value) in (int, float, str):

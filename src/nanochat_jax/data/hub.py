@@ -82,7 +82,7 @@ def _ask_size_and_version(url: str, token: bool | None) -> tuple[int, str]:
             return answer
         if not answer.startswith(("HTTP 429", "HTTP 5")):
             break
-    raise HubUnavailable(f"Can't get {url} ({answer}).")
+    raise HubUnavailable(f"Can't get {url} ({answer}). Check the network and any HF_* variables.")
 
 
 def _ask(url: str, token: bool | None) -> tuple[int, str] | str:

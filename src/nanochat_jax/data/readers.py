@@ -1,5 +1,6 @@
 """Documents and records from users' files, one at a time."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -135,10 +136,11 @@ def _unwrapped(value: Any) -> Any:
 
 def _starts_one_value(line: str) -> bool:
     """Tells a list or an indented object from JSON Lines, which people also name .json."""
-    wrapped = re.match(r'\s*\{\s*"(\w+)"\s*:\s*\[', line)
-    return (
-        line.lstrip()[0] == "[" or line.strip() == "{" or bool(wrapped and wrapped[1] in WRAPPERS)
-    )
+    if wrapped := re.match(r'\s*\{\s*"(\w+)"\s*:\s*\[', line):
+        with contextlib.suppress(ValueError, RecursionError):
+            return isinstance(_unwrapped(json.loads(line)), list)
+        return wrapped[1] in WRAPPERS
+    return line.lstrip()[0] == "[" or line.strip() == "{"
 
 
 def _parse_json(text: str, path: Path, first_line: int) -> Any:

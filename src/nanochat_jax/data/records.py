@@ -52,12 +52,12 @@ def messages_of(record: Any, place: str) -> list[Message]:
         messages = messages if messages[:1] == [first] else [first, *messages]
     check_messages(messages, place)
     reply = _first(fields, "output", "response", "completion", "answer")
-    parts = reply if isinstance(reply, list) else []
+    parts = list(map(_as_message, reply)) if isinstance(reply, list) else []
     # Anything else, such as a list of right answers, is for a reward function to read.
     is_reply = isinstance(_spelled(reply), str) or any(isinstance(part, dict) for part in parts)
     if is_reply and messages[-1]["role"] == "user":
         is_turns = any(isinstance(part, dict) and "role" in part for part in parts)
-        messages += reply if is_turns else [{"role": "assistant", "content": _spelled(reply)}]
+        messages += parts if is_turns else [{"role": "assistant", "content": _spelled(reply)}]
         check_messages(messages, place)
     return messages
 

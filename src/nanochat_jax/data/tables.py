@@ -12,6 +12,7 @@ from nanochat_jax.errors import UserError
 from nanochat_jax.textfiles import LONGEST_TEXT, lines_of, open_text
 
 HEADER_WITHIN = 50  # lines, which leaves room for a title or comments
+LONGEST_HEADER = 2**16
 PARQUET_BATCH_ROWS = 256
 PARQUET_BATCH_BYTES = 2**20
 
@@ -81,14 +82,22 @@ def csv_records(
 
 
 def _header_line(top: list[str], known: Sequence[str], delimiters: str) -> int:
-    """A title has fewer cells than the header. Otherwise it is a header with other names."""
+    """A title has fewer cells than the header, or is one line with a blank one under it.
+
+    Anything else is a header with other names, above a row that happens to hold a known one.
+    """
     wanted, above = {name.lower() for name in known}, list[int]()
     for place, line in enumerate(top):
-        cells = {c.strip(' "\r\n').lower() for c in line.split(_delimiter(line, delimiters))} - {""}
-        is_set_apart = len(cells) == 1 and above[-1:] == [0]
-        if cells & wanted and max(above, default=0) < len(cells) + is_set_apart:
+        if line.startswith(("#", "sep=")):
+            continue
+        row = csv.reader(
+            [line[:LONGEST_HEADER]], delimiter=_delimiter(line, delimiters), skipinitialspace=True
+        )
+        cells = {cell.strip().lower() for cell in next(row, [])} - {""}
+        is_set_apart = above[-1:] == [0] and sum(map(bool, above)) == 1
+        if cells & wanted and (is_set_apart or max(above, default=0) < len(cells)):
             return place
-        above.append(0 if line.startswith(("#", "sep=")) else len(cells))
+        above.append(len(cells))
     return next((place for place, line in enumerate(top) if line.strip()), 0)
 
 

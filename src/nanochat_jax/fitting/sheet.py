@@ -72,8 +72,8 @@ class Sheet:
         """NaN where a cell is empty, or says that it has no value."""
         cells = dict(zip(self.rows, self.texts(column), strict=True))
         mark = _decimal_mark(cells.values())
-        # Other columns may settle a comma. A point marks thousands only among semicolons.
-        if mark is None and (self.delimiter == ";" or any("," in c for c in cells.values())):
+        # Other columns may settle it. A point marks thousands only if no comma parts the cells.
+        if mark is None and (self.delimiter != "," or any("," in c for c in cells.values())):
             mark = _decimal_mark(cell for row in self.rows.values() for cell in row)
         numbers = []
         for line, cell in cells.items():

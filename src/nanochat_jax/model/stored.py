@@ -23,7 +23,7 @@ def restore_frozen(run: Run, placement: Placement) -> Params:
     step = run.description["init"]["step"]
     cure = f"Copy checkpoints/{step}/params of the run that this one started from to there."
     like, path = placement.weights(param_shapes(run.model)), checkpoints.place(run, FROZEN)
-    require(not (file := checkpoints.damage(path)), f"{file} is damaged. {cure}")
+    require(not (file := path.exists() and checkpoints.damage(path)), f"{file} is damaged. {cure}")
     weights = checkpoints.read(path, like, cure)
     scale = np.float32(run.lora.scale)
     return weights | {SCALE: jax.device_put(scale, placement.weights(scale).sharding)}

@@ -1,6 +1,7 @@
 """The model sizes that a sweep chooses among: one family, from 10,000 parameters up."""
 
 import bisect
+import contextlib
 import math
 import re
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from nanochat_jax.config import WIDTH_PER_LAYER, ModelConfig
 from nanochat_jax.errors import UserError
 from nanochat_jax.model.counts import parameter_counts
-from nanochat_jax.numerals import reading
+from nanochat_jax.numerals import whole_number
 
 WIDTHS = [*range(16, 128, 8), *range(128, 256, 16), *range(256, 512, 64), *range(512, 8193, 128)]
 TWO_HEADS_UP_TO = 256
@@ -57,6 +58,7 @@ def parse_size(text: str) -> Shape | float:
     plain = text.strip().lower().replace("_", "")
     if match := re.fullmatch(r"([1-9]\d*)[x×]([1-9]\d*)", plain):
         return Shape(int(match[1]), int(match[2]))
-    if (count := reading(plain.upper())) and 0 < count < 10**30:
-        return float(count)
+    with contextlib.suppress(ValueError):
+        if (count := whole_number(plain)) > 0:
+            return float(count)
     raise UserError(f"{text!r} is not a size. Write parameters, as in 50k or 2e6, or 4x128.")

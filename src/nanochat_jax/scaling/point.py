@@ -38,12 +38,12 @@ def main() -> None:
     threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
     try:
         outcome = {"status": "finished", "value": work(task)}
-    except Exception as error:
+    except (Exception, Interrupted) as error:
         outcome = outcome_of(error)
     print("\n" + json.dumps(outcome), flush=True)
 
 
-def outcome_of(error: Exception) -> dict[str, Any]:
+def outcome_of(error: BaseException) -> dict[str, Any]:
     if isinstance(error, Interrupted):
         return {"status": "waiting"}
     if isinstance(error, Diverged):

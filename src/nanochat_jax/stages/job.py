@@ -108,7 +108,7 @@ def finished_result(run: Run) -> dict[str, Any] | None:
         if is_gone or checkpoints.damage(checkpoints.item(run, result["steps"], "params")):
             say(
                 f"Its last checkpoint is {'gone' if is_gone else 'damaged'}. "
-                f"Remove {run.folder / RESULT} to train it again from the one before."
+                f"Remove {run.folder / RESULT} to make it again."
             )
     return result
 

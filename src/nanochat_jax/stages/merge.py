@@ -30,6 +30,5 @@ def merge(folder: Path, out: Path, architecture: Path | None = None) -> None:
         for name in (TOKENIZER_NAME, METRICS, ARCHITECTURE):
             if (folder / name).exists():
                 shutil.copyfile(folder / name, out / name)
-        if step not in checkpoints.saved_steps(merged):
-            checkpoints.save(merged, step, {"params": weights}, keep=1)
+        checkpoints.save(merged, step, {"params": weights}, keep=1)
         merged.finish(result)

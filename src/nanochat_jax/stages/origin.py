@@ -10,6 +10,7 @@ import jax
 
 from nanochat_jax import checkpoints, hosts
 from nanochat_jax.config import LoraConfig
+from nanochat_jax.console import say
 from nanochat_jax.model.architectures import admit_for
 from nanochat_jax.model.lora import init_adapter
 from nanochat_jax.model.params import Params
@@ -31,7 +32,7 @@ class Origin:
     def open(cls, folder: Path, architecture: Path | None) -> Self:
         run = Run.open(folder)
         admit_for(run, architecture)
-        return cls(run, checkpoints.latest_step(run, checkpoints.ITEMS))
+        return cls(run, checkpoints.latest_step(run))
 
     @property
     def pretraining(self) -> Recipe:
@@ -70,8 +71,10 @@ class Origin:
         if run.lora.rank:
             make = functools.partial(init_adapter, run.model, run.lora.rank)
             return rig.fresh_state(make, jax.random.key(run.description["seed"]))
-        has_moments = checkpoints.item(self.run, self.step, "optimizer").exists()
+        moments = checkpoints.item(self.run, self.step, "optimizer")
         is_plain = all(not r.lora.rank and r.description["stage"] != "rl" for r in (run, self.run))
-        if has_moments and is_plain:
-            return restore_state(self.run, self.step, rig.state)
+        if is_plain and moments.exists():
+            if not (file := checkpoints.damage(moments)):
+                return restore_state(self.run, self.step, rig.state)
+            say(f"Warning: {file} is damaged, so the optimizer starts afresh.")
         return rig.fresh_state(lambda weights: weights, self.weights(rig.placement))
