@@ -1,7 +1,6 @@
 import json
 import shutil
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,8 +21,8 @@ DATA = ["spelling:300", "arithmetic:100=2"]
 IDS = list(range(90, 130))
 
 
-def size(folder):
-    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+def stored_names(item):
+    return list(json.loads((item / "_METADATA").read_text())["tree_metadata"])
 
 
 @pytest.fixture(scope="module")
@@ -43,8 +42,8 @@ def test_a_small_adapter_learns_and_the_base_weights_stay(adapted, base):
     assert set(result["val_sets"]) == {"spelling", "arithmetic"}
     # Query, key, value, out, up and down in 2 layers, and the head.
     assert result["trained_parameters"] == 2 * (2 * (64 + 48 + 48 + 64 + 160 + 160) + 32 + 256)
-    weights = size(checkpoints.item(Run.open(base), 60, "params"))
-    assert size(checkpoints.item(run, 40, "params")) < weights / 3
+    names = stored_names(checkpoints.item(run, 40, "params"))
+    assert len(names) == 2 * (2 * 6 + 1) and all(".lora_" in name for name in names)
     frozen = stored.restore_frozen(run, one_device())
     assert_same_bits(lora.unadapted(frozen), load(base).params)
 

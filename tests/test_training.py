@@ -208,6 +208,9 @@ def test_a_damaged_checkpoint_is_one_message(base, tmp_path, cli):
     for path in (tmp_path / "run/checkpoints").rglob("d/*"):
         path.write_bytes(path.read_bytes()[:10])
     status, _, messages = cli("generate", tmp_path / "run")
+    assert status == 2 and "is damaged, and no earlier checkpoint is whole" in messages
+    (tmp_path / "run/checkpoints/60/params/checksums.json").unlink()
+    status, _, messages = cli("generate", tmp_path / "run")
     assert status == 2 and "checkpoints/60/params is damaged" in messages
 
 
