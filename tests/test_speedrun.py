@@ -43,3 +43,9 @@ def test_the_depth_decides_how_much_is_downloaded(cli, task_data, tmp_path, monk
     assert asked == [("climbmix:117", 32768), ("climbmix:2", 32768)]  # 5.8B and 92M tokens
     status, _, messages = cli("speedrun", "--out", tmp_path)
     assert status == 2 and "--task-data" in messages and len(asked) == 2
+
+
+def test_a_later_stages_mistake_is_refused_before_the_first(cli, tmp_path):
+    status, _, messages = cli("speedrun", "--out", tmp_path / "run", "--sft.batch-tokens", 1000)
+    assert status == 2 and "sft.batch_tokens (1000) must be a multiple" in messages
+    assert not (tmp_path / "run").exists()

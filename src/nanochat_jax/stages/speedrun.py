@@ -20,7 +20,7 @@ from nanochat_jax.stages.pretrain import pretrain
 from nanochat_jax.stages.rl import rl
 from nanochat_jax.stages.sft import sft
 from nanochat_jax.tasks.chat_data import open_mixture
-from nanochat_jax.training.recipe import pretraining_recipe
+from nanochat_jax.training.recipe import pretraining_recipe, require_whole_rows
 
 FORMAT_VERSION = 1
 SUMMARY = "speedrun.json"
@@ -43,6 +43,7 @@ def speedrun(
     options, vocab_size = options or EvalOptions(), config.model.vocab_size or DEFAULT_VOCAB_SIZE
     select_devices(config.device)
     recipe = pretraining_recipe(admit(config.model).resolve(vocab_size), config.train)
+    require_whole_rows(config.sft.batch_tokens or recipe.batch_tokens, config.model, "sft")
     shards = min(math.ceil(recipe.steps * recipe.batch_tokens / SHARD_TOKENS), CLIMBMIX_VAL_SHARD)
     architecture = Path(own) if (own := config.model.architecture) else None
     common: dict[str, Any] = {"seed": config.seed, "device": config.device, "system": config.system}

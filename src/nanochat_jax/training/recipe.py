@@ -92,7 +92,7 @@ def horizon_and_batch(model: ModelConfig, train: TrainConfig) -> tuple[int, int]
     if train.flops:
         horizon = int(train.flops / flops_per_token(model))
     batch = train.batch_tokens or _derive_batch(model, train, max(1, horizon))
-    _require_whole_rows(batch, model)
+    require_whole_rows(batch, model)
     return train.steps * batch if train.steps else horizon, batch
 
 
@@ -149,7 +149,7 @@ def finetuning_recipe(
 ) -> Recipe:
     train, is_adapter = config.train, config.lora.rank > 0
     batch = train.batch_tokens or earlier.batch_tokens
-    _require_whole_rows(batch, model)
+    require_whole_rows(batch, model)
     steps = train.steps or math.ceil(epoch_rows * model.context / batch)
     # Upstream takes 0.8 of the table. A small run never trained that fast, so it takes 0.8 of
     # its own rates.
@@ -232,11 +232,11 @@ def _reference_horizon(model: ModelConfig, train: TrainConfig) -> float:
     return train.tokens_per_parameter * (REFERENCE_MATRICES + head)
 
 
-def _require_whole_rows(batch: int, model: ModelConfig) -> None:
+def require_whole_rows(batch: int, model: ModelConfig, section: str = "train") -> None:
     nearest = max(1, round(batch / model.context)) * model.context
     require(
         batch == nearest,
-        f"train.batch_tokens ({batch}) must be a multiple of the context ({model.context}), "
+        f"{section}.batch_tokens ({batch}) must be a multiple of the context ({model.context}), "
         f"such as {nearest}.",
     )
 
