@@ -119,7 +119,7 @@ def test_a_run_that_saved_nothing_gives_way_to_other_settings(data, tmp_path, ca
     assert pretrain(data, tmp_path, tiny(steps=3))["steps"] == len(curve(tmp_path)) == 3
     shutil.rmtree(tmp_path / "checkpoints")
     pretrain(data, tmp_path, tiny(steps=3))
-    assert "result.json to train it again" in capsys.readouterr().err
+    assert "result.json to make it again" in capsys.readouterr().err
 
 
 def test_validation_samples_and_checkpoints_in_mid_run_change_no_weight(
