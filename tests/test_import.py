@@ -9,7 +9,7 @@ from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.constants
 import ml_dtypes
 import numpy as np
 import pytest
@@ -323,6 +323,7 @@ def test_a_repository_of_the_hub_gives_only_the_files_that_are_needed(tmp_path, 
             "ENDPOINT": address,
             "HUGGINGFACE_CO_URL_TEMPLATE": template,
             "HF_HUB_OFFLINE": False,
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
         }.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
         assert import_run("some/model", tmp_path / "run")["stage"] == "sft"
