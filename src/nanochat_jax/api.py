@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from nanochat_jax import settings as layers
 from nanochat_jax.config import Device, Dtype, PretrainConfig, Sampling, SftConfig, require
+from nanochat_jax.data.readers import END_OF_TEXT
 from nanochat_jax.errors import suggestion
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ class _Preparing:
     tokenizer: str = "bpe"
     vocab_size: int | None = None
     column: str = "text"
-    separator: str = "<|endoftext|>"
+    separator: str = END_OF_TEXT
 
 
 def prepare(sources: Place | Sequence[Place], out: Place, **options: Any) -> dict[str, Any]:

@@ -72,8 +72,10 @@ def damage(path: epath.Path) -> Path | None:
 def save(run: Run, step: int, items: dict[str, Any], keep: int, is_frugal: bool = False) -> None:
     """A frugal save is slower, and has no more bytes under way than the largest array."""
     root = place(run, CHECKPOINTS)
-    largest = max(array.nbytes for array in jax.tree.leaves(items))
-    options = {"save_concurrent_gb": 1.01 * largest / 1e9} if is_frugal else {}
+    options = {}
+    if is_frugal:
+        largest = max(array.nbytes for array in jax.tree.leaves(items))
+        options["save_concurrent_gb"] = 1.01 * largest / 1e9
 
     def drop_old() -> None:
         for old in saved_steps(run)[:-keep]:

@@ -87,6 +87,10 @@ class Run:
         path = self.folder / RESULT
         return read_versioned(path, FORMAT_VERSION) if path.exists() else None
 
+    def result_at(self, step: int) -> dict[str, Any]:
+        """Empty unless it is of those weights, which it isn't if the last checkpoint is lost."""
+        return (self.result() or {}) if step == self.steps else {}
+
     def finish(self, result: dict[str, Any]) -> dict[str, Any]:
         write_versioned(self.folder / RESULT, FORMAT_VERSION, result)
         return read_versioned(self.folder / RESULT, FORMAT_VERSION)
@@ -144,8 +148,13 @@ def start_run(folder: Path, fixed: dict[str, Any], recorded: dict[str, Any]) -> 
             write_versioned(folder / DESCRIPTION, FORMAT_VERSION, description)
         run = Run.open(folder)
         if (folder / METRICS).exists() and not (folder / RESULT).exists():
-            run.keep_metrics(lambda _: True)  # without a line that was cut off
+            _drop_cut_line(folder / METRICS)
         yield run
+
+
+def _drop_cut_line(path: Path) -> None:
+    """What a crash left after the last line break would spoil the next record."""
+    os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
 
 
 def _has_saved(folder: Path) -> bool:

@@ -29,8 +29,8 @@ def evaluate(
     """Without `tasks`: bits per byte, and CORE for a base run or ChatCORE for any other."""
     run, options = Run.open(folder), options or EvalOptions()
     admit_for(run, architecture)
-    step, closing, warnings = checkpoints.latest_step(run), _closing_bits(run), []
-    closing *= step == run.steps  # or else the last checkpoint is lost
+    step = checkpoints.latest_step(run)
+    closing, warnings = _closing_bits(run.result_at(step)), []
     if not tasks:
         bits = [BITS_PER_BYTE] * bool(closing or options.data)
         tasks = bits + default_tasks(run.is_base, options)
@@ -79,9 +79,8 @@ def default_tasks(is_base: bool, options: EvalOptions) -> list[str]:
     return [name for name in CHAT_TASKS if options.run_code or name != "humaneval"]
 
 
-def _closing_bits(run: Run) -> list[Score]:
+def _closing_bits(result: dict[str, Any]) -> list[Score]:
     """Bits per byte on the run's own held-out text, which the run doesn't keep."""
-    result = run.result() or {}
     if result.get("val_bpb") is None:
         return []
     error, chance = result.get("val_bpb_error"), result.get("val_bpb_chance")

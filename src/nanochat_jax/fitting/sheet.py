@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from nanochat_jax.data.tables import HEADER_WITHIN
 from nanochat_jax.errors import UserError, suggestion
 from nanochat_jax.numerals import reading
 from nanochat_jax.textfiles import open_text, rest_of
 
 DELIMITERS = ",;\t|"
-HEADER_WITHIN = 50  # rows, which leaves room for a title or comments
 MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "inf"}
 SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average", "median"}
 LONGEST_SHEET = 2**27

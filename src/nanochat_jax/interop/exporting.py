@@ -66,7 +66,7 @@ def export(
         stage=run.description["stage"],
         step=step,
         is_synthetic=run.is_synthetic,
-        result=(step == run.steps and run.result()) or {},
+        result=run.result_at(step),
     )
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)

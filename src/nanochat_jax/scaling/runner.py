@@ -75,12 +75,10 @@ def _start(sweep: Sweep, planner: Planner, point: Point, slot: Slot) -> Running 
     except filelock.Timeout:
         say(f"Point {point.index} is running elsewhere.")
         return None
-    if (
-        sweep.is_settled(point) and not is_eager()
-    ):  # by another process, since this one made its list
-        claim.release()
-        return None
-    if not is_eager():  # a diverged point stays so, however its debugging ends
+    if not is_eager():  # --debug runs a diverged point too, which stays so however that ends
+        if sweep.is_settled(point):  # by another process, since this one made its list
+            claim.release()
+            return None
         sweep.failure_path(point).unlink(missing_ok=True)
     task = planner.job(point) | {"out": str(sweep.run_folder(point))}
     started = time.monotonic()
