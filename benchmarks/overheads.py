@@ -62,16 +62,16 @@ def deep(text: Path, folder: Path) -> Figures:
     from nanochat_jax.data.packing import Batch
     from nanochat_jax.training.recipe import pretraining_recipe
     from nanochat_jax.training.rig import Rig
-    from nanochat_jax.training.step import make_step, next_token_loss
+    from nanochat_jax.training.step import compile_for, make_step, next_token_loss
 
     config = settings.preset("speedrun")
     model = config.model.resolve(32_768)
     rig = Rig.assemble(model, config, "muon", shape := (512, model.context))
     jax.config.update("jax_enable_compilation_cache", False)
-    step = make_step(model, next_token_loss, rig.optimizer, rig.setups[0])
+    step = make_step(model, next_token_loss, rig.optimizer, setup := rig.setups[0])
     batch = rig.placement.rows(Batch(*np.zeros((2, *shape), np.int32)))
     inputs = rig.state, batch, pretraining_recipe(model, config.train).at(0), {}
-    yield "compiling depth 24, s", [seconds_of(lambda: step.lower(*inputs).compile())]
+    yield "compiling depth 24, s", [seconds_of(lambda: compile_for(setup, step.lower(*inputs)))]
 
 
 def loop(text: Path, folder: Path, turn_steps: int = 40) -> Figures:

@@ -13,7 +13,7 @@ from nanochat_jax.diagnostics.topology import shape_of
 from nanochat_jax.model.counts import flops_per_token
 from nanochat_jax.runs import Run
 from nanochat_jax.stages.pretrain import pretrain
-from nanochat_jax.training import rig, setup
+from nanochat_jax.training import rig, setup, step
 from nanochat_jax.training.dry_run import DryRun
 from nanochat_jax.training.step import peak_bytes
 
@@ -75,6 +75,18 @@ def test_the_compiler_has_the_last_word_on_what_fits(monkeypatch, capsys):
     monkeypatch.setattr(rig, "memory_limit", lambda _: peak_bytes(largest.compiled))
     assert (largest.setup.micro_batch_rows, DryRun(config).setup.micro_batch_rows) == (8, 4)
     assert "8 rows at a time don't fit" in capsys.readouterr().err
+
+
+def test_the_cpus_step_needs_less_room_than_in_xlas_own_order_and_gives_the_same(monkeypatch):
+    config = replace(tiny(steps=5), model=TINY.resolve(256))
+    ours = DryRun(config)
+    monkeypatch.setattr(step, "COMPILER_OPTIONS", {})
+    plain = DryRun(config)
+    for run in (ours, plain, ours, plain):
+        run.step()
+    assert peak_bytes(ours.compiled) < peak_bytes(plain.compiled)
+    for key in ("loss", "grad_norm"):
+        assert float(ours.metrics[key]) == float(plain.metrics[key])
 
 
 @pytest.mark.parametrize(

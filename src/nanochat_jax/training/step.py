@@ -34,6 +34,12 @@ Build = Callable[[Params], GPT]
 # What a device does with those parts and with its rows.
 Work = Callable[[Build, Params, Any], Any]
 
+# By default XLA orders a CPU's operations so that many can run at once, which keeps more buffers
+# alive. A step has the cores busy anyway, and pays a page fault for every page that it touches.
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+}
+
 
 def next_token_loss(model: GPT, batch: Batch) -> tuple[Float[Array, ""], Tallies]:
     inputs, targets = map(jnp.asarray, batch)
@@ -127,7 +133,7 @@ def compile_fitting(
     """The first that fits by the compiler's own count, or else the last."""
     for setup in setups[:-1]:
         try:
-            compiled = _compiled(lower(setup))
+            compiled = compile_for(setup, lower(setup))
             fits = not memory or peak_bytes(compiled) <= USABLE_SHARE * memory
         except Exception as error:  # a TPU's compiler refuses what doesn't fit
             if not is_out_of_memory(error):
@@ -136,12 +142,12 @@ def compile_fitting(
         if all(hosts.gather(fits)):
             return setup, compiled
         say(f"{setup.micro_batch_rows} rows at a time don't fit. Compiling a smaller step.")
-    return setups[-1], _compiled(lower(setups[-1]))
+    return setups[-1], compile_for(setups[-1], lower(setups[-1]))
 
 
-def _compiled(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+def compile_for(setup: Setup, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     release_compiler_memory()
-    compiled = lowered.compile()
+    compiled = lowered.compile(COMPILER_OPTIONS.get(setup.compute.platform))
     release_compiler_memory()
     keep_step_buffers()
     return compiled
