@@ -5,6 +5,8 @@ import json
 import os
 import resource
 import shutil
+import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -35,10 +37,12 @@ def unbroken(data, tmp_path_factory):
 def filling_disk():
     """Gives a function, after which the system refuses to let any file grow past that size."""
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    wrote_no_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # it would be cut
     try:
         yield lambda size: resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        sys.dont_write_bytecode = wrote_no_bytecode
 
 
 def largest_file(folder):
@@ -72,6 +76,45 @@ def test_a_disk_that_fills_in_mid_save_keeps_the_checkpoint_before(
     assert saved_steps(tmp_path) == [1, 2] and not (tmp_path / "checkpoints/3").exists()
     assert cli(*command)[0] == 0
     assert_as_unbroken(tmp_path, unbroken)
+
+
+def test_a_full_disk_gives_one_error_and_leaves_no_cut_program_in_the_cache(data, tmp_path):
+    """In real processes, since pytest keeps warnings and other threads' errors to itself."""
+
+    def train(out):
+        command = [
+            "-m",
+            "nanochat_jax",
+            "pretrain",
+            "--data",
+            data,
+            "--out",
+            tmp_path / out,
+            *FLAGS,
+        ]
+        environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
+        ended = subprocess.run(
+            [sys.executable, *map(str, command)], env=environment, capture_output=True, text=True
+        )
+        assert "Traceback" not in ended.stderr and "Warning" not in ended.stderr
+        return ended.returncode, ended.stderr
+
+    def cached_steps():
+        return list(tmp_path.glob("nanochat-jax/compiled/jit_step-*"))
+
+    with filling_disk() as fill:
+        fill(20_000)
+        status, messages = train("first")
+    assert status == 2 and "Make room" in messages.splitlines()[-1]
+    assert "could not be written" in messages and not cached_steps()
+    assert train("first")[0] == 0
+
+    (entry,) = cached_steps()
+    entry.write_bytes(entry.read_bytes()[:20_000])  # as a kill leaves it
+    status, messages = train("second")
+    assert status == 0 and "could not be read" in messages
+    assert cached_steps() == [entry] and entry.stat().st_size > 20_000
+    assert_as_unbroken(tmp_path / "second", tmp_path / "first")
 
 
 def test_a_disk_that_fills_in_mid_line_loses_no_metrics(cli, base, tmp_path):
@@ -154,6 +197,15 @@ def test_a_run_whose_first_save_failed_gives_way_to_other_settings(cli, data, tm
         assert "checkpoints/1. Make room" in cli(*command)[2]
     status, _, messages = cli(*command, "--seed", 1)
     assert status == 0 and "Starting anew" in messages
+
+
+def test_a_checkpoint_without_checksums_is_said_to_be_unchecked(unbroken, tmp_path, capsys):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    load(run)
+    assert "unchecked" not in capsys.readouterr().err
+    (run / "checkpoints/4/params/checksums.json").unlink()
+    assert_same_bits(load(run).params, final_state(unbroken).params)
+    assert "4/params has no checksums.json, so it is read unchecked" in capsys.readouterr().err
 
 
 def test_a_finished_run_with_a_damaged_checkpoint(cli, data, unbroken, tmp_path, capsys):

@@ -7,6 +7,7 @@ import functools
 import logging
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -152,13 +153,28 @@ def _is_local(path: epath.Path) -> bool:
 def _checkpointer(**options: float) -> Any:
     import orbax.checkpoint  # slow to import
 
-    for name in ("absl", "asyncio"):
-        logging.getLogger(name).addFilter(_is_not_about_the_disk)
+    _silence_echoes()
     return orbax.checkpoint.StandardCheckpointer(**options)
 
 
+@functools.cache
+def _silence_echoes() -> None:
+    """Orbax logs pages about an error that it also raises, and then closes its event loop.
+
+    Each array that was still under way prints a traceback about that from another thread.
+    """
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(_is_not_about_the_disk)
+    report_others = sys.unraisablehook
+
+    def report(fault: Any) -> None:
+        if fault.object is not None or str(fault.exc_value) != "Event loop is closed":
+            report_others(fault)
+
+    sys.unraisablehook = report
+
+
 def _is_not_about_the_disk(record: logging.LogRecord) -> bool:
-    """Orbax logs pages about an error that it also raises."""
     error = record.exc_info and record.exc_info[1]
     return not disk_error_number(error or ValueError(record.getMessage()))
 

@@ -8,6 +8,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from nanochat_jax.console import say_once
 from nanochat_jax.errors import NewerFormat, UserError
 from nanochat_jax.files import read_versioned, write_versioned
 
@@ -24,6 +25,7 @@ def record(folder: Path) -> None:
 def damaged_file(folder: Path) -> Path | None:
     """The first that is missing or has changed. A folder without a list passes."""
     if not (folder / NAME).exists():
+        say_once(f"Note: {folder} has no {NAME}, so it is read unchecked.")
         return None
     try:
         recorded = read_versioned(folder / NAME, FORMAT_VERSION, "crc32")["crc32"]

@@ -1,4 +1,4 @@
-"""Starts JAX: the devices, the type to compute in, and the persistent compilation cache."""
+"""Starts JAX: the devices, the type to compute in, and the memory that they use."""
 
 import contextlib
 import ctypes
@@ -7,12 +7,11 @@ import os
 
 import jax
 
+from nanochat_jax import program_cache
 from nanochat_jax.config import Device, Dtype, require
-from nanochat_jax.console import say
 from nanochat_jax.cores import core_count
 from nanochat_jax.debugging import is_eager
 from nanochat_jax.errors import UserError
-from nanochat_jax.files import cache_folder
 
 _EXTRAS = {"gpu": "cuda", "tpu": "tpu"}
 BFLOAT16_CAPABILITY = 8.0
@@ -77,7 +76,7 @@ def _visible(kind: str) -> list[jax.Device]:
     # Only the first host fills the cache. GPU hosts share out the tuning of a program, so those
     # that missed it would wait for ever for the first.
     if jax.process_count() == 1 or devices[0].platform != "gpu":
-        _enable_compilation_cache()
+        program_cache.enable()
     return devices
 
 
@@ -111,17 +110,3 @@ def keep_step_buffers() -> None:
         library = ctypes.CDLL(None)
         if library.mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT_BYTES):  # older ones refuse
             library.mallopt(M_TRIM_THRESHOLD, 4 * LARGEST_KEPT_BYTES)
-
-
-def _enable_compilation_cache() -> None:
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
-        return
-    folder = cache_folder() / "compiled"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        say(f"Compiled programs won't be cached, since {folder} can't be made: {error.strerror}.")
-        return
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
