@@ -45,6 +45,15 @@ def filling_disk():
         sys.dont_write_bytecode = wrote_no_bytecode
 
 
+def in_a_process(cache, *arguments):
+    """pytest would keep warnings and other threads' errors to itself."""
+    command = [sys.executable, "-B", "-m", "nanochat_jax", *map(str, arguments)]
+    environment = os.environ | {"XDG_CACHE_HOME": str(cache)}
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "Traceback" not in ended.stderr and "Warning" not in ended.stderr
+    return ended.returncode, ended.stderr
+
+
 def largest_file(folder):
     return max((p for p in folder.rglob("*") if p.is_file()), key=lambda p: p.stat().st_size)
 
@@ -79,25 +88,8 @@ def test_a_disk_that_fills_in_mid_save_keeps_the_checkpoint_before(
 
 
 def test_a_full_disk_gives_one_error_and_leaves_no_cut_program_in_the_cache(data, tmp_path):
-    """In real processes, since pytest keeps warnings and other threads' errors to itself."""
-
     def train(out):
-        command = [
-            "-m",
-            "nanochat_jax",
-            "pretrain",
-            "--data",
-            data,
-            "--out",
-            tmp_path / out,
-            *FLAGS,
-        ]
-        environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
-        ended = subprocess.run(
-            [sys.executable, *map(str, command)], env=environment, capture_output=True, text=True
-        )
-        assert "Traceback" not in ended.stderr and "Warning" not in ended.stderr
-        return ended.returncode, ended.stderr
+        return in_a_process(tmp_path, "pretrain", "--data", data, "--out", tmp_path / out, *FLAGS)
 
     def cached_steps():
         return list(tmp_path.glob("nanochat-jax/compiled/jit_step-*"))
@@ -115,6 +107,16 @@ def test_a_full_disk_gives_one_error_and_leaves_no_cut_program_in_the_cache(data
     assert status == 0 and "could not be read" in messages
     assert cached_steps() == [entry] and entry.stat().st_size > 20_000
     assert_as_unbroken(tmp_path / "second", tmp_path / "first")
+
+
+def test_a_full_disk_gives_an_import_one_error(cli, base, tmp_path):
+    assert cli("export", base, "--format", "safetensors", "--out", tmp_path / "out")[0] == 0
+    with filling_disk() as fill:
+        fill(20_000)
+        status, messages = in_a_process(
+            tmp_path, "import", tmp_path / "out", "--out", tmp_path / "run"
+        )
+    assert status == 2 and "Make room" in messages.splitlines()[-1]
 
 
 def test_a_disk_that_fills_in_mid_line_loses_no_metrics(cli, base, tmp_path):

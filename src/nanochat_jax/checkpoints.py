@@ -8,6 +8,7 @@ import logging
 import os
 import shutil
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -161,14 +162,16 @@ def _checkpointer(**options: float) -> Any:
 def _silence_echoes() -> None:
     """Orbax logs pages about an error that it also raises, and then closes its event loop.
 
-    Each array that was still under way prints a traceback about that from another thread.
+    Each array that was still under way prints a traceback about that, later on.
     """
     for name in ("absl", "asyncio"):
         logging.getLogger(name).addFilter(_is_not_about_the_disk)
     report_others = sys.unraisablehook
 
     def report(fault: Any) -> None:
-        if fault.object is not None or str(fault.exc_value) != "Event loop is closed":
+        frames = traceback.walk_tb(fault.exc_traceback)
+        is_ours = fault.object is None or any("orbax" in f.f_code.co_filename for f, _ in frames)
+        if not (is_ours and str(fault.exc_value) == "Event loop is closed"):
             report_others(fault)
 
     sys.unraisablehook = report
