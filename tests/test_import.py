@@ -177,6 +177,15 @@ def test_a_damaged_file_is_refused(tmp_path):
             torchfiles._read(path, "", "a", torchfiles._View("FloatStorage", "0", 0, (99,), (1,)))
 
 
+@pytest.mark.parametrize("kind", ["safetensors", "transformers"])
+def test_an_export_of_a_later_release_is_refused(cli, base, tmp_path, kind):
+    assert cli("export", base, "--format", kind, "--out", tmp_path / "out")[0] == 0
+    for file in (tmp_path / "out").glob("*.json"):
+        file.write_text(file.read_text().replace('"format_version": 1', '"format_version": 2'))
+    status, _, messages = cli("import", tmp_path / "out", "--out", tmp_path / "run")
+    assert status == 2 and "has format version 2" in messages and "Upgrade" in messages
+
+
 def test_the_latest_stage_is_taken_unless_another_is_asked_for(cli, tmp_path):
     home = tmp_path / "home"
     for place, step in (

@@ -135,6 +135,15 @@ def test_a_mistake_is_refused_before_anything_runs(plan, flags, message):
         plan(flags)
 
 
+def test_a_grid_in_quotes_is_not_read_as_one_huge_number(plan, tmp_path):
+    (file := tmp_path / "sweep.toml").write_text('[grid]\nmodel.width = "128,256"')
+    with pytest.raises(UserError, match=r"sweep.toml: .* one number or several"):
+        plan("--config", str(file))
+    file.write_text('[grid]\ntrain.tokens = "512,000"')
+    (point,) = plan("--sizes 2x16 --train.batch-tokens 512 --config", str(file)).points
+    assert point.tokens == 512_000
+
+
 def test_a_sweep_grows_without_renumbering_and_refuses_other_settings(plan, tmp_path):
     first = plan("--sizes 2x16 2x24 --tokens 1e5 --variants a:model.smear=false")
     before = extend(tmp_path, first, first.points).points

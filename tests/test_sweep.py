@@ -11,6 +11,7 @@ import filelock
 import pytest
 from helpers import COMMAND, TINY_FLAGS, tiny
 
+from nanochat_jax.console import ranges
 from nanochat_jax.runs import Run, steps_logged
 from nanochat_jax.stages.pretrain import pretrain
 from nanochat_jax.sweeps import Sweep
@@ -51,6 +52,14 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(command, tmp_path, cli):
     assert result["estimated_seconds"] > 0 and "should take about" in errors
     assert "512,000" in errors and f"{result['points'][1]['flops']:.2e}" in errors
     assert "repeat data" in result["warnings"][0] and result["warnings"][0].endswith(": 1.")
+
+
+def test_a_warning_gives_neighbouring_points_as_a_range(command, cli):
+    flags = ["--tokens", 5120, 512_000, "--seeds", 3, "--dry-run", "--json"]
+    result = json.loads(cli(*command, *flags)[1])
+    assert [row["point"] for row in result["points"] if row["tokens"] > 5120] == [3, 4, 5]
+    assert result["warnings"][0].endswith(": 3–5.")
+    assert ranges([0, 1, 2, 7, 9, 10]) == "0–2, 7, 9–10"
 
 
 def test_failed_points_are_recorded_and_the_rest_are_ordinary_runs(command, data, tmp_path, cli):

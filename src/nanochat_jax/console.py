@@ -1,6 +1,7 @@
 """Messages and progress. They go to standard error, which leaves standard output for results."""
 
 import functools
+import itertools
 import os
 import re
 import shutil
@@ -61,6 +62,13 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours}h {minutes:02}m"
     return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """Rising numbers, as in 0–3, 7."""
+    streaks = itertools.groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in streak] for _, streak in streaks)
+    return ", ".join(f"{span[0]}–{span[-1]}" if span[1:] else str(span[0]) for span in spans)
 
 
 def aligned(rows: list[list[str]]) -> str:

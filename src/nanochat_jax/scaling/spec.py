@@ -24,6 +24,7 @@ SIZE_KEYS = ("model.depth", "model.width")
 HORIZON_KEYS = tuple(f"train.{name}" for name in (*settings.HORIZONS, "tokens_per_parameter"))
 # Samples and mid-run validations would take longer than a small point's training.
 POINT_MONITOR = MonitorConfig(val_every=0, samples=False, keep_checkpoints=1)
+_NUMBER_OR_LIST = re.compile(r"\s*[1-9]\d{0,2}(,[1-9]\d\d)+\s*")
 
 Kind = Literal["scale_n", "scale_d", "scale_c", "grid"]
 Changes = dict[str, Any]  # by dotted key, such as train.lr_scale, or data
@@ -190,6 +191,11 @@ def _extended(spec: SweepSpec, grid: dict[str, list[Any]], named: dict[str, Chan
 
     for key, values in grid.items():
         require(bool(values), f"The grid has no values for {key}. Give it some, or remove it.")
+        require(
+            len(values) > 1 or not _NUMBER_OR_LIST.fullmatch(str(values[0])),
+            f"The grid's {key} = {values[0]!r} could be one number or several. "
+            "Write a list, as in [128, 256].",
+        )
     for name, changes in named.items():
         require("seed" not in changes, f"The variant {name} sets the seed. Use seeds for that.")
     columns = {k: list(dict.fromkeys(checked(k, v) for v in values)) for k, values in grid.items()}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nanochat_jax.config import require
-from nanochat_jax.console import aligned, duration, say
+from nanochat_jax.console import aligned, duration, ranges, say
 from nanochat_jax.debugging import is_eager
 from nanochat_jax.files import differences
 from nanochat_jax.scaling import workers as pool
@@ -153,10 +153,10 @@ def _doubts(points: list[Point]) -> list[str]:
     if repeating := [point for point in points if point.epochs > 1]:
         doubts.append(
             f"These points repeat data, up to {max(p.epochs for p in repeating):.1f} times, and "
-            f"repeats count for less than new text: {', '.join(str(p.index) for p in repeating)}."
+            f"repeats count for less than new text: {ranges(p.index for p in repeating)}."
         )
-    if brief := [str(point.index) for point in points if point.steps < FEWEST_STEPS]:
-        doubts.append(f"These points take under {FEWEST_STEPS} steps: {', '.join(brief)}.")
+    if brief := [point.index for point in points if point.steps < FEWEST_STEPS]:
+        doubts.append(f"These points take under {FEWEST_STEPS} steps: {ranges(brief)}.")
     return doubts
 
 
