@@ -10,6 +10,7 @@ import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 from helpers import QUIET, TINY_FLAGS, assert_same_bits, curve, final_state, saved_steps, tiny
@@ -208,6 +209,25 @@ def test_a_checkpoint_without_checksums_is_said_to_be_unchecked(unbroken, tmp_pa
     (run / "checkpoints/4/params/checksums.json").unlink()
     assert_same_bits(load(run).params, final_state(unbroken).params)
     assert "4/params has no checksums.json, so it is read unchecked" in capsys.readouterr().err
+
+    file = largest_file(run / "checkpoints/4/params")
+    file.write_bytes(file.read_bytes()[:999])
+    status, messages = in_a_process(tmp_path, "generate", run)
+    assert status == 2 and "4/params is damaged" in messages.splitlines()[-1]
+
+
+def test_the_errors_of_other_code_are_still_reported():
+    script = """
+        import asyncio
+        from nanochat_jax import echoes
+        with echoes.silenced(): pass
+        class Faulty:
+            def __del__(self): raise RuntimeError("Event loop is closed")
+        Faulty()
+        asyncio.new_event_loop().create_future().set_exception(OSError(28, "the user's own"))
+    """
+    ended = subprocess.run([sys.executable, "-c", dedent(script)], capture_output=True, text=True)
+    assert "Event loop is closed" in ended.stderr and "the user's own" in ended.stderr
 
 
 def test_a_finished_run_with_a_damaged_checkpoint(cli, data, unbroken, tmp_path, capsys):

@@ -4,11 +4,8 @@ Every host writes its own part of the arrays, and the first keeps the folder in 
 """
 
 import functools
-import logging
 import os
 import shutil
-import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,10 +14,10 @@ from typing import Any
 import jax
 from etils import epath
 
-from nanochat_jax import buckets, checksums, hosts
+from nanochat_jax import buckets, checksums, echoes, hosts
 from nanochat_jax.config import require
 from nanochat_jax.console import say
-from nanochat_jax.errors import UserError, disk_error_number, first_line
+from nanochat_jax.errors import UserError, first_line
 from nanochat_jax.files import UNFINISHED_SUFFIX, writing_to
 from nanochat_jax.runs import CHECKPOINTS, RESULT, Run
 
@@ -133,8 +130,9 @@ def read(path: epath.Path, like: Any, cure: str) -> Any:
         with _checkpointer() as checkpointer:
             found = checkpointer.restore(path, wanted)
     except Exception as error:  # Orbax raises a bare Exception for a damaged file
+        reason = first_line(error.__cause__ or error)
         raise UserError(
-            f"{path} is damaged or doesn't fit the run's model ({first_line(error)}). {cure}"
+            f"{path} is damaged or doesn't fit the run's model ({reason}). {cure}"
         ) from None
     return jax.tree.unflatten(jax.tree.structure(like), [found[key] for key in wanted])
 
@@ -151,35 +149,12 @@ def _is_local(path: epath.Path) -> bool:
     return "://" not in str(path)
 
 
-def _checkpointer(**options: float) -> Any:
+@contextmanager
+def _checkpointer(**options: float) -> Iterator[Any]:
     import orbax.checkpoint  # slow to import
 
-    _silence_echoes()
-    return orbax.checkpoint.StandardCheckpointer(**options)
-
-
-@functools.cache
-def _silence_echoes() -> None:
-    """Orbax logs pages about an error that it also raises, and then closes its event loop.
-
-    Each array that was still under way prints a traceback about that, later on.
-    """
-    for name in ("absl", "asyncio"):
-        logging.getLogger(name).addFilter(_is_not_about_the_disk)
-    report_others = sys.unraisablehook
-
-    def report(fault: Any) -> None:
-        frames = traceback.walk_tb(fault.exc_traceback)
-        is_ours = fault.object is None or any("orbax" in f.f_code.co_filename for f, _ in frames)
-        if not (is_ours and str(fault.exc_value) == "Event loop is closed"):
-            report_others(fault)
-
-    sys.unraisablehook = report
-
-
-def _is_not_about_the_disk(record: logging.LogRecord) -> bool:
-    error = record.exc_info and record.exc_info[1]
-    return not disk_error_number(error or ValueError(record.getMessage()))
+    with echoes.silenced(), orbax.checkpoint.StandardCheckpointer(**options) as checkpointer:
+        yield checkpointer
 
 
 @contextmanager
