@@ -13,12 +13,14 @@ from helpers import COMMAND, TINY, TINY_FLAGS, random_params, tiny
 from test_sharding import values
 
 from nanochat_jax.config import ModelConfig, SystemConfig
+from nanochat_jax.devices import run_once_options
 from nanochat_jax.model.blockwise import Plan, attend_rows
 from nanochat_jax.model.compute import Compute
 from nanochat_jax.model.loss import total_nats
-from nanochat_jax.model.params import bind
+from nanochat_jax.model.params import bind, init_params
 from nanochat_jax.stages.pretrain import pretrain
 from nanochat_jax.training.muon import POLAR_EXPRESS, orthogonalise
+from nanochat_jax.training.rig import Rig
 from nanochat_jax.training.setup import cpu_split
 
 
@@ -121,3 +123,16 @@ def test_by_default_the_cores_share_the_rows_and_the_losses_are_the_same(data, t
     assert split["val_loss"] == pytest.approx(whole["val_loss"], abs=1e-5)
     tuned = run("sft", "--init", tmp_path / "split", "--data", "spelling", "--out", tmp_path / "s")
     assert tuned["devices"] == split["devices"]
+
+
+def test_new_weights_are_the_same_when_their_program_is_optimised_less(monkeypatch):
+    device = jax.devices()[0]
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=3")
+    assert not run_once_options(device)
+    monkeypatch.delenv("XLA_FLAGS")
+    assert run_once_options(device)
+    model = TINY.resolve(256)
+    rig = Rig.assemble(model, tiny(), "muon", (8, model.context))
+    made = rig.fresh_state(lambda seed: init_params(model, seed), 3).params
+    for name, expected in init_params(model, 3).items():
+        np.testing.assert_allclose(made[name], expected, rtol=1e-5, atol=1e-7)

@@ -98,6 +98,13 @@ def memory_limit(device: jax.Device) -> int | None:
     return (device.memory_stats() or {}).get("bytes_limit")
 
 
+def run_once_options(device: jax.Device) -> dict[str, int]:
+    """A CPU compiles such a program for longer than it runs it. Level 0 would round differently."""
+    level = "xla_backend_optimization_level"
+    is_chosen = level in os.environ.get("XLA_FLAGS", "")
+    return {level: 1} if device.platform == "cpu" and not is_chosen else {}
+
+
 def release_compiler_memory() -> None:
     """Compiling takes hundreds of megabytes, which glibc would keep."""
     with contextlib.suppress(AttributeError, OSError, TypeError):  # another C library

@@ -10,7 +10,7 @@ import optax
 from nanochat_jax import hardware, hosts
 from nanochat_jax.config import JobConfig, ModelConfig, OptimizerName
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.devices import cpu_devices, memory_limit, select_devices
+from nanochat_jax.devices import cpu_devices, memory_limit, run_once_options, select_devices
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model import kernels
 from nanochat_jax.model.compute import Compute
@@ -82,7 +82,9 @@ class Rig:
         def state_of(source: Any) -> TrainState:
             return TrainState(params := make(source), self.optimizer.init(params))
 
-        return jax.jit(state_of, out_shardings=shardings(self.state))(source)
+        options = run_once_options(self.placement.device)
+        compiled = jax.jit(state_of, out_shardings=shardings(self.state), compiler_options=options)
+        return compiled(source)
 
     def model(self, params: Params, tokenizer: Tokenizer) -> TrainedModel:
         """For validation and sampling, which never use FP8."""
