@@ -13,7 +13,16 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
-from helpers import QUIET, TINY_FLAGS, assert_same_bits, curve, final_state, saved_steps, tiny
+from helpers import (
+    COMMAND,
+    QUIET,
+    TINY_FLAGS,
+    assert_same_bits,
+    curve,
+    final_state,
+    saved_steps,
+    tiny,
+)
 from test_training import at_batch
 
 from nanochat_jax.data import store
@@ -48,8 +57,8 @@ def filling_disk():
 
 def in_a_process(cache, *arguments):
     """pytest would keep warnings and other threads' errors to itself."""
-    command = [sys.executable, "-B", "-m", "nanochat_jax", *map(str, arguments)]
-    environment = os.environ | {"XDG_CACHE_HOME": str(cache)}
+    command = [*COMMAND, *map(str, arguments)]
+    environment = os.environ | {"XDG_CACHE_HOME": str(cache), "PYTHONDONTWRITEBYTECODE": "1"}
     ended = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert "Traceback" not in ended.stderr and "Warning" not in ended.stderr
     return ended.returncode, ended.stderr
