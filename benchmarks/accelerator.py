@@ -15,9 +15,16 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from nanochat_jax import hardware, settings
-from nanochat_jax.config import EngineConfig, ModelConfig, PretrainConfig, Sampling, SystemConfig
-from nanochat_jax.console import aligned, duration, say
+from nanochat_jax.config import (
+    EngineConfig,
+    ModelConfig,
+    PretrainConfig,
+    Sampling,
+    SystemConfig,
+    settings,
+)
+from nanochat_jax.runtime import hardware
+from nanochat_jax.runtime.console import aligned, duration, say
 
 # A step's settings and its vocabulary. The batches are per device.
 MODELS = {
@@ -43,8 +50,8 @@ Table = list[list[str]]
 
 def why_not(work: str, device: Any) -> str | None:
     """The only reasons to leave something out."""
-    from nanochat_jax.devices import BFLOAT16_CAPABILITY, capability
-    from nanochat_jax.model.kernels import FP8_CAPABILITY
+    from nanochat_jax.model.kernels.selection import FP8_CAPABILITY
+    from nanochat_jax.runtime.devices import BFLOAT16_CAPABILITY, capability
 
     needs = {"fp8": FP8_CAPABILITY, "attention kernel": BFLOAT16_CAPABILITY}
     if device.platform != "gpu":
@@ -57,7 +64,7 @@ def why_not(work: str, device: Any) -> str | None:
 def checks() -> Table:
     from accelerator_checks import CHECKS
 
-    from nanochat_jax.devices import select_devices
+    from nanochat_jax.runtime.devices import select_devices
 
     devices, rows = select_devices(), []
     say(f"{len(devices)} × {devices[0].device_kind}")
@@ -77,7 +84,7 @@ def checks() -> Table:
 def train(name: str, fp8: str = "") -> Table:
     import jax
 
-    from nanochat_jax.devices import select_devices
+    from nanochat_jax.runtime.devices import select_devices
     from nanochat_jax.training.dry_run import DryRun
 
     shape, vocab_size, batch = MODELS[name]
@@ -106,14 +113,14 @@ def decode(name: str) -> Table:
     import numpy as np
     from shapes import endless, random_prompt
 
-    from nanochat_jax.devices import select_devices
     from nanochat_jax.inference.engine import Engine
-    from nanochat_jax.model import kernels
+    from nanochat_jax.model.kernels import selection
     from nanochat_jax.model.params import init_params
+    from nanochat_jax.runtime.devices import select_devices
 
     shape, vocab_size, _ = MODELS[name]
     config, device = ModelConfig(**shape).resolve(vocab_size), select_devices()[0]
-    compute = kernels.intended(config, SystemConfig(attention="xla"), device)
+    compute = selection.intended(config, SystemConfig(attention="xla"), device)
     model = replace(endless(config, init_params(config, 0)), compute=compute)
     engine, rng, table = Engine(model, EngineConfig()), np.random.default_rng(0), []
     known, size = hardware.identify(device.device_kind), jax.numpy.dtype(compute.dtype).itemsize
@@ -136,7 +143,7 @@ def decode(name: str) -> Table:
 
 
 def run_part(part: str) -> Any:
-    from nanochat_jax.devices import select_devices
+    from nanochat_jax.runtime.devices import select_devices
 
     kind, *arguments = part.split()
     if reason := why_not(part, select_devices()[0]):

@@ -9,20 +9,19 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from nanochat_jax import checkpoints
 from nanochat_jax.config import EngineConfig, ModelConfig, Sampling, SystemConfig
 from nanochat_jax.data.packing import Batch
 from nanochat_jax.data.tokenizer import CONTROL_COUNT, Tokenizer
+from nanochat_jax.debug.check import random_weights
 from nanochat_jax.inference.engine import Engine
-from nanochat_jax.inference.text import complete
+from nanochat_jax.inference.generation import complete
 from nanochat_jax.inference.trained import TrainedModel
-from nanochat_jax.model import fp8, kernels, trials
-from nanochat_jax.model.check import random_weights
-from nanochat_jax.model.compute import Compute
+from nanochat_jax.model.kernels import Compute, fp8, selection, trials
 from nanochat_jax.model.params import Params, bind
-from nanochat_jax.runs import Run
-from nanochat_jax.sharding import Placement, shardings
-from nanochat_jax.training.optimizer import build_optimizer
+from nanochat_jax.runs import checkpoints
+from nanochat_jax.runs.folder import Run
+from nanochat_jax.runtime.sharding import Placement, shardings
+from nanochat_jax.training.optim import build_optimizer
 from nanochat_jax.training.setup import Setup, TrainState
 from nanochat_jax.training.step import make_step, next_token_loss, put_rows
 
@@ -65,19 +64,19 @@ def upstreams_twenty_losses(devices: list[jax.Device]) -> Outcome:
 
 def attention_kernel(devices: list[jax.Device]) -> Outcome:
     """cuDNN on a GPU. Otherwise splash, which a CPU interprets."""
-    name = kernels.ATTENTION.get(devices[0].platform, "splash")
-    compute = kernels.intended(MODEL, SystemConfig(attention=name), devices[0])
-    return trials.attention_error(MODEL, compute), kernels.TOLERANCE
+    name = selection.ATTENTION.get(devices[0].platform, "splash")
+    compute = selection.intended(MODEL, SystemConfig(attention=name), devices[0])
+    return trials.attention_error(MODEL, compute), selection.TOLERANCE
 
 
 def decoding_kernel(devices: list[jax.Device]) -> Outcome:
-    compute = replace(kernels.intended(MODEL, SystemConfig(), devices[0]), decoding="paged")
-    return trials.decoding_error(MODEL, compute, EngineConfig.page_size), kernels.TOLERANCE
+    compute = replace(selection.intended(MODEL, SystemConfig(), devices[0]), decoding="paged")
+    return trials.decoding_error(MODEL, compute, EngineConfig.page_size), selection.TOLERANCE
 
 
 def fp8_products(devices: list[jax.Device]) -> Outcome:
     """All three against exact ones. The gradients keep only three bits."""
-    dtype = kernels.intended(MODEL, SystemConfig(fp8=True), devices[0]).dtype
+    dtype = selection.intended(MODEL, SystemConfig(fp8=True), devices[0]).dtype
     x, kernel, grad = np.random.default_rng(0).normal(size=(3, 256, 256))
 
     @jax.jit
@@ -104,7 +103,7 @@ def checkpoint(devices: list[jax.Device]) -> Outcome:
 def engine(devices: list[jax.Device]) -> Outcome:
     """The mean gap between its log-probabilities and those of one float32 pass over the text."""
     config, params = reference.CONFIG, reference.weights()
-    compute = kernels.intended(config, SystemConfig(attention="xla"), devices[0])
+    compute = selection.intended(config, SystemConfig(attention="xla"), devices[0])
     tokenizer = Tokenizer([b" %d" % n for n in range(config.vocab_size - CONTROL_COUNT)], None)
     prompt = reference.FORWARD["inputs"][0, :150].tolist()
     sampling = Sampling(temperature=1, top_k=0, max_tokens=40, seed=0, logprobs=0)

@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from nanochat_jax.evaluation.bundle import core_tasks
-from nanochat_jax.evaluation.core import Scorer, score_core_task
-from nanochat_jax.evaluation.spans import Span, Verdict, windows
+from nanochat_jax.evals.bundle import core_tasks
+from nanochat_jax.evals.core import Scorer, score_core_task
+from nanochat_jax.evals.spans import Span, Verdict, windows
 from nanochat_jax.tasks.catalogue import task_folder
 
 MODEL = "openai-community/gpt2"

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from nanochat_jax.console import Progress, aligned
-from nanochat_jax.fitting.fit import fit
-from nanochat_jax.fitting.options import FitOptions
+from nanochat_jax.runtime.console import Progress, aligned
+from nanochat_jax.scaling.fit.fit import fit
+from nanochat_jax.scaling.fit.options import FitOptions
 
 ACCEPTED = (0.90, 0.99)
 # The sizes and the horizons of each design's grid.

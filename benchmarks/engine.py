@@ -17,12 +17,12 @@ from shapes import CONTEXT, NEW_TOKENS, PROMPT_TOKENS, SHAPES, TOP_K, endless_mo
 from sides import REST_SECONDS
 
 from nanochat_jax.config import EngineConfig, Sampling
-from nanochat_jax.console import aligned, say
-from nanochat_jax.devices import select_devices
 from nanochat_jax.inference.engine import Engine
-from nanochat_jax.inference.text import complete
+from nanochat_jax.inference.generation import complete
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.interop.layouts import UPSTREAM
+from nanochat_jax.runtime.console import aligned, say
+from nanochat_jax.runtime.devices import select_devices
 
 CASES = ("1 row", "16 rows", "64 prompts")
 

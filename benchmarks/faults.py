@@ -24,8 +24,8 @@ from typing import Any
 import numpy as np
 
 import nanochat_jax
-from nanochat_jax.console import aligned, say
 from nanochat_jax.data.synthetic import synthetic_stories
+from nanochat_jax.runtime.console import aligned, say
 
 MODEL = "--model.heads 2 --model.context 64 --train.batch-tokens 512"
 OFTEN = "--monitor.checkpoint-seconds 0.2 --monitor.val-every"

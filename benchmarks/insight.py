@@ -12,13 +12,12 @@ from pathlib import Path
 from statistics import median
 from unittest import mock
 
-from nanochat_jax import settings
-from nanochat_jax.config import ModelConfig, MonitorConfig, PretrainConfig, TrainConfig
-from nanochat_jax.console import aligned
+from nanochat_jax.config import ModelConfig, MonitorConfig, PretrainConfig, TrainConfig, settings
 from nanochat_jax.data.mixture import MixedRows
-from nanochat_jax.diagnostics.profile import PARTS, profile
-from nanochat_jax.runs import Run
-from nanochat_jax.stages.pretrain import pretrain
+from nanochat_jax.debug.profile import PARTS, profile
+from nanochat_jax.runs.folder import Run
+from nanochat_jax.runtime.console import aligned
+from nanochat_jax.training.pretrain import pretrain
 
 PLANTED = Path(__file__).parents[1] / "tests" / "planted.py"
 NANO = settings.preset("nano")

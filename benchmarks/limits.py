@@ -14,9 +14,9 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from nanochat_jax.console import aligned
 from nanochat_jax.data.readers import read_documents
-from nanochat_jax.textfiles import LONGEST_TEXT
+from nanochat_jax.files.text import LONGEST_TEXT
+from nanochat_jax.runtime.console import aligned
 
 SMALL, LARGE = 130_000_000, 1_300_000_000
 

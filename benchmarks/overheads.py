@@ -18,13 +18,12 @@ from statistics import median
 
 from sides import REST_SECONDS
 
-from nanochat_jax import settings
-from nanochat_jax.config import MonitorConfig, PretrainConfig
-from nanochat_jax.console import aligned, mute, say
-from nanochat_jax.cores import core_count
+from nanochat_jax.config import MonitorConfig, PretrainConfig, settings
 from nanochat_jax.data.packing import Rows
 from nanochat_jax.data.prepare import prepare
 from nanochat_jax.data.store import PreparedData
+from nanochat_jax.runtime.console import aligned, mute, say
+from nanochat_jax.runtime.cores import core_count
 
 COMMAND = [sys.executable, "-m", "nanochat_jax"]
 Figures = Iterator[tuple[str, list[float]]]
@@ -60,8 +59,8 @@ def deep(text: Path, folder: Path) -> Figures:
     import numpy as np
 
     from nanochat_jax.data.packing import Batch
+    from nanochat_jax.training.parallel import Rig
     from nanochat_jax.training.recipe import pretraining_recipe
-    from nanochat_jax.training.rig import Rig
     from nanochat_jax.training.step import compile_for, make_step, next_token_loss
 
     config = settings.preset("speedrun")
@@ -76,9 +75,9 @@ def deep(text: Path, folder: Path) -> Figures:
 
 def loop(text: Path, folder: Path, turn_steps: int = 40) -> Figures:
     """`nano`'s whole run, paused now and then for as many bare steps."""
-    from nanochat_jax.stages import supervised
-    from nanochat_jax.stages.pretrain import pretrain
+    from nanochat_jax.training import supervised
     from nanochat_jax.training.dry_run import DryRun
+    from nanochat_jax.training.pretrain import pretrain
 
     prepare([text], data := folder / "bytes", tokenizer="bytes")
     config: PretrainConfig = settings.preset("nano")

@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 
 import nanochat_jax
-from nanochat_jax.console import aligned
-from nanochat_jax.diagnostics.prompt import activations
+from nanochat_jax.debug.prompt import activations
 from nanochat_jax.inference.trained import load
+from nanochat_jax.runtime.console import aligned
 
 # With the flags that the import needs.
 COMMITS = {

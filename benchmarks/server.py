@@ -20,10 +20,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from shapes import NEW_TOKENS, PROMPT_TOKENS, TOP_K, endless_model, random_prompt
 
 from nanochat_jax.config import EngineConfig, Sampling
-from nanochat_jax.console import aligned
-from nanochat_jax.devices import select_devices
 from nanochat_jax.inference.engine import Engine
-from nanochat_jax.inference.text import complete
+from nanochat_jax.inference.generation import complete
+from nanochat_jax.runtime.console import aligned
+from nanochat_jax.runtime.devices import select_devices
 from nanochat_jax.server.options import ServerConfig
 from nanochat_jax.server.run import bind, serve_engine
 

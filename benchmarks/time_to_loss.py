@@ -19,9 +19,9 @@ import numpy as np
 from sides import Ours, Side, Upstream
 
 from nanochat_jax.config import ModelConfig, PretrainConfig, TrainConfig
-from nanochat_jax.console import aligned, say
 from nanochat_jax.data.packing import NO_TARGET, Batch, Rows
 from nanochat_jax.data.store import PreparedData
+from nanochat_jax.runtime.console import aligned, say
 
 if TYPE_CHECKING:  # it imports JAX, which upstream's processes must not
     from nanochat_jax.training.recipe import Recipe

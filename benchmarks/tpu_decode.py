@@ -12,12 +12,12 @@ from jax.sharding import SingleDeviceSharding
 
 from nanochat_jax.config import EngineConfig, ModelConfig
 from nanochat_jax.data.prepare import DEFAULT_VOCAB_SIZE
-from nanochat_jax.diagnostics.topology import kernels_in, slice_devices
-from nanochat_jax.inference import runner
+from nanochat_jax.debug.topology import kernels_in, slice_devices
+from nanochat_jax.inference import model_runner
 from nanochat_jax.inference.layout import Layout
 from nanochat_jax.inference.weights import Weights
-from nanochat_jax.model.cache import empty_pages
-from nanochat_jax.model.compute import Compute
+from nanochat_jax.model.kernels import Compute
+from nanochat_jax.model.kv_cache import empty_pages
 from nanochat_jax.model.params import param_shapes
 from nanochat_jax.training.step import peak_bytes
 
@@ -33,11 +33,11 @@ def compile_decoding(model: ModelConfig, device: jax.Device) -> jax.stages.Compi
     inputs = (
         Weights(weights, {}),
         jax.eval_shape(lambda: empty_pages(model, rows * (each + 1) + 1, page_size, jnp.bfloat16)),
-        jax.ShapeDtypeStruct((rows, runner.HEADER + each + 2), jnp.int32),
+        jax.ShapeDtypeStruct((rows, model_runner.HEADER + each + 2), jnp.int32),
         jax.ShapeDtypeStruct((rows, model.vocab_size), jnp.float32),
     )
     placed = jax.tree.map(lambda like: like.update(sharding=SingleDeviceSharding(device)), inputs)
-    return runner._step.lower(
+    return model_runner._step.lower(
         model, Compute("bfloat16", "tpu", "xla", "paged"), 1, *placed
     ).compile()
 

@@ -14,8 +14,8 @@ import numpy as np
 from sides import Ours, Side, Upstream
 
 from nanochat_jax.config import ModelConfig, PretrainConfig, TrainConfig
-from nanochat_jax.console import aligned, say
 from nanochat_jax.data.packing import Batch
+from nanochat_jax.runtime.console import aligned, say
 
 # Layers, width, heads, vocabulary, context, rows and windows.
 SHAPES = {

@@ -31,7 +31,7 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="session", autouse=True)
 def _compilation_cache():
-    from nanochat_jax.devices import select_devices
+    from nanochat_jax.runtime.devices import select_devices
 
     select_devices()
 
@@ -50,7 +50,7 @@ def data(tmp_path_factory):
 def base(tmp_path_factory, data):
     from helpers import tiny
 
-    from nanochat_jax.stages.pretrain import pretrain
+    from nanochat_jax.training.pretrain import pretrain
 
     folder = tmp_path_factory.mktemp("runs") / "base"
     pretrain(data, folder, tiny(steps=60))
@@ -63,7 +63,7 @@ def chat(tmp_path_factory, base):
     from helpers import QUIET, REPLIES, SUM, conversation
 
     from nanochat_jax.config import FinetuneConfig, SftConfig
-    from nanochat_jax.stages.sft import sft
+    from nanochat_jax.training.sft import sft
 
     folder = tmp_path_factory.mktemp("chat")
     pairs = [*REPLIES.items(), ("sum", SUM)]

@@ -6,18 +6,18 @@ from dataclasses import asdict, replace
 import jax
 import numpy as np
 
-from nanochat_jax import checkpoints
 from nanochat_jax.config import ModelConfig, MonitorConfig, PretrainConfig, TrainConfig
 from nanochat_jax.data.tokenizer import CONTROL_COUNT, Tokenizer
 from nanochat_jax.inference.trained import TrainedModel
-from nanochat_jax.model.compute import PLAIN, Compute
+from nanochat_jax.model.kernels import PLAIN, Compute
 from nanochat_jax.model.params import bind, param_shapes
-from nanochat_jax.runs import Run, start_run
-from nanochat_jax.sharding import Placement
-from nanochat_jax.training.loop import restore_state
-from nanochat_jax.training.optimizer import build_optimizer
+from nanochat_jax.runs import checkpoints
+from nanochat_jax.runs.folder import Run, start_run
+from nanochat_jax.runtime.sharding import Placement
+from nanochat_jax.training.optim import build_optimizer
 from nanochat_jax.training.recipe import pretraining_recipe
 from nanochat_jax.training.setup import Setup, state_shapes
+from nanochat_jax.training.trainer import restore_state
 
 COMMAND = [sys.executable, "-m", "nanochat_jax"]
 TINY = ModelConfig(depth=2, width=32, heads=2, kv_heads=1, context=64)

@@ -3,7 +3,7 @@
 import yaml
 from helpers import conversation, write_csv, write_jsonl
 
-from nanochat_jax.scores import CORE_TASKS
+from nanochat_jax.runs.scores import CORE_TASKS
 
 NUMBERS = range(2, 8)
 ARC = [

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.interop.layouts import UPSTREAM
 from nanochat_jax.model.params import param_shapes
-from nanochat_jax.training.optimizer import learning_rates
+from nanochat_jax.training.optim import learning_rates
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CASE = json.loads((FIXTURES / "gqa-window/case.json").read_text())

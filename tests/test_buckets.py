@@ -15,8 +15,8 @@ from test_training import at_batch
 from nanochat_jax.config import FinetuneConfig, LoraConfig, SftConfig, SystemConfig
 from nanochat_jax.errors import Interrupted, UserError
 from nanochat_jax.inference.trained import load
-from nanochat_jax.stages.pretrain import pretrain
-from nanochat_jax.stages.sft import sft
+from nanochat_jax.training.pretrain import pretrain
+from nanochat_jax.training.sft import sft
 
 
 def test_a_run_outlives_its_machine(base, data, tmp_path, monkeypatch):

@@ -8,10 +8,10 @@ import pytest
 from helpers import REPLIES, SUM, TINY_FLAGS, conversation, write_jsonl
 from test_prepare import texts
 
-from nanochat_jax import console
 from nanochat_jax.cli.main import COMMANDS
 from nanochat_jax.data.records import read_conversations
-from nanochat_jax.runs import Run
+from nanochat_jax.runs.folder import Run
+from nanochat_jax.runtime import console
 
 
 def test_pretrain_then_sft_with_flags(cli, data, chat, tmp_path):

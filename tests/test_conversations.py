@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import conversation, write_jsonl
 
-from nanochat_jax.data.conversations import chat_prompt, render
+from nanochat_jax.data.chat_format import chat_prompt, render
 from nanochat_jax.data.packing import Rows
 from nanochat_jax.data.records import messages_of, read_conversations
 from nanochat_jax.data.tokenizer import Tokenizer

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 from helpers import COMMAND, QUIET, TINY, TINY_FLAGS, curve, random_model, tiny, write_jsonl
 
-from nanochat_jax.compiling import reported
 from nanochat_jax.config import Sampling
 from nanochat_jax.data.mixture import MixedRows
 from nanochat_jax.data.packing import Batch
-from nanochat_jax.debugging import eager, is_eager
-from nanochat_jax.evaluation.likelihood import score
-from nanochat_jax.inference.text import generate
-from nanochat_jax.stages.pretrain import pretrain
+from nanochat_jax.evals.likelihood import score
+from nanochat_jax.inference.generation import generate
+from nanochat_jax.runtime.compilation import reported
+from nanochat_jax.runtime.eager import eager, is_eager
+from nanochat_jax.training.pretrain import pretrain
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "swiglu.py"
 LAST_LINE = "        return self.down("

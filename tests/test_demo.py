@@ -7,14 +7,14 @@ from helpers import TINY, conversation
 
 from nanochat_jax.config import Sampling
 from nanochat_jax.data import synthetic
-from nanochat_jax.data.conversations import chat_prompt
+from nanochat_jax.data.chat_format import chat_prompt
 from nanochat_jax.data.packing import Documents
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.inference.engine import Engine
-from nanochat_jax.inference.text import Completion, complete
+from nanochat_jax.inference.generation import Completion, complete
 from nanochat_jax.inference.trained import load
-from nanochat_jax.runs import Run
-from nanochat_jax.stages import demo
+from nanochat_jax.pipelines import demo
+from nanochat_jax.runs.folder import Run
 from nanochat_jax.tasks import skills
 from nanochat_jax.tasks.stories import StoryTask, Subject, mention_rates, mentions, passages
 from nanochat_jax.tasks.task import Problem

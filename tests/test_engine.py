@@ -8,14 +8,14 @@ import pytest
 from helpers import ENDLESS, SUM, conversation, full_logits, log_softmax, random_params
 
 from nanochat_jax.config import EngineConfig, Sampling
-from nanochat_jax.data.conversations import chat_prompt
+from nanochat_jax.data.chat_format import chat_prompt
 from nanochat_jax.data.store import PreparedData
 from nanochat_jax.errors import PromptTooLong, UserError
-from nanochat_jax.inference import runner
+from nanochat_jax.inference import model_runner
 from nanochat_jax.inference.engine import Engine
-from nanochat_jax.inference.text import complete
+from nanochat_jax.inference.generation import complete
 from nanochat_jax.inference.trained import load
-from nanochat_jax.model.compute import Compute
+from nanochat_jax.model.kernels import Compute
 
 BOS = ENDLESS.tokenizer.control.bos
 THREE_ROWS = EngineConfig(rows=3)
@@ -146,7 +146,7 @@ def test_a_failed_step_ends_the_running_requests_and_keeps_those_that_wait(monke
     running, waiting = engine.add(prompt(9), sampling), engine.add(prompt(40), sampling)
     engine.step()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(runner, "_step", lambda *_: 1 / 0)
+        patch.setattr(model_runner, "_step", lambda *_: 1 / 0)
         engine.step()
     assert running not in engine and waiting in engine
     assert [output.token for _ in range(5) for output in engine.step()] == expected.ids

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 from helpers import ENDLESS, REPLIES, full_logits, log_softmax, write_jsonl
 
-from nanochat_jax import scores
-from nanochat_jax.evaluation import core, spans
-from nanochat_jax.evaluation.bundle import CoreTask, Example, core_tasks
-from nanochat_jax.evaluation.chat import score_chat_task
-from nanochat_jax.evaluation.likelihood import Likelihood, bits_spread
-from nanochat_jax.evaluation.replies import prompt_ids
-from nanochat_jax.evaluation.spans import Span, Verdict
-from nanochat_jax.runs import Run
+from nanochat_jax.evals import core, spans
+from nanochat_jax.evals.bundle import CoreTask, Example, core_tasks
+from nanochat_jax.evals.chat import score_chat_task
+from nanochat_jax.evals.likelihood import Likelihood, bits_spread
+from nanochat_jax.evals.replies import prompt_ids
+from nanochat_jax.evals.spans import Span, Verdict
+from nanochat_jax.runs import scores
+from nanochat_jax.runs.folder import Run
 from nanochat_jax.tasks.catalogue import open_task
 
 CONTEXT = ENDLESS.config.context

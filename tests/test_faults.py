@@ -28,9 +28,9 @@ from test_training import at_batch
 from nanochat_jax.data import store
 from nanochat_jax.data.prepare import prepare
 from nanochat_jax.errors import UserError
-from nanochat_jax.files import claim_folder, writing_to
+from nanochat_jax.files.storage import claim_folder, writing_to
 from nanochat_jax.inference.trained import load
-from nanochat_jax.stages.pretrain import pretrain
+from nanochat_jax.training.pretrain import pretrain
 
 EVERY_STEP = tiny(replace(QUIET, checkpoint_seconds=0), steps=4)
 FLAGS = [*TINY_FLAGS, "--train.steps", 4, "--monitor.checkpoint-seconds", 0, "--monitor.no-samples"]

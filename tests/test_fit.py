@@ -12,9 +12,9 @@ from helpers import BUDGETS, isoflop_rows, law, write_csv
 from scipy import optimize, special, stats
 
 from nanochat_jax.errors import UserError
-from nanochat_jax.fitting.fit import fit
-from nanochat_jax.fitting.options import FitOptions
-from nanochat_jax.fitting.sheet import Sheet
+from nanochat_jax.scaling.fit.fit import fit
+from nanochat_jax.scaling.fit.options import FitOptions
+from nanochat_jax.scaling.fit.sheet import Sheet
 
 TRUTH = {"E": 1.7, "A": 400, "B": 1500, "alpha": 0.3, "beta": 0.4}
 BEST_EXPONENT = 0.4 / 0.7
@@ -261,7 +261,7 @@ def test_the_text_shows_the_law_and_the_prediction(tmp_path, cli):
     ],
 )
 def test_tables_are_read_as_people_write_them(tmp_path, text):
-    from nanochat_jax.fitting.table import load_table
+    from nanochat_jax.scaling.fit.table import load_table
 
     (tmp_path / "runs.csv").write_text(text, encoding="utf-8")
     (row,) = load_table(tmp_path / "runs.csv", FitOptions()).rows

@@ -10,17 +10,17 @@ from helpers import QUIET, full_logits
 from reference import FIXTURES
 
 import nanochat_jax
-from nanochat_jax import checksums
 from nanochat_jax.config import ModelConfig, PretrainConfig, TrainConfig
 from nanochat_jax.data.store import PreparedData
 from nanochat_jax.errors import UserError
-from nanochat_jax.evaluation import evaluate
-from nanochat_jax.files import read_versioned
+from nanochat_jax.evals import evaluate
+from nanochat_jax.files.storage import read_versioned
 from nanochat_jax.inference.trained import load
-from nanochat_jax.runs import Run
-from nanochat_jax.stages import demo, speedrun
-from nanochat_jax.stages.pretrain import pretrain
-from nanochat_jax.sweeps import Sweep
+from nanochat_jax.pipelines import demo, speedrun
+from nanochat_jax.runs import checksums
+from nanochat_jax.runs.folder import Run
+from nanochat_jax.scaling.folder import Sweep
+from nanochat_jax.training.pretrain import pretrain
 
 STORED = FIXTURES / "format-1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())

@@ -11,8 +11,8 @@ from test_sharding import values
 
 from nanochat_jax.config import SystemConfig
 from nanochat_jax.errors import UserError
-from nanochat_jax.model import fp8, kernels
-from nanochat_jax.stages.pretrain import pretrain
+from nanochat_jax.model.kernels import fp8, selection
+from nanochat_jax.training.pretrain import pretrain
 
 WIDE = replace(TINY, depth=1, width=128)
 
@@ -64,4 +64,4 @@ def test_a_run_counts_its_fp8_layers_and_follows_the_plain_one(data, tmp_path):
 def test_refusals(model, capability, message):
     device = SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="A GPU")
     with pytest.raises(UserError, match=message):
-        kernels.choose(model.resolve(256), SystemConfig(fp8=True), device)
+        selection.choose(model.resolve(256), SystemConfig(fp8=True), device)

@@ -14,8 +14,8 @@ from helpers import COMMAND, TINY_FLAGS, saved_steps
 from test_sharding import values
 from test_training import at_batch
 
-from nanochat_jax.hosts import own_gpus
-from nanochat_jax.runs import Run
+from nanochat_jax.runs.folder import Run
+from nanochat_jax.runtime.hosts import own_gpus
 
 TIMEOUT = 30
 
@@ -163,6 +163,8 @@ def test_sft_rl_and_eval_on_two_hosts(cli, chat, task_data, tmp_path):
     ],
 )
 def test_mistakes_are_refused_before_any_host_is_contacted(cli, monkeypatch, flags, message):
-    monkeypatch.setattr("nanochat_jax.hosts.join", lambda *_: pytest.fail("it tried to join"))
+    monkeypatch.setattr(
+        "nanochat_jax.runtime.hosts.join", lambda *_: pytest.fail("it tried to join")
+    )
     status, _, messages = cli("launch", *flags)
     assert status == 2 and message in messages

@@ -19,7 +19,7 @@ from nanochat_jax.data.prepare import prepare
 from nanochat_jax.data.sources import TINYSTORIES, TINYSTORIES_TRAIN, TINYSTORIES_VALID
 from nanochat_jax.data.starter import choose_text
 from nanochat_jax.errors import UserError
-from nanochat_jax.evaluation import bundle
+from nanochat_jax.evals import bundle
 from nanochat_jax.tasks.catalogue import open_task
 
 TRAIN = [f"Story {n} of the café.\nThe end." for n in range(300)]

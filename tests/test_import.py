@@ -17,10 +17,9 @@ import reference
 from helpers import QUIET, TINY, assert_same_bits, full_logits, plant_run, random_params
 from safetensors.numpy import load_file
 
-from nanochat_jax import settings
-from nanochat_jax.config import FinetuneConfig, LoraConfig, SftConfig
-from nanochat_jax.data.pickled import write_pickled_tokenizer
+from nanochat_jax.config import FinetuneConfig, LoraConfig, SftConfig, settings
 from nanochat_jax.data.tokenizer import SPLIT_PATTERN, Tokenizer
+from nanochat_jax.data.upstream_tokenizer import write_pickled_tokenizer
 from nanochat_jax.errors import UserError
 from nanochat_jax.inference.trained import load
 from nanochat_jax.interop import torchfiles
@@ -29,8 +28,8 @@ from nanochat_jax.interop.importing import import_run
 from nanochat_jax.interop.layouts import UPSTREAM
 from nanochat_jax.interop.options import ImportOptions
 from nanochat_jax.interop.upstream import SIZES
-from nanochat_jax.runs import Run
-from nanochat_jax.stages.sft import sft
+from nanochat_jax.runs.folder import Run
+from nanochat_jax.training.sft import sft
 
 OLD = replace(TINY, **settings.ARCHITECTURE_2025)
 LAMBDAS = replace(OLD, context=512, layer_scalars=True, window_pattern="SSSL", short_window=256)

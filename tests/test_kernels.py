@@ -16,14 +16,13 @@ from nanochat_jax.config import EngineConfig, ModelConfig, Sampling, SystemConfi
 from nanochat_jax.data.packing import Batch
 from nanochat_jax.errors import UserError
 from nanochat_jax.inference.engine import Engine
-from nanochat_jax.inference.text import complete
-from nanochat_jax.model import flash, kernels
+from nanochat_jax.inference.generation import complete
 from nanochat_jax.model.attention import attend
-from nanochat_jax.model.compute import PLAIN, Compute
+from nanochat_jax.model.kernels import PLAIN, Compute, flash, selection
+from nanochat_jax.model.kernels.trials import attention_error, decoding_error
 from nanochat_jax.model.params import bind, param_shapes
-from nanochat_jax.model.trials import attention_error, decoding_error
-from nanochat_jax.stages.pretrain import pretrain
-from nanochat_jax.training.optimizer import build_optimizer
+from nanochat_jax.training.optim import build_optimizer
+from nanochat_jax.training.pretrain import pretrain
 from nanochat_jax.training.recipe import pretraining_recipe
 from nanochat_jax.training.setup import state_shapes
 from nanochat_jax.training.step import make_step, next_token_loss
@@ -38,9 +37,9 @@ SHAPES = {
 
 @pytest.fixture(autouse=True)
 def _no_remembered_trials():
-    kernels._fault.cache_clear()
+    selection._fault.cache_clear()
     yield
-    kernels._fault.cache_clear()
+    selection._fault.cache_clear()
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -105,17 +104,17 @@ def wrong_gradient(q, k, v, window, *_):
 )
 def test_a_bad_kernel_is_replaced_with_a_warning_unless_it_was_named(monkeypatch, kernel, reason):
     monkeypatch.setattr(flash, "splash", kernel)
-    monkeypatch.setitem(kernels.ATTENTION, "cpu", "splash")
-    compute, [warning] = kernels.choose(SMALL, SystemConfig(), CPU)
+    monkeypatch.setitem(selection.ATTENTION, "cpu", "splash")
+    compute, [warning] = selection.choose(SMALL, SystemConfig(), CPU)
     assert compute.attention == "xla" and reason in warning
     with pytest.raises(UserError, match=reason):
-        kernels.choose(SMALL, SystemConfig(attention="splash"), CPU)
+        selection.choose(SMALL, SystemConfig(attention="splash"), CPU)
 
 
 def test_a_sound_kernel_passes_its_trial(monkeypatch):
     monkeypatch.setattr(flash, "splash", lambda *inputs: plain_attention(*inputs[:4]))
-    monkeypatch.setitem(kernels.ATTENTION, "cpu", "splash")
-    assert kernels.choose(SMALL, SystemConfig(), CPU) == (Compute(attention="splash"), [])
+    monkeypatch.setitem(selection.ATTENTION, "cpu", "splash")
+    assert selection.choose(SMALL, SystemConfig(), CPU) == (Compute(attention="splash"), [])
 
 
 @pytest.mark.parametrize(
@@ -130,7 +129,7 @@ def test_a_sound_kernel_passes_its_trial(monkeypatch):
 )
 def test_the_choice_for_each_device(platform, capability, cap, attention, reason):
     device = SimpleNamespace(platform=platform, compute_capability=capability)
-    compute, warnings = kernels.untried(replace(SMALL, attention_cap=cap), SystemConfig(), device)
+    compute, warnings = selection.untried(replace(SMALL, attention_cap=cap), SystemConfig(), device)
     assert compute.attention == attention and len(warnings) == bool(reason)
     assert reason in "".join(warnings)
 
@@ -186,6 +185,6 @@ def test_the_cuda_program_has_cudnn_attention_and_fp8_in_all_three_products(monk
     kinds = "__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"
     assert set(calls) == {(kind, keys) for kind in kinds for keys in ("129", "0")}
     products = re.findall(r"dot_general.*\(tensor<\S+x(f8\w+)>, tensor<\S+x(f8\w+)>\)", program)
-    weight, gradient, layers = "f8E4M3FN", "f8E5M2", kernels.fp8_layers(model)
+    weight, gradient, layers = "f8E4M3FN", "f8E5M2", selection.fp8_layers(model)
     assert layers == 2 * 6 + 1 <= products.count((weight, weight))
     assert products.count((gradient, weight)) == products.count((weight, gradient)) == layers

@@ -7,7 +7,7 @@ from helpers import TINY, full_logits, log_softmax, random_model
 
 from nanochat_jax.data.packing import Documents
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.evaluation.likelihood import Likelihood, score, validate_each
+from nanochat_jax.evals.likelihood import Likelihood, score, validate_each
 
 TEXTS = ["a", "", "Café 🙂 " * 9, "x" * 200, "the cat sat " * 90, "y" * 201]
 TOKENIZER = Tokenizer.train(["the cat sat Café"] * 9, 280)

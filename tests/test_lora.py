@@ -7,14 +7,14 @@ import pytest
 from helpers import QUIET, assert_same_bits, full_logits, one_device
 from test_training import at_batch
 
-from nanochat_jax import checkpoints
 from nanochat_jax.config import FinetuneConfig, LoraConfig, SftConfig
 from nanochat_jax.data.packing import Rows
 from nanochat_jax.errors import Interrupted
 from nanochat_jax.inference.trained import load
 from nanochat_jax.model import lora, stored
-from nanochat_jax.runs import Run
-from nanochat_jax.stages.sft import sft
+from nanochat_jax.runs import checkpoints
+from nanochat_jax.runs.folder import Run
+from nanochat_jax.training.sft import sft
 
 CONFIG = SftConfig(train=FinetuneConfig(steps=40), lora=LoraConfig(2, alpha=12), monitor=QUIET)
 DATA = ["spelling:300", "arithmetic:100=2"]

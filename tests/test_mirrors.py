@@ -9,9 +9,9 @@ import pytest
 from helpers import QUIET, curve, tiny
 from test_training import at_batch
 
-from nanochat_jax import mirrors
 from nanochat_jax.errors import Interrupted
-from nanochat_jax.stages.pretrain import pretrain
+from nanochat_jax.runs import loggers
+from nanochat_jax.training.pretrain import pretrain
 
 
 def logged_to(*names, **more):
@@ -28,7 +28,7 @@ def test_a_logger_that_is_missing_or_fails_stops_no_run(data, tmp_path, monkeypa
                 raise ConnectionError("no route")
 
     monkeypatch.setitem(sys.modules, "wandb", None)
-    monkeypatch.setitem(mirrors.KINDS, "tensorboard", Failing)
+    monkeypatch.setitem(loggers.KINDS, "tensorboard", Failing)
     assert (
         pretrain(data, tmp_path, logged_to("tensorboard", "wandb"))["steps"]
         == len(curve(tmp_path))

@@ -9,10 +9,10 @@ from helpers import full_logits, log_softmax, random_params
 
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.errors import UserError
-from nanochat_jax.model.cache import PADDING, private_cache
-from nanochat_jax.model.compute import Compute
 from nanochat_jax.model.counts import group_of
 from nanochat_jax.model.gpt import NO_TOKEN
+from nanochat_jax.model.kernels import Compute
+from nanochat_jax.model.kv_cache import PADDING, private_cache
 from nanochat_jax.model.loss import CHUNK_TOKENS, token_nats, total_nats
 from nanochat_jax.model.params import bind, init_params
 

@@ -28,10 +28,10 @@ from nanochat_jax.data.packing import Batch
 from nanochat_jax.errors import Diverged
 from nanochat_jax.model import loss as losses
 from nanochat_jax.model.architectures import admit
-from nanochat_jax.runs import Run
-from nanochat_jax.stages.pretrain import pretrain
-from nanochat_jax.training import memory, replay
-from nanochat_jax.training.replay import Replayer
+from nanochat_jax.runs.folder import Run
+from nanochat_jax.training import memory, nans
+from nanochat_jax.training.nans import Replayer
+from nanochat_jax.training.pretrain import pretrain
 from nanochat_jax.training.step import next_token_loss
 
 PLANTED = Path(__file__).with_name("planted.py")
@@ -122,7 +122,7 @@ def find(loss=next_token_loss, params=None, **setup):
 
 def test_the_replay_sees_into_chunks_of_logits_and_makes_room_for_more_values(monkeypatch):
     monkeypatch.setitem(losses.CHUNK_TOKENS, "cpu", 32)
-    monkeypatch.setattr(replay, "VALUES_PER_ARRAY", 1)
+    monkeypatch.setattr(nans, "VALUES_PER_ARRAY", 1)
     config = admit(MODEL).resolve(256)
     fault = find(params={"head.kernel": jax.numpy.full((config.width, 256), 3e38)})
     assert (fault.where, fault.name, fault.rows) == ("forward", "head.output", [0, 1, 2, 3])

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import tiktoken
 
-from nanochat_jax.data.conversations import render
-from nanochat_jax.data.pickled import find_pickle, read_pickled_tokenizer
+from nanochat_jax.data.chat_format import render
 from nanochat_jax.data.tokenizer import SPLIT_PATTERN, Control, Tokenizer
+from nanochat_jax.data.upstream_tokenizer import find_pickle, read_pickled_tokenizer
 from nanochat_jax.errors import UserError
 
 RANKS = {bytes([n]): n for n in range(256)} | {b"th": 256, b"the": 257}

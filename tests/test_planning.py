@@ -8,13 +8,13 @@ from helpers import TINY, tiny
 from reference import DIAL
 from test_sharding import values
 
-from nanochat_jax import hardware
-from nanochat_jax.diagnostics.topology import shape_of
+from nanochat_jax.debug.topology import shape_of
 from nanochat_jax.model.counts import flops_per_token
-from nanochat_jax.runs import Run
-from nanochat_jax.stages.pretrain import pretrain
-from nanochat_jax.training import rig, setup, step
+from nanochat_jax.runs.folder import Run
+from nanochat_jax.runtime import hardware
+from nanochat_jax.training import parallel, setup, step
 from nanochat_jax.training.dry_run import DryRun
+from nanochat_jax.training.pretrain import pretrain
 from nanochat_jax.training.step import peak_bytes
 
 
@@ -72,7 +72,7 @@ def test_the_compiler_has_the_last_word_on_what_fits(monkeypatch, capsys):
     config = replace(tiny(steps=5), model=TINY.resolve(256))
     largest = DryRun(config)
     monkeypatch.setattr(setup, "estimate", lambda *_: 0)
-    monkeypatch.setattr(rig, "memory_limit", lambda _: peak_bytes(largest.compiled))
+    monkeypatch.setattr(parallel, "memory_limit", lambda _: peak_bytes(largest.compiled))
     assert (largest.setup.micro_batch_rows, DryRun(config).setup.micro_batch_rows) == (8, 4)
     assert "8 rows at a time don't fit" in capsys.readouterr().err
 

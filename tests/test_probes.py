@@ -19,16 +19,16 @@ from helpers import (
 )
 
 from nanochat_jax.data.packing import NO_TARGET, Batch
-from nanochat_jax.diagnostics.prompt import activations, examine
+from nanochat_jax.debug.prompt import activations, examine
 from nanochat_jax.errors import UserError
 from nanochat_jax.inference.trained import load
 from nanochat_jax.model import attention, gpt, params, probes
+from nanochat_jax.model.activations import named_values
 from nanochat_jax.model.loss import total_nats
-from nanochat_jax.model.readings import named_values
-from nanochat_jax.reports.insides import probe_figure
-from nanochat_jax.runs import Run
-from nanochat_jax.stages.pretrain import pretrain
-from nanochat_jax.training.probing import Prober
+from nanochat_jax.reports.probes import probe_figure
+from nanochat_jax.runs.folder import Run
+from nanochat_jax.training.pretrain import pretrain
+from nanochat_jax.training.probes import Prober
 from nanochat_jax.training.step import mean_loss_and_grads, next_token_loss
 
 MODEL = random_model(replace(TINY, attention_cap=2.0, logit_cap=2.0, short_window=4))

@@ -8,13 +8,13 @@ from helpers import TINY, TINY_FLAGS, tiny
 from test_nans import PLANTED
 
 from nanochat_jax.data.mixture import MixedRows
-from nanochat_jax.diagnostics import ceilings, machine
-from nanochat_jax.diagnostics import profile as profiling
-from nanochat_jax.diagnostics.machine import Machine
-from nanochat_jax.diagnostics.profile import profile
-from nanochat_jax.diagnostics.profile_text import describe
-from nanochat_jax.diagnostics.program import Program
-from nanochat_jax.diagnostics.timeline import Span, share_time
+from nanochat_jax.debug import ceilings, machine
+from nanochat_jax.debug import profile as profiling
+from nanochat_jax.debug.machine import Machine
+from nanochat_jax.debug.profile import profile
+from nanochat_jax.debug.profile_text import describe
+from nanochat_jax.debug.program import Program
+from nanochat_jax.debug.trace import Span, share_time
 
 
 @pytest.fixture(autouse=True)

@@ -8,10 +8,10 @@ import pyarrow.parquet
 import pytest
 from helpers import write_jsonl
 
-from nanochat_jax import textfiles
 from nanochat_jax.data import readers
 from nanochat_jax.data.readers import list_files, read_documents
 from nanochat_jax.errors import UserError
+from nanochat_jax.files import text as textfiles
 
 AWKWARD = [
     "plain",

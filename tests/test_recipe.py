@@ -3,8 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nanochat_jax import settings
-from nanochat_jax.config import ModelConfig, SftConfig, TrainConfig
+from nanochat_jax.config import ModelConfig, SftConfig, TrainConfig, settings
 from nanochat_jax.errors import UserError
 from nanochat_jax.model.counts import flops_per_token
 from nanochat_jax.training.recipe import finetuning_recipe, pretraining_recipe

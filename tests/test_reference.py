@@ -12,7 +12,7 @@ from nanochat_jax.config import ModelConfig, TrainConfig
 from nanochat_jax.data.packing import Batch
 from nanochat_jax.model.counts import flops_per_token, parameter_counts, scaling_parameters
 from nanochat_jax.model.params import bind, param_shapes
-from nanochat_jax.training.optimizer import build_optimizer
+from nanochat_jax.training.optim import build_optimizer
 from nanochat_jax.training.recipe import pretraining_recipe
 from nanochat_jax.training.setup import TrainState
 from nanochat_jax.training.step import make_step, mean_loss_and_grads, next_token_loss

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from nanochat_jax.config import Sampling
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.inference.calculator import calculate
+from nanochat_jax.inference.generation import Completion
 from nanochat_jax.inference.reply import Reply
-from nanochat_jax.inference.text import Completion
+from nanochat_jax.inference.tools import calculate
 
 BYTES = Tokenizer.for_bytes()
 CONTROL = BYTES.control

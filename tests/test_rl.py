@@ -16,19 +16,19 @@ from nanochat_jax.config import (
     Sampling,
     SftConfig,
 )
-from nanochat_jax.data.conversations import chat_prompt
+from nanochat_jax.data.chat_format import chat_prompt
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import Interrupted, UserError
 from nanochat_jax.inference.engine import Engine
-from nanochat_jax.inference.text import complete
+from nanochat_jax.inference.generation import complete
 from nanochat_jax.inference.trained import load
-from nanochat_jax.runs import Run
-from nanochat_jax.stages.problems import load_problems
-from nanochat_jax.stages.rl import rl
-from nanochat_jax.stages.rollouts import Sampler, as_rows
-from nanochat_jax.stages.sft import sft
+from nanochat_jax.runs.folder import Run
 from nanochat_jax.tasks.chat_data import load_chat_data
-from nanochat_jax.training import rig
+from nanochat_jax.training import parallel
+from nanochat_jax.training.problems import load_problems
+from nanochat_jax.training.rl import rl
+from nanochat_jax.training.rollouts import Sampler, as_rows
+from nanochat_jax.training.sft import sft
 
 CONFIG = RlConfig(
     train=RolloutConfig(steps=12, prompts=2, samples=8, max_tokens=10, lr_scale=0.1),
@@ -134,8 +134,8 @@ def test_the_step_leaves_room_for_the_sampler(chat, task, tmp_path, monkeypatch)
     def stop(work, system, placement, compute, memory):
         raise UserError(f"{10**9 - memory} bytes")
 
-    monkeypatch.setattr(rig, "memory_limit", lambda _: 10**9)
-    monkeypatch.setattr(rig, "setups", stop)
+    monkeypatch.setattr(parallel, "memory_limit", lambda _: 10**9)
+    monkeypatch.setattr(parallel, "setups", stop)
     # Two copies of the weights, and 4 rows of 3 pages of keys and values.
     with pytest.raises(UserError, match=f"^{4 * (2 * 43_050 + 4 * 3 * 16 * 2 * 2 * 16)} bytes"):
         rl(chat, task, tmp_path, CONFIG)

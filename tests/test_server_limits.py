@@ -10,7 +10,7 @@ import pytest
 from helpers import ENDLESS
 from serving import TEXT, metric, process_server, thread_server, wait_for
 
-from nanochat_jax.inference import runner
+from nanochat_jax.inference import model_runner
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.server import run as run_module
 from nanochat_jax.server.options import ServerConfig
@@ -117,7 +117,7 @@ def test_a_failed_step_fails_its_requests_and_not_the_server(monkeypatch):
     with thread_server() as client:
         expected = client.post(TEXT, json=SHORT).json()["choices"]
         with monkeypatch.context() as patch:
-            patch.setattr(runner, "_step", lambda *_: 1 / 0)
+            patch.setattr(model_runner, "_step", lambda *_: 1 / 0)
             answer = client.post(TEXT, json=SHORT | {"n": 5})
             assert (answer.status_code, answer.json()["error"]["type"]) == (500, "server_error")
             error, done = events(client.post(TEXT, json=SHORT | {"stream": True}))

@@ -2,13 +2,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from nanochat_jax import settings
 from nanochat_jax.cli.flags import PresetFlags, parse_layered, parse_pretraining
 from nanochat_jax.cli.pretrain import Flags
-from nanochat_jax.config import ModelConfig, PretrainConfig
-from nanochat_jax.devices import compute_dtype
+from nanochat_jax.config import ModelConfig, PretrainConfig, settings
 from nanochat_jax.errors import UserError
 from nanochat_jax.model.counts import parameter_counts
+from nanochat_jax.runtime.devices import compute_dtype
 
 
 def parsed(*arguments):

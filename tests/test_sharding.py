@@ -21,12 +21,12 @@ from nanochat_jax.config import (
     SystemConfig,
 )
 from nanochat_jax.errors import UserError
-from nanochat_jax.evaluation.evaluate import evaluate
-from nanochat_jax.evaluation.measurements import EvalOptions
-from nanochat_jax.stages.pretrain import pretrain
-from nanochat_jax.stages.rl import rl
-from nanochat_jax.stages.sft import sft
+from nanochat_jax.evals.evaluate import evaluate
+from nanochat_jax.evals.measurements import EvalOptions
 from nanochat_jax.training.dry_run import DryRun
+from nanochat_jax.training.pretrain import pretrain
+from nanochat_jax.training.rl import rl
+from nanochat_jax.training.sft import sft
 
 LEVELS = ("data", "zero2", "full")
 # 3 layers and 10 rows divide among neither 4 devices nor 8.

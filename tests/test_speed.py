@@ -13,14 +13,14 @@ from helpers import COMMAND, TINY, TINY_FLAGS, random_params, tiny
 from test_sharding import values
 
 from nanochat_jax.config import ModelConfig, SystemConfig
-from nanochat_jax.devices import run_once_options
-from nanochat_jax.model.blockwise import Plan, attend_rows
-from nanochat_jax.model.compute import Compute
+from nanochat_jax.model.kernels import Compute
+from nanochat_jax.model.kernels.flash_attention import Plan, attend_rows
 from nanochat_jax.model.loss import total_nats
 from nanochat_jax.model.params import bind, init_params
-from nanochat_jax.stages.pretrain import pretrain
+from nanochat_jax.runtime.devices import run_once_options
 from nanochat_jax.training.muon import POLAR_EXPRESS, orthogonalise
-from nanochat_jax.training.rig import Rig
+from nanochat_jax.training.parallel import Rig
+from nanochat_jax.training.pretrain import pretrain
 from nanochat_jax.training.setup import cpu_split
 
 

@@ -5,8 +5,8 @@ from helpers import TINY_FLAGS
 from test_training import at_batch
 
 from nanochat_jax.data.packing import Rows
-from nanochat_jax.runs import Run
-from nanochat_jax.stages import speedrun
+from nanochat_jax.pipelines import speedrun
+from nanochat_jax.runs.folder import Run
 
 
 def test_the_whole_recipe_stops_and_resumes(cli, task_data, tmp_path, monkeypatch):

@@ -8,8 +8,8 @@ from helpers import random_params, setup_of
 
 from nanochat_jax.config import ModelConfig, TrainConfig
 from nanochat_jax.data.packing import NO_TARGET, Batch
-from nanochat_jax.model.compute import Compute
-from nanochat_jax.training.optimizer import build_optimizer
+from nanochat_jax.model.kernels import Compute
+from nanochat_jax.training.optim import build_optimizer
 from nanochat_jax.training.recipe import pretraining_recipe
 from nanochat_jax.training.setup import TrainState
 from nanochat_jax.training.step import make_step, mean_loss_and_grads, next_token_loss

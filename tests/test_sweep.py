@@ -11,10 +11,10 @@ import filelock
 import pytest
 from helpers import COMMAND, TINY_FLAGS, tiny
 
-from nanochat_jax.console import ranges
-from nanochat_jax.runs import Run, steps_logged
-from nanochat_jax.stages.pretrain import pretrain
-from nanochat_jax.sweeps import Sweep
+from nanochat_jax.runs.folder import Run, steps_logged
+from nanochat_jax.runtime.console import ranges
+from nanochat_jax.scaling.folder import Sweep
+from nanochat_jax.training.pretrain import pretrain
 
 # Fails only when it is trained: planning builds the model, and never calls it.
 FAILING = """

@@ -22,18 +22,18 @@ from helpers import (
     write_jsonl,
 )
 
-from nanochat_jax import checkpoints
 from nanochat_jax.config import FinetuneConfig, MonitorConfig, SftConfig, SystemConfig
 from nanochat_jax.data.mixture import MixedRows
 from nanochat_jax.data.packing import Rows
 from nanochat_jax.data.prepare import prepare
 from nanochat_jax.errors import Diverged, Interrupted, UserError
-from nanochat_jax.files import claim_folder
+from nanochat_jax.files.storage import claim_folder
 from nanochat_jax.model.counts import flops_per_token
-from nanochat_jax.runs import Run
-from nanochat_jax.stages import supervised
-from nanochat_jax.stages.pretrain import pretrain
-from nanochat_jax.stages.sft import sft
+from nanochat_jax.runs import checkpoints
+from nanochat_jax.runs.folder import Run
+from nanochat_jax.training import supervised
+from nanochat_jax.training.pretrain import pretrain
+from nanochat_jax.training.sft import sft
 
 
 def at_batch(monkeypatch, step, action, kind=MixedRows):

@@ -14,12 +14,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nanochat_jax
-from nanochat_jax.data.conversations import chat_prompt, render
+from nanochat_jax.config.settings import ARCHITECTURE_2025
+from nanochat_jax.data.chat_format import chat_prompt, render
 from nanochat_jax.data.synthetic import synthetic_stories
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import UserError
 from nanochat_jax.interop import torchfiles
-from nanochat_jax.settings import ARCHITECTURE_2025
 
 torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
 

@@ -20,10 +20,10 @@ if TYPE_CHECKING:
         sweep,
         train,
     )
-    from nanochat_jax.compiling import reported
-    from nanochat_jax.debugging import eager
     from nanochat_jax.errors import Diverged, Interrupted, UserError
     from nanochat_jax.model.probes import probe
+    from nanochat_jax.runtime.compilation import reported
+    from nanochat_jax.runtime.eager import eager
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,7 +32,7 @@ __all__ = [
     "score", "sweep", "train",
 ]  # fmt: skip
 
-_HOMES = {"eager": "debugging", "probe": "model.probes", "reported": "compiling"}
+_HOMES = {"eager": "runtime.eager", "probe": "model.probes", "reported": "runtime.compilation"}
 _HOMES |= dict.fromkeys(("Diverged", "Interrupted", "UserError"), "errors")
 
 

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from nanochat_jax import settings as layers
 from nanochat_jax.config import Device, Dtype, PretrainConfig, Sampling, SftConfig, require
+from nanochat_jax.config import settings as layers
 from nanochat_jax.data.readers import END_OF_TEXT
 from nanochat_jax.errors import suggestion
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from nanochat_jax.inference.text import Completion
+    from nanochat_jax.inference.generation import Completion
     from nanochat_jax.inference.trained import TrainedModel
     from nanochat_jax.interop.options import ExportFormat
 
@@ -87,7 +87,7 @@ def train(
     **settings: Any,
 ) -> dict[str, Any]:
     """Trains the run `out`, or resumes it, and returns its result. For rl, `data` is the task."""
-    from nanochat_jax.stages import pretrain, rl, sft
+    from nanochat_jax.training import pretrain, rl, sft
 
     stages, sets = ("pretrain", "sft", "rl"), _listed(data)
     require(stage in stages, f"There is no stage {stage!r}. {suggestion(stage, stages)}")
@@ -119,19 +119,21 @@ def load(
 
 def generate(model: Model | Place, prompt: str = "", **sampling: Any) -> Reply:
     """Continues a text. Sampling: temperature, top_k, top_p, max_tokens, stop, seed and more."""
-    from nanochat_jax.inference import text
+    from nanochat_jax.inference import generation
 
-    return _reply(text.generate(_trained(model), prompt, layers.override(Sampling(), sampling)))
+    return _reply(
+        generation.generate(_trained(model), prompt, layers.override(Sampling(), sampling))
+    )
 
 
 def chat(
     model: Model | Place, messages: str | Sequence[Mapping[str, Any]], **sampling: Any
 ) -> Reply:
     """Answers one message, or a conversation of {"role": …, "content": …}, with the calculator."""
-    from nanochat_jax.console import say
-    from nanochat_jax.data.conversations import chat_prompt
+    from nanochat_jax.data.chat_format import chat_prompt
     from nanochat_jax.inference.engine import Engine
-    from nanochat_jax.inference.text import complete
+    from nanochat_jax.inference.generation import complete
+    from nanochat_jax.runtime.console import say
 
     trained, wanted = _trained(model), layers.override(Sampling(), sampling)
     turns: Any = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
@@ -143,7 +145,7 @@ def chat(
 
 def score(model: Model | Place, texts: str | Iterable[str]) -> list[dict[str, Any]]:
     """The nats, bytes, tokens and bits_per_byte of each text, after a bos."""
-    from nanochat_jax.evaluation import likelihood
+    from nanochat_jax.evals import likelihood
 
     found = likelihood.score(_trained(model), [texts] if isinstance(texts, str) else texts)
     return [one.figures() for one in found]
@@ -151,7 +153,7 @@ def score(model: Model | Place, texts: str | Iterable[str]) -> list[dict[str, An
 
 def activations(model: Model | Place, prompt: str, *patterns: str) -> "dict[str, np.ndarray]":
     """The model's named values for a text: all, or those that match such as "blocks.*.residual"."""
-    from nanochat_jax.diagnostics import prompt as looking
+    from nanochat_jax.debug import prompt as looking
 
     return looking.activations(_trained(model), prompt, *patterns)
 
@@ -168,8 +170,8 @@ def sweep(
 
 def fit(source: Place, **options: Any) -> dict[str, Any]:
     """Scaling laws from a sweep's folder or a CSV. The options are the flags of `nanochat fit`."""
-    from nanochat_jax.fitting import fit
-    from nanochat_jax.fitting.options import FitOptions
+    from nanochat_jax.scaling.fit import fit
+    from nanochat_jax.scaling.fit.options import FitOptions
 
     return fit.fit(Path(source), layers.override(FitOptions(), options))
 

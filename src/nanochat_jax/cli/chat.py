@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from nanochat_jax.cli.flags import Inline, RunFlags, parse
 from nanochat_jax.config import Sampling, require
-from nanochat_jax.console import printable, say
 from nanochat_jax.errors import UserError, suggestion
-from nanochat_jax.textfiles import is_unicode
+from nanochat_jax.files.text import is_unicode
+from nanochat_jax.runtime.console import printable, say
 
 if TYPE_CHECKING:
     from nanochat_jax.inference.chat import Chat
@@ -40,7 +40,7 @@ def main(arguments: list[str]) -> None:
 
     from nanochat_jax.inference.chat import Chat
     from nanochat_jax.inference.trained import load
-    from nanochat_jax.runs import Run
+    from nanochat_jax.runs.folder import Run
 
     chat = Chat(
         load(flags.run, flags.device, flags.dtype, flags.architecture), flags.sampling, flags.system
@@ -92,7 +92,7 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _command(chat: "Chat", line: str) -> None:
-    from nanochat_jax.data.conversations import parts_of
+    from nanochat_jax.data.chat_format import parts_of
 
     match line.split(maxsplit=1):
         case ["/history"]:
@@ -123,7 +123,7 @@ def _shown(parts: list[dict[str, str]]) -> str:
 
 
 def _answer(chat: "Chat", message: str) -> None:
-    from nanochat_jax.inference.text import Completion
+    from nanochat_jax.inference.generation import Completion
 
     with contextlib.closing(chat.send(message)) as outputs:
         for output in outputs:

@@ -6,7 +6,7 @@ import tyro
 
 from nanochat_jax.cli.flags import DebugFlags, Switch, parse, print_json
 from nanochat_jax.config import ModelConfig
-from nanochat_jax.console import printable
+from nanochat_jax.runtime.console import printable
 
 # Small, but with shared key heads, both kinds of window, and layers with and without values.
 SMALL = ModelConfig(depth=3, width=48, heads=4, kv_heads=2, context=32, short_window=8)
@@ -26,7 +26,7 @@ class Flags(DebugFlags):
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "check", arguments)
 
-    from nanochat_jax.model.check import check
+    from nanochat_jax.debug.check import check
 
     findings = check(replace(flags.model, architecture=str(flags.file)))
     if flags.json:

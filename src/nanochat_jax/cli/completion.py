@@ -8,9 +8,9 @@ from typing import Literal
 
 import tyro
 
-from nanochat_jax import settings
 from nanochat_jax.cli.flags import parse
 from nanochat_jax.cli.main import COMMANDS
+from nanochat_jax.config import settings
 
 FLAGS_IN_HELP = re.compile(r"│ ((?:-[\w.-]+,? )+)(\S*)")  # in any column
 # Each asks `nanochat completion --words …`, and completes file names if that offers nothing.

@@ -26,7 +26,7 @@ class Flags(DebugFlags):
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "demo", arguments)
 
-    from nanochat_jax.stages.demo import demo, describe
+    from nanochat_jax.pipelines.demo import demo, describe
 
     print(describe(demo(flags.out, flags.data, flags.scale, flags.device)), flush=True)
     if flags.serve:

@@ -2,7 +2,7 @@ import sys
 from dataclasses import dataclass
 
 from nanochat_jax.cli.flags import PresetFlags, Switch, parse_pretraining, print_result
-from nanochat_jax.diagnostics.doctor import describe, doctor
+from nanochat_jax.debug.doctor import describe, doctor
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 import tyro
 
 from nanochat_jax.cli.flags import Inline, Switch, parse, print_json
-from nanochat_jax.fitting.options import FitOptions
+from nanochat_jax.scaling.fit.options import FitOptions
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,9 @@ class Flags:
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "fit", arguments)
 
-    from nanochat_jax.fitting.analysis import analyse
-    from nanochat_jax.fitting.fit import as_result
-    from nanochat_jax.fitting.summary import as_text
+    from nanochat_jax.scaling.fit.analysis import analyse
+    from nanochat_jax.scaling.fit.fit import as_result
+    from nanochat_jax.scaling.fit.summary import as_text
 
     found = analyse(flags.source, flags.options)
     if flags.json:

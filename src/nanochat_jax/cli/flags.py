@@ -11,12 +11,11 @@ from typing import Annotated, Any, TypeVar
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
-from nanochat_jax import settings
-from nanochat_jax.config import Device, Dtype, PretrainConfig
-from nanochat_jax.console import printable
+from nanochat_jax.config import Device, Dtype, PretrainConfig, settings
+from nanochat_jax.config.numerals import number, whole_number
 from nanochat_jax.data.readers import END_OF_TEXT
 from nanochat_jax.errors import UserError
-from nanochat_jax.numerals import number, whole_number
+from nanochat_jax.runtime.console import printable
 
 T = TypeVar("T")
 

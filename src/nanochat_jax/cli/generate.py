@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from nanochat_jax.cli.flags import Inline, RunFlags, Switch, parse, print_json
 from nanochat_jax.config import Sampling, require
-from nanochat_jax.console import printable
+from nanochat_jax.runtime.console import printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> None:
     require(flags.json or flags.sampling.logprobs is None, "--logprobs needs --json. Add it.")
 
     from nanochat_jax.inference.engine import Engine
-    from nanochat_jax.inference.text import generate, stream, text_prompt
+    from nanochat_jax.inference.generation import generate, stream, text_prompt
     from nanochat_jax.inference.trained import load
 
     model = load(flags.run, flags.device, flags.dtype, flags.architecture)

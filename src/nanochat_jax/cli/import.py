@@ -4,8 +4,8 @@ from pathlib import Path
 import tyro
 
 from nanochat_jax.cli.flags import Inline, Switch, parse, print_result
-from nanochat_jax.console import say_notes
 from nanochat_jax.interop.options import ImportOptions
+from nanochat_jax.runtime.console import say_notes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,8 @@ from typing import Any
 
 from nanochat_jax.cli.flags import RunFlags, Switch, TaskDataFlags, parse, print_result
 from nanochat_jax.config import require
-from nanochat_jax.console import say
-from nanochat_jax.runs import Run
+from nanochat_jax.runs.folder import Run
+from nanochat_jax.runtime.console import say
 
 MOST_DRAWN_TOKENS = 256
 
@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> None:
     flags = parse(Flags, "inspect", arguments)
     run = Run.open(flags.run)
 
-    from nanochat_jax.diagnostics import batches, prompt, weights
+    from nanochat_jax.debug import batches, inspect, prompt
     from nanochat_jax.model.architectures import admit_for
 
     if flags.prompt is not None:
@@ -59,16 +59,16 @@ def main(arguments: list[str]) -> None:
         found, describe = batches.batch_rows(run, flags.batch, flags.rows, *files), batches.describe
     else:
         admit_for(run, flags.architecture)
-        found, describe = weights.parameter_tree(run), weights.describe
+        found, describe = inspect.parameter_tree(run), inspect.describe
     print_result(found, flags.json, describe)
 
 
 def _look_at(flags: Flags, text: str) -> dict[str, Any]:
-    from nanochat_jax.data.conversations import chat_prompt
-    from nanochat_jax.diagnostics.prompt import MAPS, activations, examine
-    from nanochat_jax.inference.text import text_prompt
+    from nanochat_jax.data.chat_format import chat_prompt
+    from nanochat_jax.debug.prompt import MAPS, activations, examine
+    from nanochat_jax.inference.generation import text_prompt
     from nanochat_jax.inference.trained import load
-    from nanochat_jax.reports.insides import draw_attention
+    from nanochat_jax.reports.probes import draw_attention
 
     model = load(flags.run, flags.device, flags.dtype, flags.architecture)
     ids = text_prompt(text, model.tokenizer)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from nanochat_jax.cli.flags import parse
 from nanochat_jax.cli.main import main as run_command
 from nanochat_jax.config import require
-from nanochat_jax.console import mute, say
+from nanochat_jax.runtime.console import mute, say
 
 JOBS = ("pretrain", "sft", "rl", "eval")
 GRACE_SECONDS = 3  # for hosts that fail alike to say why, before the coordinator goes
@@ -58,7 +58,7 @@ def main(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(command):
         run_command(command)
 
-    from nanochat_jax import hosts
+    from nanochat_jax.runtime import hosts
 
     hosts.join(flags.coordinator, flags.hosts, flags.index, flags.timeout)
     # Gloo and NCCL print to the process's standard output, which is for the result alone.

@@ -13,7 +13,6 @@ from contextlib import ExitStack
 from typing import NoReturn
 
 from nanochat_jax import __version__
-from nanochat_jax.console import mute, say
 from nanochat_jax.errors import (
     Diverged,
     Interrupted,
@@ -23,6 +22,7 @@ from nanochat_jax.errors import (
     is_out_of_memory,
     suggestion,
 )
+from nanochat_jax.runtime.console import mute, say
 
 # Each is a module here with a `main(arguments)`. None imports JAX before its flags are parsed.
 COMMANDS = {
@@ -120,7 +120,7 @@ def _dispatch(arguments: list[str]) -> None:
     elif name in COMMANDS:
         with ExitStack() as stack:
             if _asks_to_debug(arguments):
-                from nanochat_jax.debugging import eager
+                from nanochat_jax.runtime.eager import eager
 
                 stack.enter_context(eager())
             importlib.import_module(f"nanochat_jax.cli.{name}").main(arguments[1:])

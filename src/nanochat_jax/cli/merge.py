@@ -21,7 +21,7 @@ class Flags:
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "merge", arguments)
 
-    from nanochat_jax.stages.merge import merge
+    from nanochat_jax.training.merge import merge
 
     merge(flags.run, flags.out, flags.architecture)
     print(flags.out)

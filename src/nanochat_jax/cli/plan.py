@@ -8,7 +8,7 @@ from nanochat_jax.cli.flags import (
     parse_pretraining,
     print_result,
 )
-from nanochat_jax.hardware import Rental
+from nanochat_jax.runtime.hardware import Rental
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> None:
     flags, config = parse_pretraining(Flags, "plan", arguments)
     os.environ["JAX_PLATFORMS"] = "cpu"  # a plan takes no accelerator, and looks for none
 
-    from nanochat_jax.diagnostics.plan import describe, plan
+    from nanochat_jax.debug.plan import describe, plan
 
     found = plan(config, flags.rental)
     print_result(found, flags.json, describe)

@@ -1,7 +1,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanochat_jax import settings
 from nanochat_jax.cli.flags import (
     PresetFlags,
     Switch,
@@ -10,8 +9,8 @@ from nanochat_jax.cli.flags import (
     peek,
     print_result,
 )
-from nanochat_jax.config import PretrainConfig, require
-from nanochat_jax.runs import ARCHITECTURE, Run
+from nanochat_jax.config import PretrainConfig, require, settings
+from nanochat_jax.runs.folder import ARCHITECTURE, Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +44,8 @@ def main(arguments: list[str]) -> None:
     else:
         flags, config = parse_pretraining(Flags, "profile", arguments)
 
-    from nanochat_jax.diagnostics.profile import profile
-    from nanochat_jax.diagnostics.profile_text import describe
+    from nanochat_jax.debug.profile import profile
+    from nanochat_jax.debug.profile_text import describe
 
     found = profile(config, flags.data, flags.trace, flags.operations)
     print_result(found, flags.json, describe)

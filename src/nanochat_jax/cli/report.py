@@ -5,7 +5,7 @@ from typing import Literal
 import tyro
 
 from nanochat_jax.cli.flags import Inline, parse
-from nanochat_jax.fitting.options import FitOptions
+from nanochat_jax.scaling.fit.options import FitOptions
 
 
 @dataclass(frozen=True)

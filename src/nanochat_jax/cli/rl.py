@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanochat_jax import settings
 from nanochat_jax.cli.flags import FinetuneFlags, parse_layered, peek, print_result
+from nanochat_jax.config import settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> None:
     defaults = settings.rl_preset(peek("--preset", arguments) or "grpo")
     flags, config = parse_layered(Flags, "rl", arguments, defaults)
 
-    from nanochat_jax.stages.rl import rl, summary
+    from nanochat_jax.training.rl import rl, summary
 
     files = flags.val, flags.reward, flags.architecture, flags.task_data
     result = rl(flags.init, flags.task, flags.out, config, *files)

@@ -21,7 +21,7 @@ class Flags(RunFlags):
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "score", arguments)
 
-    from nanochat_jax.evaluation.likelihood import Likelihood, score
+    from nanochat_jax.evals.likelihood import Likelihood, score
     from nanochat_jax.inference.trained import load
 
     texts = read_documents(flags.file, flags.reading.column, flags.reading.literal_separator)

@@ -1,9 +1,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanochat_jax import settings
 from nanochat_jax.cli.flags import DebugFlags, ScoringFlags, Switch, parse_layered, print_json
-from nanochat_jax.config import SpeedrunConfig
+from nanochat_jax.config import SpeedrunConfig, settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,10 +25,10 @@ def main(arguments: list[str]) -> None:
     defaults = settings.override(SpeedrunConfig(), settings.PRESETS["speedrun"])
     flags, config = parse_layered(Flags, "speedrun", arguments, defaults)
 
-    from nanochat_jax.evaluation.evaluate import describe
-    from nanochat_jax.evaluation.measurements import EvalOptions
+    from nanochat_jax.evals.evaluate import describe
+    from nanochat_jax.evals.measurements import EvalOptions
+    from nanochat_jax.pipelines.speedrun import speedrun
     from nanochat_jax.reports.report import report
-    from nanochat_jax.stages.speedrun import speedrun
 
     options = EvalOptions(flags.task_data, limit=flags.limit, run_code=flags.run_code)
     figures = speedrun(flags.out, config, flags.data, options, flags.with_rl)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nanochat_jax.cli.flags import DebugFlags, Inline, Switch, parse_over, peek, print_json
-from nanochat_jax.console import say
 from nanochat_jax.errors import UserError
+from nanochat_jax.runtime.console import say
 from nanochat_jax.scaling import quick
 from nanochat_jax.scaling.spec import Axes, SweepSpec, read_spec, with_flags
 
@@ -81,10 +81,10 @@ def parse_spec(arguments: list[str]) -> tuple[Flags, SweepSpec]:
 
 
 def _conclude(out: Path, is_quiet: bool) -> None:
-    from nanochat_jax.fitting.analysis import analyse
-    from nanochat_jax.fitting.options import FitOptions
-    from nanochat_jax.fitting.summary import as_text
     from nanochat_jax.reports.report import write_study
+    from nanochat_jax.scaling.fit.analysis import analyse
+    from nanochat_jax.scaling.fit.options import FitOptions
+    from nanochat_jax.scaling.fit.summary import as_text
 
     found = analyse(out, FitOptions())
     if not is_quiet:

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import filelock
 
-from nanochat_jax.console import Progress
 from nanochat_jax.errors import UserError
-from nanochat_jax.files import writing_to
+from nanochat_jax.files.storage import writing_to
+from nanochat_jax.runtime.console import Progress
 
 ANSWER_SECONDS = 5.0
 STALL_SECONDS = 10.0

@@ -9,22 +9,22 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nanochat_jax.config import require
-from nanochat_jax.console import Progress, say
-from nanochat_jax.cores import core_count
 from nanochat_jax.data import store
 from nanochat_jax.data.holdout import hold_out
-from nanochat_jax.data.pickled import named_tokenizer
 from nanochat_jax.data.readers import END_OF_TEXT
 from nanochat_jax.data.sources import Source, is_named_set, open_source
 from nanochat_jax.data.store import FORMAT_VERSION, MANIFEST, SPLITS, SplitSize, SplitWriter
 from nanochat_jax.data.tokenizer import SMALLEST_BPE, Tokenizer
-from nanochat_jax.files import (
+from nanochat_jax.data.upstream_tokenizer import named_tokenizer
+from nanochat_jax.files.storage import (
     TOKENIZER_NAME,
     claim_folder,
     differences,
     read_versioned,
     write_versioned,
 )
+from nanochat_jax.runtime.console import Progress, say
+from nanochat_jax.runtime.cores import core_count
 
 Item = TypeVar("Item")
 

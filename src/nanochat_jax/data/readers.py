@@ -9,7 +9,7 @@ from typing import Any
 
 from nanochat_jax.data.tables import Record, csv_records, find_column, parquet_records
 from nanochat_jax.errors import UserError
-from nanochat_jax.textfiles import LONGEST_TEXT, is_unicode, lines_of, open_text, rest_of
+from nanochat_jax.files.text import LONGEST_TEXT, is_unicode, lines_of, open_text, rest_of
 
 END_OF_TEXT = "<|endoftext|>"
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

@@ -6,11 +6,11 @@ from math import isnan
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax.console import say_once
-from nanochat_jax.data.conversations import Message, check_messages
+from nanochat_jax.data.chat_format import Message, check_messages
 from nanochat_jax.data.readers import read_records
 from nanochat_jax.data.tables import Record
 from nanochat_jax.errors import UserError
+from nanochat_jax.runtime.console import say_once
 
 FORMS = (
     '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}]}, '

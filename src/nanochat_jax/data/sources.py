@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nanochat_jax.console import say
 from nanochat_jax.data import hub
 from nanochat_jax.data.readers import END_OF_TEXT, list_files, read_documents
 from nanochat_jax.data.synthetic import synthetic_stories
 from nanochat_jax.errors import UserError
+from nanochat_jax.runtime.console import say
 
 TINYSTORIES = "roneneldan/TinyStories"
 TINYSTORIES_TRAIN = "TinyStoriesV2-GPT4-train.txt"

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from nanochat_jax.config import require
-from nanochat_jax.console import say
 from nanochat_jax.data import store
 from nanochat_jax.data.hub import HubUnavailable
 from nanochat_jax.data.sources import open_source
-from nanochat_jax.files import read_versioned
+from nanochat_jax.files.storage import read_versioned
+from nanochat_jax.runtime.console import say
 
 
 def choose_text(folder: Path, wanted: str) -> str:

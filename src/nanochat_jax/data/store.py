@@ -11,11 +11,11 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Integer
 
-from nanochat_jax.console import Progress
 from nanochat_jax.data.packing import Documents
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import UserError
-from nanochat_jax.files import cache_folder, read_versioned
+from nanochat_jax.files.storage import cache_folder, read_versioned
+from nanochat_jax.runtime.console import Progress
 
 FORMAT_VERSION = 1
 MANIFEST = "data.json"

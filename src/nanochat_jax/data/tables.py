@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax.console import say_once
 from nanochat_jax.errors import UserError
-from nanochat_jax.textfiles import LONGEST_TEXT, lines_of, open_text
+from nanochat_jax.files.text import LONGEST_TEXT, lines_of, open_text
+from nanochat_jax.runtime.console import say_once
 
 HEADER_WITHIN = 50  # lines, which leaves room for a title or comments
 LONGEST_HEADER = 2**16

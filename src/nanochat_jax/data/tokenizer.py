@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Int, Integer
 
 from nanochat_jax.errors import UserError
-from nanochat_jax.files import TOKENIZER_NAME, read_versioned, write_versioned
-from nanochat_jax.textfiles import is_unicode
+from nanochat_jax.files.storage import TOKENIZER_NAME, read_versioned, write_versioned
+from nanochat_jax.files.text import is_unicode
 
 FORMAT_VERSION = 1
 

@@ -6,11 +6,11 @@ from contextlib import closing
 from pathlib import Path
 
 from nanochat_jax.config import Sampling, require
-from nanochat_jax.data.conversations import Message, chat_prompt
+from nanochat_jax.data.chat_format import Message, chat_prompt
 from nanochat_jax.data.records import read_conversations
 from nanochat_jax.inference.engine import Engine
+from nanochat_jax.inference.generation import Completion, stream
 from nanochat_jax.inference.reply import Output
-from nanochat_jax.inference.text import Completion, stream
 from nanochat_jax.inference.trained import TrainedModel
 
 

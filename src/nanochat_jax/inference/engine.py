@@ -4,16 +4,16 @@ import itertools
 from dataclasses import replace
 
 from nanochat_jax.config import EngineConfig, ModelConfig, Sampling, require
-from nanochat_jax.console import say_once
-from nanochat_jax.debugging import is_eager
 from nanochat_jax.errors import PromptTooLong
+from nanochat_jax.inference.model_runner import Runner, lay_out
 from nanochat_jax.inference.reply import Output, Reply
-from nanochat_jax.inference.runner import Runner, lay_out
 from nanochat_jax.inference.sampling import pack
 from nanochat_jax.inference.scheduler import Piece, Request, Scheduler
 from nanochat_jax.inference.trained import TrainedModel
-from nanochat_jax.model.kernels import choose_decoding
+from nanochat_jax.model.kernels.selection import choose_decoding
 from nanochat_jax.model.params import Params
+from nanochat_jax.runtime.console import say_once
+from nanochat_jax.runtime.eager import is_eager
 
 ONE_AT_A_TIME = EngineConfig(rows=1)
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nanochat_jax import hosts
 from nanochat_jax.config import EngineConfig, Sampling
 from nanochat_jax.inference.engine import Engine
+from nanochat_jax.inference.generation import Completion, complete
 from nanochat_jax.inference.reply import Output
-from nanochat_jax.inference.text import Completion, complete
 from nanochat_jax.inference.trained import TrainedModel
+from nanochat_jax.runtime import hosts
 
 
 class Engines:

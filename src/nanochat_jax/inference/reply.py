@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from nanochat_jax.config import Sampling
 from nanochat_jax.data.tokenizer import StreamDecoder, Tokenizer
-from nanochat_jax.inference.calculator import calculate
+from nanochat_jax.inference.tools import calculate
 
 FinishReason = Literal["stop", "length"]
 # The first three are the types of a message's parts.

@@ -7,18 +7,18 @@ from typing import Self, TypeVar
 
 import jax
 
-from nanochat_jax import checkpoints, hosts
 from nanochat_jax.config import Device, Dtype, ModelConfig, SystemConfig
-from nanochat_jax.console import say, say_notes
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.devices import select_devices
-from nanochat_jax.model import kernels
 from nanochat_jax.model.architectures import admit_for
-from nanochat_jax.model.compute import PLAIN, Compute
+from nanochat_jax.model.kernels import PLAIN, Compute, selection
 from nanochat_jax.model.params import Params
 from nanochat_jax.model.stored import restore_weights
-from nanochat_jax.runs import Run
-from nanochat_jax.sharding import Placement, local_copies
+from nanochat_jax.runs import checkpoints
+from nanochat_jax.runs.folder import Run
+from nanochat_jax.runtime import hosts
+from nanochat_jax.runtime.console import say, say_notes
+from nanochat_jax.runtime.devices import select_devices
+from nanochat_jax.runtime.sharding import Placement, local_copies
 
 SYNTHETIC_NOTICE = "This model learned from synthetic stories made by a template generator."
 
@@ -92,7 +92,7 @@ def load(
     if run.is_synthetic:
         say(SYNTHETIC_NOTICE)
     system = SystemConfig(dtype, attention="auto" if for_scoring else "xla")
-    compute, warnings = kernels.choose(run.model, system, devices[0])
+    compute, warnings = selection.choose(run.model, system, devices[0])
     say_notes(warnings)
     if compute.attention != "xla" or (for_scoring and len(devices) > 1):
         say(f"Scoring on {len(devices)} × {devices[0].device_kind}, by {compute.attention}.")

@@ -4,8 +4,8 @@ from typing import NamedTuple, Self
 
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.inference.trained import TrainedModel
-from nanochat_jax.model.compute import Compute
 from nanochat_jax.model.gpt import GPT
+from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.params import Params, bind
 
 FEW_TOKENS = 64

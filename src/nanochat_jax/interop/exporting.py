@@ -7,19 +7,19 @@ from typing import Any, get_args
 
 import jax
 
-from nanochat_jax import checkpoints
 from nanochat_jax.config import ModelConfig, require
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.devices import select_devices
 from nanochat_jax.errors import suggestion
-from nanochat_jax.files import UNFINISHED_SUFFIX, writing_to
+from nanochat_jax.files.storage import UNFINISHED_SUFFIX, writing_to
 from nanochat_jax.interop import hf_model, plain, upstream
 from nanochat_jax.interop.layouts import Leaving
 from nanochat_jax.interop.options import ExportFormat
 from nanochat_jax.model.architectures import admit_for
 from nanochat_jax.model.stored import restore_weights
-from nanochat_jax.runs import Run
-from nanochat_jax.sharding import Placement
+from nanochat_jax.runs import checkpoints
+from nanochat_jax.runs.folder import Run
+from nanochat_jax.runtime.devices import select_devices
+from nanochat_jax.runtime.sharding import Placement
 
 # Settings that change nothing while another has this value.
 IDLE = {

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from nanochat_jax.config import require
-from nanochat_jax.console import say
 from nanochat_jax.data.hub import HubUnavailable, reason_of
 from nanochat_jax.errors import UserError
-from nanochat_jax.textfiles import open_text
+from nanochat_jax.files.text import open_text
+from nanochat_jax.runtime.console import say
 
 HUB_SECONDS = 20
 DEEPEST = 3  # as in base_checkpoints/d12/model_001000.pt

@@ -12,13 +12,13 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from nanochat_jax.config import EngineConfig, Sampling, require
-from nanochat_jax.console import Progress, say
 from nanochat_jax.errors import UserError
-from nanochat_jax.evaluation.core import shared_start
-from nanochat_jax.evaluation.spans import Span, Verdict, judge
+from nanochat_jax.evals.core import shared_start
+from nanochat_jax.evals.spans import Span, Verdict, judge
 from nanochat_jax.inference.engine import Engine
-from nanochat_jax.inference.text import complete, text_prompt
+from nanochat_jax.inference.generation import complete, text_prompt
 from nanochat_jax.inference.trained import TrainedModel
+from nanochat_jax.runtime.console import Progress, say
 
 
 class HarnessModel(LM):

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nanochat_jax import settings
-from nanochat_jax.config import ModelConfig, Sampling, require
+from nanochat_jax.config import ModelConfig, Sampling, require, settings
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import UserError
 from nanochat_jax.interop import hf_tokenizer, plain

@@ -9,12 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanochat_jax import checkpoints
 from nanochat_jax.config import TrainConfig, require
-from nanochat_jax.console import Progress, say
-from nanochat_jax.data.pickled import named_tokenizer
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.devices import select_devices
+from nanochat_jax.data.upstream_tokenizer import named_tokenizer
 from nanochat_jax.errors import UserError
 from nanochat_jax.interop import hf_model, plain, upstream
 from nanochat_jax.interop.folders import Folder
@@ -23,8 +20,11 @@ from nanochat_jax.interop.options import ImportOptions
 from nanochat_jax.model.architectures import admit
 from nanochat_jax.model.counts import flops_per_token, parameter_counts
 from nanochat_jax.model.params import Params, param_shapes
-from nanochat_jax.runs import DESCRIPTION, Run, start_run
-from nanochat_jax.stages.job import finished_result, furnish
+from nanochat_jax.runs import checkpoints
+from nanochat_jax.runs.folder import DESCRIPTION, Run, start_run
+from nanochat_jax.runtime.console import Progress, say
+from nanochat_jax.runtime.devices import select_devices
+from nanochat_jax.training.job import finished_result, furnish
 from nanochat_jax.training.recipe import pretraining_recipe
 
 MOST_NAMED = 5  # tensors in a message

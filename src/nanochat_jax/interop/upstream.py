@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nanochat_jax import settings
-from nanochat_jax.config import WINDOW_MULTIPLE, ModelConfig, require, round_up
-from nanochat_jax.data import pickled
+from nanochat_jax.config import WINDOW_MULTIPLE, ModelConfig, require, round_up, settings
+from nanochat_jax.data import upstream_tokenizer
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import UserError
 from nanochat_jax.interop import torchfiles
@@ -117,7 +116,9 @@ def write(leaving: Leaving, out: Path) -> None:
     }
     (folder / f"meta_{leaving.step:06d}.json").write_text(json.dumps(meta, indent=2) + "\n")
     (out / "tokenizer").mkdir()
-    pickled.write_pickled_tokenizer(leaving.tokenizer, out / "tokenizer" / pickled.NAME)
+    upstream_tokenizer.write_pickled_tokenizer(
+        leaving.tokenizer, out / "tokenizer" / upstream_tokenizer.NAME
+    )
     lengths = leaving.tokenizer.byte_lengths.astype(np.int32)
     torchfiles.write_tensors(out / "tokenizer" / "token_bytes.pt", lengths)
 
@@ -175,11 +176,11 @@ def _stage_of(meta: dict[str, Any]) -> str | None:
 
 def _tokenizer(folder: Folder, checkpoint: str) -> Tokenizer | None:
     """The nearest: beside the checkpoint, or in a folder above it."""
-    places = [pickled.NAME, f"tokenizer/{pickled.NAME}"]
+    places = [upstream_tokenizer.NAME, f"tokenizer/{upstream_tokenizer.NAME}"]
     for parent in Path(checkpoint).parents:
         for name in (posixpath.normpath(f"{parent.as_posix()}/{place}") for place in places):
             if name in folder.names:
-                return pickled.read_pickled_tokenizer(folder.get(name))
+                return upstream_tokenizer.read_pickled_tokenizer(folder.get(name))
     above = Path(folder.label).resolve().parents if Path(folder.label).is_dir() else ()
-    found = next(filter(None, map(pickled.find_pickle, list(above)[:2])), None)
-    return pickled.read_pickled_tokenizer(found) if found else None
+    found = next(filter(None, map(upstream_tokenizer.find_pickle, list(above)[:2])), None)
+    return upstream_tokenizer.read_pickled_tokenizer(found) if found else None

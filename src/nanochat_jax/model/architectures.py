@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nanochat_jax.config import ModelConfig, require
-from nanochat_jax.console import say
-from nanochat_jax.debugging import is_eager
 from nanochat_jax.errors import UserError
+from nanochat_jax.files.usercode import run_source
 from nanochat_jax.model.gpt import GPT
-from nanochat_jax.runs import ARCHITECTURE, Run
-from nanochat_jax.usercode import run_source
+from nanochat_jax.runs.folder import ARCHITECTURE, Run
+from nanochat_jax.runtime.console import say
+from nanochat_jax.runtime.eager import is_eager
 
 HASH_PREFIX = "sha256:"
 

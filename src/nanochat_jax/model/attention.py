@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from nanochat_jax.model import flash, probes
-from nanochat_jax.model.blockwise import attend_rows, soft_cap
-from nanochat_jax.model.cache import HIDDEN, LayerCache, Walk, store
-from nanochat_jax.model.compute import Compute
+from nanochat_jax.model import probes
+from nanochat_jax.model.kernels import Compute, flash
+from nanochat_jax.model.kernels.flash_attention import attend_rows, soft_cap
+from nanochat_jax.model.kv_cache import HIDDEN, LayerCache, Walk, store
 
 Queries = Float[Array, "batch heads seq head_dim"]
 Keys = Float[Array, "batch kv_heads keys head_dim"]
@@ -53,7 +53,9 @@ def attend(
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     cache = store(cache, k, v, positions)  # first: one row may continue another
     if compute.decoding == "paged" and q.shape[2] == 1:
-        from nanochat_jax.model.paged import attend_pages  # Pallas is slow to import
+        from nanochat_jax.model.kernels.paged_attention import (
+            attend_pages,  # Pallas is slow to import
+        )
 
         return attend_pages(q, cache, positions[:, 0], window, cap, interpret).swapaxes(1, 2), cache
     return _mix_pages(q, cache, positions, window, cap).swapaxes(1, 2), cache

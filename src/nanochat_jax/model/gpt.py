@@ -14,10 +14,10 @@ from jaxtyping import Array, Float, Int
 
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.model.attention import attend
-from nanochat_jax.model.blockwise import soft_cap
-from nanochat_jax.model.cache import LayerCache
-from nanochat_jax.model.compute import Compute
-from nanochat_jax.model.linear import Linear
+from nanochat_jax.model.kernels import Compute
+from nanochat_jax.model.kernels.flash_attention import soft_cap
+from nanochat_jax.model.kv_cache import LayerCache
+from nanochat_jax.model.layers import Linear
 from nanochat_jax.model.probes import probe
 
 Stream = Float[Array, "batch seq width"]

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from nanochat_jax.config import ModelConfig
-from nanochat_jax.model.linear import DOWN, SCALE, UP, linears
+from nanochat_jax.model.layers import DOWN, SCALE, UP, linears
 from nanochat_jax.model.params import Params, bind, param_shapes
 
 

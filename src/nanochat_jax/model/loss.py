@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from nanochat_jax.debugging import is_eager
 from nanochat_jax.model.gpt import GPT, Ids
+from nanochat_jax.runtime.eager import is_eager
 
 # An accelerator needs long chunks to be busy with more than adding up the head's gradient.
 CHUNK_TOKENS = {"cpu": 1024, "gpu": 8192, "tpu": 4096}

@@ -10,12 +10,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from nanochat_jax.config import ModelConfig, require
+from nanochat_jax.files.usercode import blamed_on
 from nanochat_jax.model import architectures
-from nanochat_jax.model.compute import PLAIN, Compute
 from nanochat_jax.model.gpt import GPT
-from nanochat_jax.model.linear import SCALE, attach_adapters
+from nanochat_jax.model.kernels import PLAIN, Compute
+from nanochat_jax.model.layers import SCALE, attach_adapters
 from nanochat_jax.model.probes import name_modules
-from nanochat_jax.usercode import blamed_on
 
 Params = dict[str, Array]
 

@@ -3,13 +3,13 @@
 import jax
 import numpy as np
 
-from nanochat_jax import checkpoints
 from nanochat_jax.config import ModelConfig, require
 from nanochat_jax.model import lora
-from nanochat_jax.model.linear import SCALE
+from nanochat_jax.model.layers import SCALE
 from nanochat_jax.model.params import Params, param_shapes
-from nanochat_jax.runs import FROZEN, Run
-from nanochat_jax.sharding import Placement, shardings
+from nanochat_jax.runs import checkpoints
+from nanochat_jax.runs.folder import FROZEN, Run
+from nanochat_jax.runtime.sharding import Placement, shardings
 
 
 def trained_shapes(model: ModelConfig, rank: int) -> dict[str, jax.ShapeDtypeStruct]:

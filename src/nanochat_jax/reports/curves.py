@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from nanochat_jax.console import duration
-from nanochat_jax.fitting.samples import Values
 from nanochat_jax.reports import style
-from nanochat_jax.runs import Run
+from nanochat_jax.runs.folder import Run
+from nanochat_jax.runtime.console import duration
+from nanochat_jax.scaling.fit.bootstrap import Values
 
 CURVE_POINTS = 120
 DASHES = ["-", "--", ":", "-."]

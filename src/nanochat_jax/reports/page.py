@@ -6,9 +6,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from nanochat_jax.console import numeric_columns, printable
-from nanochat_jax.files import write_atomically
+from nanochat_jax.files.storage import write_atomically
 from nanochat_jax.reports.style import render
+from nanochat_jax.runtime.console import numeric_columns, printable
 
 HEAD = """<!doctype html>
 <html lang="en">

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax import scores
 from nanochat_jax.config import require
-from nanochat_jax.fitting.analysis import Analysis, analyse
-from nanochat_jax.fitting.options import FitOptions
-from nanochat_jax.fitting.summary import introduction, sections
-from nanochat_jax.reports import curves, insides, rewards, study
+from nanochat_jax.reports import curves, probes, rewards, scaling
 from nanochat_jax.reports.page import Page, is_ours
 from nanochat_jax.reports.style import styled
-from nanochat_jax.runs import Run
-from nanochat_jax.sweeps import PLAN, Sweep
+from nanochat_jax.runs import scores
+from nanochat_jax.runs.folder import Run
+from nanochat_jax.scaling.fit.analysis import Analysis, analyse
+from nanochat_jax.scaling.fit.options import FitOptions
+from nanochat_jax.scaling.fit.summary import introduction, sections
+from nanochat_jax.scaling.folder import PLAN, Sweep
 
 PAGE = "report.html"
 FORMATS = ("png", "svg")
@@ -57,7 +57,7 @@ def write_study(
     for warning in found.warnings:
         page.warn(warning)
     with styled():
-        figures = study.figures(found)
+        figures = scaling.figures(found)
 
         def draw(section: str | None) -> None:
             for name in [name for name in figures if section in (None, FIGURES[name][0])]:
@@ -120,7 +120,7 @@ def write_runs(folders: Sequence[Path], out: Path | None, formats: tuple[str, ..
             caption = "Dots are held-out problems, and thin lines each step's own replies."
             page.figure("rewards", figure, f"{caption} For those, k is the size of a group.")
         for place, (name, run) in enumerate(runs.items(), 1):
-            if figure := insides.probe_figure(run):
+            if figure := probes.probe_figure(run):
                 page.add("h2", f"Inside {name}")
                 caption = "A line for each layer. Gradients and updates are of all its weights."
                 page.figure("probes" + f"-{place}" * (len(runs) > 1), figure, caption)

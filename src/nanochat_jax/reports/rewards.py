@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from nanochat_jax.reports import style
-from nanochat_jax.runs import Run
+from nanochat_jax.runs.folder import Run
 
 # For each panel: the key of a step, that of a validation, and the label.
 PANELS = (

@@ -13,8 +13,8 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
 
-from nanochat_jax.console import printable
-from nanochat_jax.fitting.summary import short
+from nanochat_jax.runtime.console import printable
+from nanochat_jax.scaling.fit.summary import short
 
 PANEL_INCHES = (4.4, 3.4)
 LONGEST_LABEL = 60

@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nanochat_jax.config import WIDTH_PER_LAYER, ModelConfig
+from nanochat_jax.config.numerals import whole_number
 from nanochat_jax.errors import UserError
 from nanochat_jax.model.counts import parameter_counts
-from nanochat_jax.numerals import whole_number
 
 WIDTHS = [*range(16, 128, 8), *range(128, 256, 16), *range(256, 512, 64), *range(512, 8193, 128)]
 TWO_HEADS_UP_TO = 256

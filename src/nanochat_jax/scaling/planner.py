@@ -4,17 +4,16 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from nanochat_jax import settings
-from nanochat_jax.config import ModelConfig, PretrainConfig, require
+from nanochat_jax.config import ModelConfig, PretrainConfig, require, settings
 from nanochat_jax.data.mixture import Mixture
 from nanochat_jax.errors import UserError
 from nanochat_jax.model.architectures import admit
 from nanochat_jax.model.counts import flops_per_token
+from nanochat_jax.scaling.folder import Point, Sweep
 from nanochat_jax.scaling.ladder import RUNGS, Shape, count_all_ways, nearest, parse_size
 from nanochat_jax.scaling.spec import HORIZON_KEYS, SIZE_KEYS, Changes, SweepSpec, apply, product
-from nanochat_jax.stages.supervised import EPOCHS_WORTH_A_WARNING
-from nanochat_jax.sweeps import Point, Sweep
 from nanochat_jax.training.recipe import horizon_and_batch, pretraining_recipe, rule_for
+from nanochat_jax.training.supervised import EPOCHS_WORTH_A_WARNING
 
 SIZE_STEP = 1.7  # between the sizes that a sweep chooses for itself
 SIZES_PER_BUDGET = 5

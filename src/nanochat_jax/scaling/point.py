@@ -15,9 +15,7 @@ from typing import Any
 
 import filelock
 
-from nanochat_jax import settings
-from nanochat_jax.config import ModelConfig, PretrainConfig
-from nanochat_jax.console import say
+from nanochat_jax.config import ModelConfig, PretrainConfig, settings
 from nanochat_jax.errors import (
     Diverged,
     Interrupted,
@@ -26,7 +24,8 @@ from nanochat_jax.errors import (
     describe_os_error,
     is_out_of_memory,
 )
-from nanochat_jax.files import LOCK_NAME
+from nanochat_jax.files.storage import LOCK_NAME
+from nanochat_jax.runtime.console import say
 
 SAVING_SECONDS = 120
 
@@ -63,7 +62,7 @@ def outcome_of(error: BaseException) -> dict[str, Any]:
 def work(task: dict[str, Any]) -> Any:
     from nanochat_jax.model.architectures import admit
     from nanochat_jax.scaling.timing import time_steps
-    from nanochat_jax.stages.pretrain import pretrain
+    from nanochat_jax.training.pretrain import pretrain
 
     admit(ModelConfig(architecture=task["architecture"]))
     config = settings.override(PretrainConfig(), task["config"])

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+from nanochat_jax.scaling.folder import STARTER_DATA, Sweep
 from nanochat_jax.scaling.spec import Axes, SweepSpec, apply
-from nanochat_jax.sweeps import STARTER_DATA, Sweep
 
 OUT = Path("runs/first-sweep")
 TEXT = "tinystories:2MB"

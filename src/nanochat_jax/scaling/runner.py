@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import filelock
 
-from nanochat_jax.console import Progress, duration, say
-from nanochat_jax.debugging import is_eager
 from nanochat_jax.errors import Interrupted
-from nanochat_jax.runs import steps_logged
+from nanochat_jax.runs.folder import steps_logged
+from nanochat_jax.runtime.console import Progress, duration, say
+from nanochat_jax.runtime.eager import is_eager
+from nanochat_jax.scaling.folder import Point, Sweep
 from nanochat_jax.scaling.planner import Planner
 from nanochat_jax.scaling.workers import Child, Here, Slot
-from nanochat_jax.sweeps import Point, Sweep
 
 POLL_SECONDS = 0.1
 STOPPED = "The sweep is stopped and saved. The same command goes on with it."

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from nanochat_jax import settings
 from nanochat_jax.config import (
     MonitorConfig,
     PretrainConfig,
     require,
     require_at_least,
+    settings,
 )
 from nanochat_jax.errors import UserError, suggestion
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from nanochat_jax.config import PretrainConfig
 from nanochat_jax.model.counts import flops_per_token
-from nanochat_jax.sweeps import Point
+from nanochat_jax.scaling.folder import Point
 from nanochat_jax.training.dry_run import DryRun
 
 TIMED_SECONDS = 1.0

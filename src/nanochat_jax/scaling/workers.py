@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nanochat_jax.config import Device, require
-from nanochat_jax.cores import core_count, pinned_cores
-from nanochat_jax.debugging import is_eager
 from nanochat_jax.errors import Diverged, is_out_of_memory
+from nanochat_jax.runtime.cores import core_count, pinned_cores
+from nanochat_jax.runtime.eager import is_eager
 from nanochat_jax.scaling import point
 
 MOST_CPU_WORKERS = 4  # by default. Each holds its own JAX, of about 1 GB.

@@ -13,13 +13,13 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
-from nanochat_jax.data.conversations import chat_prompt
+from nanochat_jax.data.chat_format import chat_prompt
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.server import failures
-from nanochat_jax.server.answer import Answer
-from nanochat_jax.server.guard import PAGE_FILES, Guard
 from nanochat_jax.server.metrics import CountResponses, Metrics
+from nanochat_jax.server.middleware import PAGE_FILES, Guard
 from nanochat_jax.server.options import ServerConfig
+from nanochat_jax.server.responses import Answer
 from nanochat_jax.server.schemas import ChatRequest, TextRequest
 from nanochat_jax.server.shapes import ChatShapes, TextShapes
 from nanochat_jax.server.worker import Worker

@@ -13,11 +13,11 @@ import uvicorn
 from fastapi import FastAPI
 
 from nanochat_jax.config import Device, Dtype, EngineConfig
-from nanochat_jax.console import say
 from nanochat_jax.errors import UserError
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.trained import load
-from nanochat_jax.runs import DESCRIPTION, Run
+from nanochat_jax.runs.folder import DESCRIPTION, Run
+from nanochat_jax.runtime.console import say
 from nanochat_jax.server.app import create_app
 from nanochat_jax.server.failures import Failure
 from nanochat_jax.server.options import KEY_VARIABLE, ServerConfig, is_loopback

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from nanochat_jax.config import MOST_LOGPROBS, Sampling
-from nanochat_jax.data.conversations import Message, check_message
+from nanochat_jax.data.chat_format import Message, check_message
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.inference.text import text_prompt
+from nanochat_jax.inference.generation import text_prompt
 from nanochat_jax.server.failures import Failure
 
 # These say who asks or how to bill, and never change a reply.

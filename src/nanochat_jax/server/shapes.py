@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nanochat_jax.data.tokenizer import StreamDecoder, Tokenizer
-from nanochat_jax.inference.text import Completion
+from nanochat_jax.inference.generation import Completion
 
 Json = dict[str, Any]
 

@@ -11,9 +11,9 @@ from nanochat_jax.config import require
 from nanochat_jax.data.readers import RECORD_SUFFIXES, list_files
 from nanochat_jax.data.records import answer_of, filled_records, messages_of
 from nanochat_jax.errors import UserError
+from nanochat_jax.files.usercode import blamed_on, run_source
 from nanochat_jax.tasks import rewards
 from nanochat_jax.tasks.task import Problem, Reward, Task
-from nanochat_jax.usercode import blamed_on, run_source
 
 
 def own_task(source: Path, held_out: Sequence[Path] = ()) -> Task:

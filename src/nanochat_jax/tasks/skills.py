@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from nanochat_jax.data.conversations import Message
+from nanochat_jax.data.chat_format import Message
 from nanochat_jax.tasks.generated import SPELLING, as_typed
 from nanochat_jax.tasks.task import exchange
 

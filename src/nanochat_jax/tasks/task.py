@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nanochat_jax.data.conversations import Message
+from nanochat_jax.data.chat_format import Message
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from nanochat_jax import hosts
-from nanochat_jax.console import say
 from nanochat_jax.errors import is_out_of_memory
-from nanochat_jax.files import write_versioned
+from nanochat_jax.files.storage import write_versioned
 from nanochat_jax.model.params import Params
-from nanochat_jax.runs import DIVERGENCE, FORMAT_VERSION, Run
-from nanochat_jax.training.replay import Replayer
+from nanochat_jax.runs.folder import DIVERGENCE, FORMAT_VERSION, Run
+from nanochat_jax.runtime import hosts
+from nanochat_jax.runtime.console import say
+from nanochat_jax.training.nans import Replayer
 
 MOST_ROWS = 16  # that are kept and named
 

@@ -10,8 +10,8 @@ import numpy as np
 from nanochat_jax.config import PretrainConfig
 from nanochat_jax.data.packing import Batch
 from nanochat_jax.model.params import init_params
+from nanochat_jax.training.parallel import Rig
 from nanochat_jax.training.recipe import pretraining_recipe
-from nanochat_jax.training.rig import Rig
 from nanochat_jax.training.setup import Setup
 from nanochat_jax.training.step import compile_fitting, make_step, next_token_loss, put_rows
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from nanochat_jax.compiling import reported
 from nanochat_jax.config import GrpoConfig, ModelConfig
-from nanochat_jax.model.compute import Compute
 from nanochat_jax.model.gpt import GPT
+from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.loss import policy_logprobs
 from nanochat_jax.model.params import Params, bind
+from nanochat_jax.runtime.compilation import reported
 from nanochat_jax.training.step import Loss, Tallies
 
 PerToken = Float[Array, "*rows seq"]

@@ -13,7 +13,7 @@ from nanochat_jax.config import (
     require,
 )
 from nanochat_jax.model.counts import flops_per_token, scaling_parameters
-from nanochat_jax.training.optimizer import ADAPTER_ADAM, learning_rates, rl_rates
+from nanochat_jax.training.optim import ADAPTER_ADAM, learning_rates, rl_rates
 
 # nanochat tuned these at depth 12, and scales from there.
 REFERENCE_DEPTH, REFERENCE_WIDTH = 12, 768

@@ -12,17 +12,17 @@ import optax
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
-from nanochat_jax import hosts
 from nanochat_jax.config import ModelConfig
-from nanochat_jax.console import say
 from nanochat_jax.data.packing import NO_TARGET, Batch
-from nanochat_jax.debugging import is_eager
-from nanochat_jax.devices import keep_step_buffers, release_compiler_memory
 from nanochat_jax.errors import is_out_of_memory
 from nanochat_jax.model.gpt import GPT
 from nanochat_jax.model.loss import total_nats
 from nanochat_jax.model.params import Params, bind
-from nanochat_jax.sharding import AXIS, Placement, shardings, specs
+from nanochat_jax.runtime import hosts
+from nanochat_jax.runtime.console import say
+from nanochat_jax.runtime.devices import keep_step_buffers, release_compiler_memory
+from nanochat_jax.runtime.eager import is_eager
+from nanochat_jax.runtime.sharding import AXIS, Placement, shardings, specs
 from nanochat_jax.training.setup import USABLE_SHARE, Setup, TrainState
 
 # How many "targets" there were, and other sums over them, which are logged as means.

@@ -5,14 +5,14 @@ from typing import Any
 
 import jax
 
-from nanochat_jax import compiling
-from nanochat_jax.console import say
-from nanochat_jax.debugging import is_eager
 from nanochat_jax.model.params import Params
-from nanochat_jax.runs import Run
+from nanochat_jax.runs.folder import Run
+from nanochat_jax.runtime import compilation
+from nanochat_jax.runtime.console import say
+from nanochat_jax.runtime.eager import is_eager
 from nanochat_jax.training import memory
+from nanochat_jax.training.parallel import Rig
 from nanochat_jax.training.recipe import Recipe
-from nanochat_jax.training.rig import Rig
 from nanochat_jax.training.setup import Setup, TrainState
 from nanochat_jax.training.step import Loss, compile_fitting, make_step, peak_bytes
 
@@ -21,7 +21,7 @@ class Stepper:
     def __init__(self, run: Run, rig: Rig, recipe: Recipe, loss: Loss, frozen: Params) -> None:
         self._run, self._rig, self._recipe = run, rig, recipe
         self._loss, self._frozen = loss, frozen
-        self._signatures: list[compiling.Signature] = []  # the present one, once there is one
+        self._signatures: list[compilation.Signature] = []  # the present one, once there is one
         self.setup = rig.setups[0]
 
     def __call__(self, state: TrainState, batch: Any, step: int) -> tuple[TrainState, Any]:
@@ -29,10 +29,10 @@ class Stepper:
         return self._function(state, batch, self._recipe.at(step), self._frozen)
 
     def prepare(self, batch: Any, step: int) -> None:
-        rig, started, signature = self._rig, time.perf_counter(), compiling.signature(batch=batch)
+        rig, started, signature = self._rig, time.perf_counter(), compilation.signature(batch=batch)
         if self._signatures == [signature]:
             return
-        compiling.report("the training step", self._signatures, signature)
+        compilation.report("the training step", self._signatures, signature)
         self._signatures = [signature]
 
         def function(setup: Setup) -> Any:

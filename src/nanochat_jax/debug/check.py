@@ -1,0 +1,145 @@
+"""Checks of an architecture, for the faults that lower a loss or waste a run without a sign."""
+
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from nanochat_jax.config import ModelConfig, require
+from nanochat_jax.files.usercode import blamed_on
+from nanochat_jax.model import architectures
+from nanochat_jax.model.counts import parameter_counts
+from nanochat_jax.model.gpt import NO_TOKEN, Ids
+from nanochat_jax.model.kv_cache import PADDING, LayerCache, private_cache
+from nanochat_jax.model.loss import token_nats
+from nanochat_jax.model.params import Params, bind, param_shapes
+
+Logits = Float[Array, "batch seq vocab"]
+Tokens = Int[np.ndarray, "batch seq"]
+
+VOCAB_SIZE = 256
+ROWS = 2
+CHUNK = 7
+PAGE_SIZE = 4
+# Both are shares of the logits' spread. A changed future leaves the past's arithmetic as it was,
+# whereas a cache changes the order of the sums.
+LEAK_TOLERANCE = 1e-5
+CACHE_TOLERANCE = 1e-3
+
+
+class Finding(NamedTuple):
+    passed: bool
+    detail: str
+
+
+def check(model: ModelConfig) -> dict[str, Finding]:
+    config = architectures.admit(model).resolve(model.vocab_size or VOCAB_SIZE)
+    require(config.context >= 4, "The checks need a model.context of 4 or more.")
+    parameter_counts(config)  # refuses a weight that the optimizer has no place for
+    rng = np.random.default_rng(0)
+    params = random_weights(config, rng)
+    ids = rng.integers(config.vocab_size, size=(ROWS, config.context + 1), dtype=np.int32)
+    own = architectures.find(config)
+    # An accelerator would otherwise round the products' inputs, by more than the tolerances.
+    with (
+        blamed_on(own.path) if own else nullcontext(),
+        jax.default_matmul_precision("highest"),
+    ):
+        return {
+            "causal": _causality(config, params, ids[:, :-1]),
+            "cache": _decoding(config, params, ids[:, :-1]),
+            "gradients": _gradients(config, params, ids),
+        }
+
+
+def random_weights(config: ModelConfig, rng: np.random.Generator) -> Params:
+    """A fresh model's output projections are zero, which would hide every fault behind them."""
+    weights = {}
+    for name, shape in param_shapes(config).items():
+        if name.endswith(".kernel"):
+            values = rng.normal(0, shape.shape[0] ** -0.5, shape.shape)
+        else:
+            values = rng.normal(0.7 * (shape.ndim < 2), 0.2 if shape.ndim < 2 else 1, shape.shape)
+        weights[name] = jnp.asarray(values, jnp.float32)
+    return weights
+
+
+def _causality(config: ModelConfig, params: Params, ids: Tokens) -> Finding:
+    """Changes the first row from each position on. Nothing earlier, and no other row, may move."""
+    before = np.asarray(_logits(config, params, ids))
+    if not np.isfinite(before).all():
+        return Finding(False, "the logits aren't finite")
+    for start in range(ids.shape[1]):
+        changed = ids.copy()
+        changed[0, start:] = (ids[0, start:] + 1) % config.vocab_size
+        moved = np.abs(np.asarray(_logits(config, params, changed)) - before).max(-1)
+        leaks = ~(moved <= LEAK_TOLERANCE * before.std())
+        if leaks[0, :start].any():
+            place = leaks[0, :start].argmax()
+            return Finding(False, f"position {place} sees the tokens from {start} on")
+        if leaks[1:].any():
+            return Finding(False, "a row sees the other rows of its batch")
+    return Finding(True, f"none of {ids.shape[1]} positions sees a later token or another row")
+
+
+def _decoding(config: ModelConfig, params: Params, ids: Tokens) -> Finding:
+    """As the engine does it: a prompt in chunks, the last of them padded, then token by token."""
+    whole, length = np.asarray(_logits(config, params, ids)), ids.shape[1]
+    previous = np.pad(ids[:, :-1], ((0, 0), (1, 0)), constant_values=NO_TOKEN)
+    feed = np.stack([ids, previous, np.broadcast_to(np.arange(length, dtype=np.int32), ids.shape)])
+    prompt, cache = length // 2, private_cache(config, ROWS, length, PAGE_SIZE)
+    spans = [(start, min(start + CHUNK, prompt), CHUNK) for start in range(0, prompt, CHUNK)]
+    pieces = []
+    for start, end, size in spans + [(place, place + 1, 1) for place in range(prompt, length)]:
+        piece = np.zeros((3, ROWS, size), np.int32)
+        piece[2], piece[..., : end - start] = PADDING, feed[..., start:end]
+        logits, cache = _cached_logits(config, params, piece, cache)
+        pieces.append(np.asarray(logits)[:, : end - start])
+    errors = np.abs(np.concatenate(pieces, axis=1) - whole).max((0, 2))
+    wrong = ~(errors <= CACHE_TOLERANCE * whole.std())
+    if wrong.any():
+        return Finding(
+            False,
+            f"decoding departs from the full pass at position {wrong.argmax()}, "
+            f"by up to {errors.max():.2g} in a logit",
+        )
+    return Finding(True, f"decoding gives the full pass's logits, within {errors.max():.1g}")
+
+
+def _gradients(config: ModelConfig, params: Params, ids: Tokens) -> Finding:
+    def loss(params: Params) -> Float[Array, ""]:
+        return token_nats(
+            bind(config, params), jnp.asarray(ids[:, :-1]), jnp.asarray(ids[:, 1:])
+        ).mean()
+
+    grads, faults = jax.device_get(jax.jit(jax.grad(loss))(params)), []
+    for name, grad in grads.items():
+        if name.endswith(".table"):  # only the rows that were looked up
+            grad = np.abs(grad).max(0)
+        elif name == "head.kernel":
+            grad = grad[:, : config.vocab_size]
+        # A unit behind a ReLU is idle for some tokens, but hardly ever for all of them.
+        dead = float(np.mean(grad == 0))
+        if not np.isfinite(grad).all():
+            faults.append(f"{name} has one that isn't finite")
+        elif dead > 0.2:
+            faults.append(f"{name} gets none" if dead == 1 else f"{dead:.0%} of {name} gets none")
+    return Finding(not faults, "; ".join(faults) or f"all {len(grads)} arrays of weights get one")
+
+
+@jax.jit(static_argnums=0)
+def _logits(config: ModelConfig, params: Params, ids: Ids) -> Logits:
+    model = bind(config, params)
+    return model.logits(model(ids)[0])
+
+
+@jax.jit(static_argnums=0)
+def _cached_logits(
+    config: ModelConfig, params: Params, feed: Int[Array, "3 batch seq"], cache: list[LayerCache]
+) -> tuple[Logits, list[LayerCache]]:
+    model = bind(config, params)
+    hidden, cache = model(feed[0], feed[1], feed[2], cache)
+    return model.logits(hidden), cache

@@ -1,0 +1,1 @@
+"""Reading and writing files: our own, users' text, and users' Python."""

@@ -1,0 +1,111 @@
+"""Whole replies from the engine, for callers that wait for them."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nanochat_jax.config import Sampling
+from nanochat_jax.data.chat_format import Message
+from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.inference.engine import Engine
+from nanochat_jax.inference.reply import FinishReason, Output
+from nanochat_jax.inference.trained import TrainedModel
+from nanochat_jax.runtime.console import Progress
+
+
+@dataclass
+class Completion:
+    """What was generated. Only `outputs` has the ending token."""
+
+    outputs: list[Output] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> list[Output]:
+        return [output for output in self.outputs if output.kind != "end"]
+
+    @property
+    def ids(self) -> list[int]:
+        return [output.token for output in self.tokens]
+
+    @property
+    def text(self) -> str:
+        """The prose, without calls to the calculator or their results."""
+        return "".join(output.text for output in self.outputs)
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.outputs[-1].finish_reason if self.outputs else None
+
+    @property
+    def logprobs(self) -> list[dict[str, Any]]:
+        return [output.logprobs._asdict() for output in self.tokens if output.logprobs]
+
+    @property
+    def parts(self) -> list[dict[str, str]]:
+        """Prose, calls and results in their order, as the parts of a message."""
+        parts: list[dict[str, str]] = []
+        for output in self.outputs:
+            if output.text and parts and parts[-1]["type"] == "text":
+                parts[-1]["text"] += output.text
+            elif output.text:
+                parts.append({"type": "text", "text": output.text})
+            if output.tool_text:
+                kind = "python_output" if output.forced else "python"
+                parts.append({"type": kind, "text": output.tool_text})
+        return parts
+
+    @property
+    def has_calls(self) -> bool:
+        return any(output.tool_text for output in self.outputs)
+
+    @property
+    def message(self) -> Message:
+        return {"role": "assistant", "content": self.parts if self.has_calls else self.text}
+
+
+def text_prompt(text: str, tokenizer: Tokenizer) -> list[int]:
+    return [tokenizer.control.bos, *tokenizer.encode(text)]
+
+
+def stream(
+    engine: Engine, prompt: list[int], sampling: Sampling, tools: bool = False
+) -> Generator[Output, None, None]:
+    """The tokens of one request, on an engine that has no other."""
+    request = engine.add(prompt, sampling, tools)
+    try:
+        while engine.busy:
+            yield from engine.step()
+    finally:
+        engine.cancel(request)
+
+
+def complete(
+    engine: Engine,
+    prompts: Sequence[list[int]],
+    sampling: Sampling,
+    tools: bool = False,
+    first: int = 0,
+) -> list[Completion]:
+    """Equal prompts get independent samples, and are read only once.
+
+    `first` is the place of the first prompt in a longer list, and decides the random numbers.
+    """
+    for prompt in prompts:
+        engine.check(prompt)
+    completions = {
+        engine.add(prompt, sampling.for_sample(index), tools): Completion()
+        for index, prompt in enumerate(prompts, first)
+    }
+    done = 0
+    with Progress() as progress:
+        while engine.busy:
+            for output in engine.step():
+                completions[output.request].outputs.append(output)
+                done += bool(output.finish_reason)
+            progress.show(f"Generating: {done:,} of {len(prompts):,} done")
+    return list(completions.values())
+
+
+def generate(model: TrainedModel, prompt: str, sampling: Sampling) -> Completion:
+    """Continues plain text, after a bos."""
+    return complete(Engine(model), [text_prompt(prompt, model.tokenizer)], sampling)[0]

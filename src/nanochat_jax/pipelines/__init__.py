@@ -1,0 +1,1 @@
+"""Whole recipes that chain several stages: the demo and the speedrun."""

@@ -1,0 +1,69 @@
+"""A run's copy in a bucket. It has the checkpoints, and the small files as of the last one."""
+
+import functools
+import importlib.util
+from pathlib import Path
+
+from etils import epath
+
+from nanochat_jax.config import require
+from nanochat_jax.errors import UserError
+from nanochat_jax.files.storage import TOKENIZER_NAME, claim_folder, write_atomically
+from nanochat_jax.runs.folder import ARCHITECTURE, DESCRIPTION, METRICS, RESULT, Run
+from nanochat_jax.runtime.console import say
+
+SMALL_FILES = (DESCRIPTION, TOKENIZER_NAME, ARCHITECTURE, METRICS, RESULT)
+
+
+def address(bucket: str | None, out: Path) -> str | None:
+    """A folder, such as a mounted bucket, serves too."""
+    if bucket is None:
+        return None
+    root = bucket.rstrip("/") if "://" in bucket else Path(bucket).absolute()
+    return f"{root}/{out.absolute().name}"
+
+
+@functools.cache
+def path(address: str) -> epath.Path:
+    scheme, is_remote, _ = address.partition("://")
+    if is_remote:
+        require(scheme == "gs", f"{address}: a bucket starts with gs://. Mount any other kind.")
+        require(
+            importlib.util.find_spec("gcsfs") is not None,
+            f"{address} needs more packages. In the project's folder: pip install '.[gcs]'",
+        )
+    try:
+        epath.Path(address).exists()
+    except Exception as error:  # gcsfs and Google's libraries each have their own
+        raise UserError(f"{address} can't be read ({error}). Check your credentials.") from None
+    return epath.Path(address)
+
+
+def upload(run: Run) -> None:
+    if run.bucket:
+        path(run.bucket).mkdir(parents=True, exist_ok=True)
+        for name in SMALL_FILES:
+            if (run.folder / name).exists():
+                (path(run.bucket) / name).write_bytes((run.folder / name).read_bytes())
+
+
+def recover(address: str, out: Path) -> None:
+    """The bucket decides what `out` holds: the machine that wrote it last may be gone."""
+    bucket = path(address)
+    if not (bucket / DESCRIPTION).exists():
+        is_empty = not bucket.exists() or not any(bucket.iterdir())
+        require(is_empty, f"{address} already holds other files. Choose another --out.")
+        return
+    with claim_folder(out, DESCRIPTION):
+        if not (out / DESCRIPTION).exists():
+            say(f"Taking up the run in {address}.")
+        elif (out / DESCRIPTION).read_bytes() != (bucket / DESCRIPTION).read_bytes():
+            raise UserError(f"{address} holds another run than {out}. Choose another --out.")
+        download(address, out)
+
+
+def download(address: str, out: Path) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    for name in SMALL_FILES:
+        if (path(address) / name).exists():
+            write_atomically(out / name, (path(address) / name).read_bytes())

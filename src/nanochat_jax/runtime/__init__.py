@@ -1,0 +1,1 @@
+"""The machine under a run: devices, hosts, sharding, compilation and the terminal."""

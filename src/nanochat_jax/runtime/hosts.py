@@ -1,0 +1,122 @@
+"""What the processes of one job tell each other. With a single process, each call is plain.
+
+Every process must make the same calls in the same order. Values travel as JSON.
+"""
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from nanochat_jax.errors import UserError, describe_os_error, first_line
+from nanochat_jax.runtime.console import mute
+
+T = TypeVar("T")
+Worker = TypeVar("Worker")
+
+_LOST = re.compile(r"connection (closed|reset)|socket closed|remote process exited", re.IGNORECASE)
+
+
+def join(coordinator: str | None, count: int | None, index: int | None, timeout: int) -> None:
+    """Without a coordinator, JAX asks Slurm, MPI or the TPU's metadata server."""
+    # It would swallow SIGTERM, on which training saves by itself.
+    jax.config.update("jax_enable_preemption_service", False)
+    is_local = (coordinator or "").startswith(("127.", "localhost:", "[::1]"))
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            count,
+            index,
+            None if coordinator else own_gpus(os.environ),
+            cluster_detection_method="deactivate" if coordinator else None,
+            coordinator_bind_address=coordinator if is_local else None,  # None: every interface
+            heartbeat_timeout_seconds=timeout,
+            shutdown_timeout_seconds=timeout,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise UserError(
+            f"The hosts couldn't meet ({first_line(error)}). "
+            "Check --coordinator, --hosts and --index."
+        ) from None
+
+
+def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
+    """Under Slurm, JAX gives a task only the GPU of its own number. That is right only where
+    several tasks of a node see the same ones."""
+    visible, tasks = environment.get("CUDA_VISIBLE_DEVICES"), environment.get("SLURM_NTASKS")
+    if not (visible and tasks) or "JAX_LOCAL_DEVICE_IDS" in environment:
+        return None
+    is_alone = tasks == environment.get("SLURM_STEP_NUM_NODES")
+    return list(range(visible.count(",") + 1)) if is_alone or "," not in visible else None
+
+
+def is_lost(error: BaseException) -> bool:
+    """Whether a collective failed for want of a peer. Only the message tells."""
+    return isinstance(error, RuntimeError | ValueError) and bool(_LOST.search(str(error)))
+
+
+def is_first() -> bool:
+    return jax.process_index() == 0
+
+
+def gather(value: Any) -> list[Any]:
+    """Every host's value. A dataclass comes back as a dictionary, unless there is just one host."""
+    if jax.process_count() == 1:
+        return [value]
+    text = json.dumps(value, default=vars).encode()
+    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
+    padded = text.ljust(max(256, 1 << longest.bit_length()))  # few sizes, so few compilations
+    rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
+    return [json.loads(row.tobytes()) for row in rows]
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """The first host does the work, and all get its result or its refusal."""
+    if jax.process_count() == 1:
+        return work()
+    try:
+        outcome: dict[str, Any] = {"value": work() if is_first() else None}
+    except UserError as error:
+        outcome = {"refusal": str(error)}
+    except OSError as error:
+        outcome = {"refusal": describe_os_error(error) if error.errno else str(error)}
+    outcome = gather(outcome)[0]
+    if "refusal" in outcome:
+        raise UserError(outcome["refusal"])
+    return outcome["value"]
+
+
+def in_turn(work: Callable[[], object]) -> None:
+    """Each host does the work, one after another, since some may share a disk."""
+    for index in range(jax.process_count()):
+        if index == jax.process_index():
+            work()
+        gather(None)
+
+
+def share_out(
+    workers: Sequence[Worker],
+    work: Callable[[Worker, slice], list[T]],
+    count: int,
+    rebuild: Callable[[Any], T],
+) -> list[T]:
+    """Gives the workers of all hosts equal runs of `count` items, and joins their results.
+
+    A host's workers run side by side. `rebuild` makes a result from its JSON.
+    """
+    total, first = len(workers) * jax.process_count(), len(workers) * jax.process_index()
+    ends = [-(-count * place // total) for place in range(first, first + len(workers) + 1)]
+    own, *others = zip(workers, map(slice, ends, ends[1:]), strict=True)
+    with ThreadPoolExecutor(len(workers), initializer=mute) as pool:
+        pending = [pool.submit(work, *share) for share in others]
+        results = [*work(*own), *itertools.chain.from_iterable(one.result() for one in pending)]
+    if jax.process_count() == 1:
+        return results
+    return [rebuild(result) for part in gather(results) for result in part]

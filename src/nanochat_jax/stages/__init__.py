@@ -1,1 +1,0 @@
-"""Whole jobs: each turns its inputs into a run directory."""
