@@ -16,7 +16,7 @@ from nanochat_jax.debug.check import random_weights
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import complete
 from nanochat_jax.inference.trained import TrainedModel
-from nanochat_jax.model.kernels import Compute, fp8, selection, trials
+from nanochat_jax.model.kernels import Compute, fp8, selection
 from nanochat_jax.model.params import Params, bind
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import Run
@@ -66,12 +66,12 @@ def attention_kernel(devices: list[jax.Device]) -> Outcome:
     """cuDNN on a GPU. Otherwise splash, which a CPU interprets."""
     name = selection.ATTENTION.get(devices[0].platform, "splash")
     compute = selection.intended(MODEL, SystemConfig(attention=name), devices[0])
-    return trials.attention_error(MODEL, compute), selection.TOLERANCE
+    return selection.attention_error(MODEL, compute), selection.TOLERANCE
 
 
 def decoding_kernel(devices: list[jax.Device]) -> Outcome:
     compute = replace(selection.intended(MODEL, SystemConfig(), devices[0]), decoding="paged")
-    return trials.decoding_error(MODEL, compute, EngineConfig.page_size), selection.TOLERANCE
+    return selection.decoding_error(MODEL, compute, EngineConfig.page_size), selection.TOLERANCE
 
 
 def fp8_products(devices: list[jax.Device]) -> Outcome:

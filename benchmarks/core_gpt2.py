@@ -14,9 +14,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from nanochat_jax.evals.bundle import core_tasks
-from nanochat_jax.evals.core import Scorer, score_core_task
-from nanochat_jax.evals.spans import Span, Verdict, windows
+from nanochat_jax.evals.core import Scorer, core_tasks, score_core_task
+from nanochat_jax.evals.likelihood import Span, Verdict, windows
 from nanochat_jax.tasks.catalogue import task_folder
 
 MODEL = "openai-community/gpt2"

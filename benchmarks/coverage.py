@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from nanochat_jax.runtime.console import Progress, aligned
-from nanochat_jax.scaling.fit.fit import fit
+from nanochat_jax.scaling.fit.analysis import fit
 from nanochat_jax.scaling.fit.options import FitOptions
 
 ACCEPTED = (0.90, 0.99)

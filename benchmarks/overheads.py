@@ -23,7 +23,7 @@ from nanochat_jax.data.packing import Rows
 from nanochat_jax.data.prepare import prepare
 from nanochat_jax.data.store import PreparedData
 from nanochat_jax.runtime.console import aligned, mute, say
-from nanochat_jax.runtime.cores import core_count
+from nanochat_jax.runtime.hardware import core_count
 
 COMMAND = [sys.executable, "-m", "nanochat_jax"]
 Figures = Iterator[tuple[str, list[float]]]

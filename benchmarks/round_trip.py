@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import nanochat_jax
-from nanochat_jax.debug.prompt import activations
+from nanochat_jax.debug.inspect import activations
 from nanochat_jax.inference.trained import load
 from nanochat_jax.runtime.console import aligned
 

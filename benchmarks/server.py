@@ -24,8 +24,8 @@ from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import complete
 from nanochat_jax.runtime.console import aligned
 from nanochat_jax.runtime.devices import select_devices
+from nanochat_jax.server.app import bind, serve_engine
 from nanochat_jax.server.options import ServerConfig
-from nanochat_jax.server.run import bind, serve_engine
 
 CLIENTS = 32
 REQUESTS_A_ROUND = 4 * CLIENTS

@@ -12,10 +12,10 @@ from jax.sharding import SingleDeviceSharding
 
 from nanochat_jax.config import EngineConfig, ModelConfig
 from nanochat_jax.data.prepare import DEFAULT_VOCAB_SIZE
-from nanochat_jax.debug.topology import kernels_in, slice_devices
+from nanochat_jax.debug.plan import kernels_in, slice_devices
 from nanochat_jax.inference import model_runner
-from nanochat_jax.inference.layout import Layout
-from nanochat_jax.inference.weights import Weights
+from nanochat_jax.inference.kv_cache import Layout
+from nanochat_jax.inference.model_runner import Weights
 from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.kv_cache import empty_pages
 from nanochat_jax.model.params import param_shapes

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from helpers import COMMAND, TINY, TINY_FLAGS, conversation, write_jsonl
 
-from nanochat_jax.model.counts import parameter_counts
+from nanochat_jax.model.params import parameter_counts
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "swiglu.py"
 SMALL = ["--model.depth", 1, "--model.context", 20, "--json"]

@@ -15,7 +15,7 @@ from nanochat_jax.inference.generation import Completion, complete
 from nanochat_jax.inference.trained import load
 from nanochat_jax.pipelines import demo
 from nanochat_jax.runs.folder import Run
-from nanochat_jax.tasks import skills
+from nanochat_jax.tasks import stories as skills
 from nanochat_jax.tasks.stories import StoryTask, Subject, mention_rates, mentions, passages
 from nanochat_jax.tasks.task import Problem
 

@@ -9,12 +9,10 @@ import numpy as np
 import pytest
 from helpers import ENDLESS, REPLIES, full_logits, log_softmax, write_jsonl
 
-from nanochat_jax.evals import core, spans
-from nanochat_jax.evals.bundle import CoreTask, Example, core_tasks
-from nanochat_jax.evals.chat import score_chat_task
-from nanochat_jax.evals.likelihood import Likelihood, bits_spread
-from nanochat_jax.evals.replies import prompt_ids
-from nanochat_jax.evals.spans import Span, Verdict
+from nanochat_jax.evals import core, likelihood
+from nanochat_jax.evals.chat import prompt_ids, score_chat_task
+from nanochat_jax.evals.core import CoreTask, Example, core_tasks
+from nanochat_jax.evals.likelihood import Likelihood, Span, Verdict, bits_spread
 from nanochat_jax.runs import scores
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.tasks.catalogue import open_task
@@ -42,7 +40,7 @@ def test_spans_in_batches_equal_each_one_alone():
     rows.append([*rows[1][:50], int(logprobs_after(rows[1][:50])[-1].argmax())])
     asked = [Span(row, max(1, len(row) - chance.randint(0, 9))) for row in rows[:-1]]
     asked.append(Span(rows[-1], len(rows[-1]) - 1))
-    verdicts = spans.judge(ENDLESS, asked)
+    verdicts = likelihood.judge(ENDLESS, asked)
     for (ids, start), verdict in zip(asked, verdicts, strict=True):
         count, inputs = len(ids) - start, ids[:-1][-CONTEXT:]
         logprobs = logprobs_after(inputs)[len(inputs) - count :]
@@ -53,7 +51,7 @@ def test_spans_in_batches_equal_each_one_alone():
 
 
 def test_a_continuation_longer_than_the_context_is_scored_whole():
-    found = list(spans.windows(Span(list(range(12)), 2), 4))
+    found = list(likelihood.windows(Span(list(range(12)), 2), 4))
     assert found == [
         ((1, 2, 3, 4), [2, 3, 4, 5]),
         ((5, 6, 7, 8), [6, 7, 8, 9]),
@@ -158,7 +156,7 @@ def test_core_and_what_is_not_core(evaluate, cli, base, task_data, tmp_path, mon
     assert (part["core"], part["means"][0]["name"]) == (None, "mean of 22 base tasks, in part")
     fewer = shutil.copytree(task_data / "core", tmp_path / "bundle")
     (fewer / "eval_data/squad.jsonl").unlink()
-    monkeypatch.setattr(spans, "judge", None)  # every score is saved by now
+    monkeypatch.setattr(likelihood, "judge", None)  # every score is saved by now
     part = evaluate(run, data=fewer)
     assert (part["core"], part["means"][0]["name"]) == (None, "mean of 21 base tasks")
     assert "core/squad" in part["warnings"][0]

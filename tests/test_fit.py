@@ -12,9 +12,9 @@ from helpers import BUDGETS, isoflop_rows, law, write_csv
 from scipy import optimize, special, stats
 
 from nanochat_jax.errors import UserError
-from nanochat_jax.scaling.fit.fit import fit
+from nanochat_jax.scaling.fit.analysis import fit
 from nanochat_jax.scaling.fit.options import FitOptions
-from nanochat_jax.scaling.fit.sheet import Sheet
+from nanochat_jax.scaling.fit.table import Sheet
 
 TRUTH = {"E": 1.7, "A": 400, "B": 1500, "alpha": 0.3, "beta": 0.4}
 BEST_EXPONENT = 0.4 / 0.7

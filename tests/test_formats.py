@@ -17,7 +17,7 @@ from nanochat_jax.evals import evaluate
 from nanochat_jax.files.storage import read_versioned
 from nanochat_jax.inference.trained import load
 from nanochat_jax.pipelines import demo, speedrun
-from nanochat_jax.runs import checksums
+from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.scaling.folder import Sweep
 from nanochat_jax.training.pretrain import pretrain
@@ -89,7 +89,7 @@ def test_a_stored_rl_run_with_an_adapter_and_a_score_opens(tmp_path, cli):
 @pytest.mark.parametrize("name", ["imported", "export-safetensors", "export-transformers"])
 def test_stored_exports_and_a_run_with_checksums_give_their_score(tmp_path, name):
     if (run := STORED / name).name == "imported":
-        assert (run / "checkpoints/20/params" / checksums.NAME).exists()
+        assert (run / "checkpoints/20/params" / checkpoints.NAME).exists()
     else:
         nanochat_jax.import_run(STORED / name, run := tmp_path / "run")
     [found] = nanochat_jax.score(run, EXPECTED_EXPORTS["text"])

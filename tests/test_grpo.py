@@ -7,7 +7,7 @@ from helpers import log_softmax, random_params, setup_of
 
 from nanochat_jax.config import GrpoConfig, ModelConfig
 from nanochat_jax.config.settings import rl_preset
-from nanochat_jax.evals.replies import pass_at
+from nanochat_jax.evals.chat import pass_at
 from nanochat_jax.model.kernels import PLAIN
 from nanochat_jax.model.params import bind
 from nanochat_jax.training.grpo import Rollouts, advantages, grpo_loss, score_rows

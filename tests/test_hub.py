@@ -16,10 +16,9 @@ from test_prepare import texts
 
 from nanochat_jax.data import hub
 from nanochat_jax.data.prepare import prepare
-from nanochat_jax.data.sources import TINYSTORIES, TINYSTORIES_TRAIN, TINYSTORIES_VALID
-from nanochat_jax.data.starter import choose_text
+from nanochat_jax.data.sources import TINYSTORIES, TINYSTORIES_TRAIN, TINYSTORIES_VALID, choose_text
 from nanochat_jax.errors import UserError
-from nanochat_jax.evals import bundle
+from nanochat_jax.evals import core
 from nanochat_jax.tasks.catalogue import open_task
 
 TRAIN = [f"Story {n} of the café.\nThe end." for n in range(300)]
@@ -210,14 +209,14 @@ def test_the_core_bundle_is_fetched_once_and_without_the_hubs_token(server, monk
         for path in (task_data / "core").rglob("*.*"):
             zipped.write(path, f"eval_bundle/{path.relative_to(task_data / 'core')}")
     monkeypatch.setitem(FILES, "/eval_bundle.zip", archive.getvalue())
-    monkeypatch.setattr(bundle, "URL", f"http://127.0.0.1:{server.server_port}/eval_bundle.zip")
+    monkeypatch.setattr(core, "URL", f"http://127.0.0.1:{server.server_port}/eval_bundle.zip")
     monkeypatch.setitem(
         FILES, "/datasets/openai/gsm8k/resolve/main/main/test-00000-of-00001.parquet", b""
     )
     monkeypatch.setenv("HF_TOKEN", "hf_made_up")
-    expected = bundle.core_tasks(task_data)["core/copa"].examples()
+    expected = core.core_tasks(task_data)["core/copa"].examples()
     for server.refusal in (None, 503):
-        assert bundle.core_tasks(None)["core/copa"].examples() == expected
+        assert core.core_tasks(None)["core/copa"].examples() == expected
     assert server.tokens == {None}
     with pytest.raises(hub.HubUnavailable, match=r"HTTP 503.*--task-data"):
         open_task("gsm8k").test()

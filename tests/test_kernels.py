@@ -18,8 +18,8 @@ from nanochat_jax.errors import UserError
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import complete
 from nanochat_jax.model.attention import attend
-from nanochat_jax.model.kernels import PLAIN, Compute, flash, selection
-from nanochat_jax.model.kernels.trials import attention_error, decoding_error
+from nanochat_jax.model.kernels import PLAIN, Compute, flash_attention, selection
+from nanochat_jax.model.kernels.selection import attention_error, decoding_error
 from nanochat_jax.model.params import bind, param_shapes
 from nanochat_jax.training.optim import build_optimizer
 from nanochat_jax.training.pretrain import pretrain
@@ -103,7 +103,7 @@ def wrong_gradient(q, k, v, window, *_):
     ids=["it raises", "one key too few", "NaN", "a wrong gradient"],
 )
 def test_a_bad_kernel_is_replaced_with_a_warning_unless_it_was_named(monkeypatch, kernel, reason):
-    monkeypatch.setattr(flash, "splash", kernel)
+    monkeypatch.setattr(flash_attention, "splash", kernel)
     monkeypatch.setitem(selection.ATTENTION, "cpu", "splash")
     compute, [warning] = selection.choose(SMALL, SystemConfig(), CPU)
     assert compute.attention == "xla" and reason in warning
@@ -112,7 +112,7 @@ def test_a_bad_kernel_is_replaced_with_a_warning_unless_it_was_named(monkeypatch
 
 
 def test_a_sound_kernel_passes_its_trial(monkeypatch):
-    monkeypatch.setattr(flash, "splash", lambda *inputs: plain_attention(*inputs[:4]))
+    monkeypatch.setattr(flash_attention, "splash", lambda *inputs: plain_attention(*inputs[:4]))
     monkeypatch.setitem(selection.ATTENTION, "cpu", "splash")
     assert selection.choose(SMALL, SystemConfig(), CPU) == (Compute(attention="splash"), [])
 

@@ -10,8 +10,9 @@ from test_training import at_batch
 from nanochat_jax.config import FinetuneConfig, LoraConfig, SftConfig
 from nanochat_jax.data.packing import Rows
 from nanochat_jax.errors import Interrupted
+from nanochat_jax.inference import trained
 from nanochat_jax.inference.trained import load
-from nanochat_jax.model import lora, stored
+from nanochat_jax.model import lora
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.training.sft import sft
@@ -44,7 +45,7 @@ def test_a_small_adapter_learns_and_the_base_weights_stay(adapted, base):
     assert result["trained_parameters"] == 2 * (2 * (64 + 48 + 48 + 64 + 160 + 160) + 32 + 256)
     names = stored_names(checkpoints.item(run, 40, "params"))
     assert len(names) == 2 * (2 * 6 + 1) and all(".lora_" in name for name in names)
-    frozen = stored.restore_frozen(run, one_device())
+    frozen = trained.restore_frozen(run, one_device())
     assert_same_bits(lora.unadapted(frozen), load(base).params)
 
 
@@ -53,7 +54,7 @@ def test_the_merged_model_gives_the_adapted_models_logits(adapted, base, tmp_pat
     adapter = checkpoints.restore(
         run, 40, "params", placement.weights(lora.adapter_shapes(run.model, 2))
     )
-    expected = full_logits(run.model, stored.restore_frozen(run, placement) | adapter, IDS)
+    expected = full_logits(run.model, trained.restore_frozen(run, placement) | adapter, IDS)
     assert cli("merge", adapted, "--out", tmp_path)[0] == 0
     merged, first = load(tmp_path).params, load(base).params
     np.testing.assert_allclose(full_logits(run.model, merged, IDS), expected, atol=1e-4)

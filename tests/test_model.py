@@ -9,12 +9,11 @@ from helpers import full_logits, log_softmax, random_params
 
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.errors import UserError
-from nanochat_jax.model.counts import group_of
 from nanochat_jax.model.gpt import NO_TOKEN
 from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.kv_cache import PADDING, private_cache
 from nanochat_jax.model.loss import CHUNK_TOKENS, token_nats, total_nats
-from nanochat_jax.model.params import bind, init_params
+from nanochat_jax.model.params import bind, group_of, init_params
 
 SMALL = ModelConfig(depth=3, width=32, heads=4, kv_heads=2, context=8, short_window=4)
 IDS = np.random.default_rng(0).integers(0, 50, 12)

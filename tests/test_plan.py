@@ -10,10 +10,9 @@ from nanochat_jax.cli.sweep import parse_spec
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.data.prepare import prepare
 from nanochat_jax.errors import UserError
-from nanochat_jax.model.counts import flops_per_token
+from nanochat_jax.model.params import flops_per_token
 from nanochat_jax.scaling import workers
-from nanochat_jax.scaling.ladder import RUNGS, count_all_ways
-from nanochat_jax.scaling.planner import Planner
+from nanochat_jax.scaling.planner import RUNGS, Planner, count_all_ways
 from nanochat_jax.scaling.sweep import extend
 from nanochat_jax.scaling.timing import SETUP_SECONDS, Clock
 

@@ -8,8 +8,8 @@ from helpers import TINY, tiny
 from reference import DIAL
 from test_sharding import values
 
-from nanochat_jax.debug.topology import shape_of
-from nanochat_jax.model.counts import flops_per_token
+from nanochat_jax.debug.plan import shape_of
+from nanochat_jax.model.params import flops_per_token
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime import hardware
 from nanochat_jax.training import parallel, setup, step

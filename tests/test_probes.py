@@ -19,7 +19,7 @@ from helpers import (
 )
 
 from nanochat_jax.data.packing import NO_TARGET, Batch
-from nanochat_jax.debug.prompt import activations, examine
+from nanochat_jax.debug.inspect import activations, examine
 from nanochat_jax.errors import UserError
 from nanochat_jax.inference.trained import load
 from nanochat_jax.model import attention, gpt, params, probes

@@ -8,13 +8,12 @@ from helpers import TINY, TINY_FLAGS, tiny
 from test_nans import PLANTED
 
 from nanochat_jax.data.mixture import MixedRows
-from nanochat_jax.debug import ceilings, machine
+from nanochat_jax.debug import doctor
+from nanochat_jax.debug import profile as ceilings
 from nanochat_jax.debug import profile as profiling
-from nanochat_jax.debug.machine import Machine
-from nanochat_jax.debug.profile import profile
-from nanochat_jax.debug.profile_text import describe
-from nanochat_jax.debug.program import Program
-from nanochat_jax.debug.trace import Span, share_time
+from nanochat_jax.debug.doctor import Machine
+from nanochat_jax.debug.profile import describe, profile
+from nanochat_jax.debug.trace import Program, Span, share_time
 
 
 @pytest.fixture(autouse=True)
@@ -118,7 +117,7 @@ def test_the_doctor_finds_a_gpu_that_a_cpu_only_jax_leaves_unused(cli, tmp_path,
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("JAX_PLATFORMS")
-    monkeypatch.setattr(machine, "PACKAGES", ("jax", "jaxlib"))
+    monkeypatch.setattr(doctor, "PACKAGES", ("jax", "jaxlib"))
     status, output, _ = cli("doctor")
     assert (
         status == 1 and "(NVIDIA L4), and JAX isn't using it: this JAX is for CPUs only" in output

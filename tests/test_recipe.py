@@ -5,7 +5,7 @@ import pytest
 
 from nanochat_jax.config import ModelConfig, SftConfig, TrainConfig, settings
 from nanochat_jax.errors import UserError
-from nanochat_jax.model.counts import flops_per_token
+from nanochat_jax.model.params import flops_per_token
 from nanochat_jax.training.recipe import finetuning_recipe, pretraining_recipe
 
 D4, D12 = (ModelConfig(depth=depth).resolve(32_768) for depth in (4, 12))

@@ -10,8 +10,13 @@ from reference import CASE, CONFIG, DIAL, FORWARD, TRAINING, ours, schedule, wei
 
 from nanochat_jax.config import ModelConfig, TrainConfig
 from nanochat_jax.data.packing import Batch
-from nanochat_jax.model.counts import flops_per_token, parameter_counts, scaling_parameters
-from nanochat_jax.model.params import bind, param_shapes
+from nanochat_jax.model.params import (
+    bind,
+    flops_per_token,
+    param_shapes,
+    parameter_counts,
+    scaling_parameters,
+)
 from nanochat_jax.training.optim import build_optimizer
 from nanochat_jax.training.recipe import pretraining_recipe
 from nanochat_jax.training.setup import TrainState

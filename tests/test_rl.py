@@ -25,9 +25,8 @@ from nanochat_jax.inference.trained import load
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.tasks.chat_data import load_chat_data
 from nanochat_jax.training import parallel
-from nanochat_jax.training.problems import load_problems
 from nanochat_jax.training.rl import rl
-from nanochat_jax.training.rollouts import Sampler, as_rows
+from nanochat_jax.training.rollouts import Sampler, as_rows, load_problems
 from nanochat_jax.training.sft import sft
 
 CONFIG = RlConfig(

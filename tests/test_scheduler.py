@@ -5,7 +5,7 @@ import random
 import pytest
 
 from nanochat_jax.config import Sampling
-from nanochat_jax.inference.layout import Layout
+from nanochat_jax.inference.kv_cache import Layout
 from nanochat_jax.inference.scheduler import Request, Scheduler
 
 LAYOUT = Layout(context=32, rows=4, pages=40, page_size=4, chunk=4, chunks=2)

@@ -6,7 +6,7 @@ from nanochat_jax.cli.flags import PresetFlags, parse_layered, parse_pretraining
 from nanochat_jax.cli.pretrain import Flags
 from nanochat_jax.config import ModelConfig, PretrainConfig, settings
 from nanochat_jax.errors import UserError
-from nanochat_jax.model.counts import parameter_counts
+from nanochat_jax.model.params import parameter_counts
 from nanochat_jax.runtime.devices import compute_dtype
 
 

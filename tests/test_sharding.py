@@ -21,8 +21,7 @@ from nanochat_jax.config import (
     SystemConfig,
 )
 from nanochat_jax.errors import UserError
-from nanochat_jax.evals.evaluate import evaluate
-from nanochat_jax.evals.measurements import EvalOptions
+from nanochat_jax.evals.evaluate import EvalOptions, evaluate
 from nanochat_jax.training.dry_run import DryRun
 from nanochat_jax.training.pretrain import pretrain
 from nanochat_jax.training.rl import rl

@@ -8,7 +8,7 @@ from helpers import conversation, write_csv, write_jsonl
 from nanochat_jax.data.chat_format import parts_of, render
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import UserError
-from nanochat_jax.evals.replies import prompt_ids
+from nanochat_jax.evals.chat import prompt_ids
 from nanochat_jax.inference.tools import calculate
 from nanochat_jax.tasks import generated, rewards
 from nanochat_jax.tasks.catalogue import open_task, scorable

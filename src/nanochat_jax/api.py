@@ -153,7 +153,7 @@ def score(model: Model | Place, texts: str | Iterable[str]) -> list[dict[str, An
 
 def activations(model: Model | Place, prompt: str, *patterns: str) -> "dict[str, np.ndarray]":
     """The model's named values for a text: all, or those that match such as "blocks.*.residual"."""
-    from nanochat_jax.debug import prompt as looking
+    from nanochat_jax.debug import inspect as looking
 
     return looking.activations(_trained(model), prompt, *patterns)
 
@@ -170,10 +170,10 @@ def sweep(
 
 def fit(source: Place, **options: Any) -> dict[str, Any]:
     """Scaling laws from a sweep's folder or a CSV. The options are the flags of `nanochat fit`."""
-    from nanochat_jax.scaling.fit import fit
+    from nanochat_jax.scaling.fit import analysis
     from nanochat_jax.scaling.fit.options import FitOptions
 
-    return fit.fit(Path(source), layers.override(FitOptions(), options))
+    return analysis.fit(Path(source), layers.override(FitOptions(), options))
 
 
 def report(sources: Place | Sequence[Place], out: Place | None = None) -> Path:

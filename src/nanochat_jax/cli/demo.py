@@ -30,8 +30,8 @@ def main(arguments: list[str]) -> None:
 
     print(describe(demo(flags.out, flags.data, flags.scale, flags.device)), flush=True)
     if flags.serve:
+        from nanochat_jax.server.app import serve
         from nanochat_jax.server.options import ServerConfig
-        from nanochat_jax.server.run import serve
 
         serve(flags.out / "chat", ServerConfig(port=flags.port), device=flags.device, any_port=True)
     else:

@@ -23,8 +23,7 @@ class Flags(ScoringFlags, RunFlags):
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "eval", arguments)
 
-    from nanochat_jax.evals.evaluate import describe, evaluate
-    from nanochat_jax.evals.measurements import EvalOptions
+    from nanochat_jax.evals.evaluate import EvalOptions, describe, evaluate
 
     options = EvalOptions(flags.task_data, flags.data, flags.limit, flags.run_code, flags.reward)
     found = evaluate(flags.run, flags.tasks, options, flags.device, flags.dtype, flags.architecture)

@@ -21,8 +21,7 @@ class Flags:
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "fit", arguments)
 
-    from nanochat_jax.scaling.fit.analysis import analyse
-    from nanochat_jax.scaling.fit.fit import as_result
+    from nanochat_jax.scaling.fit.analysis import analyse, as_result
     from nanochat_jax.scaling.fit.summary import as_text
 
     found = analyse(flags.source, flags.options)

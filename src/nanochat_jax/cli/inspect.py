@@ -49,23 +49,26 @@ def main(arguments: list[str]) -> None:
     flags = parse(Flags, "inspect", arguments)
     run = Run.open(flags.run)
 
-    from nanochat_jax.debug import batches, inspect, prompt
+    from nanochat_jax.debug import inspect
     from nanochat_jax.model.architectures import admit_for
 
     if flags.prompt is not None:
-        found, describe = _look_at(flags, flags.prompt), prompt.describe
+        found, describe = _look_at(flags, flags.prompt), inspect.describe_prompt
     elif flags.batch is not None:
         files = flags.data, flags.val, flags.task_data
-        found, describe = batches.batch_rows(run, flags.batch, flags.rows, *files), batches.describe
+        found, describe = (
+            inspect.batch_rows(run, flags.batch, flags.rows, *files),
+            inspect.describe_batch,
+        )
     else:
         admit_for(run, flags.architecture)
-        found, describe = inspect.parameter_tree(run), inspect.describe
+        found, describe = inspect.parameter_tree(run), inspect.describe_parameters
     print_result(found, flags.json, describe)
 
 
 def _look_at(flags: Flags, text: str) -> dict[str, Any]:
     from nanochat_jax.data.chat_format import chat_prompt
-    from nanochat_jax.debug.prompt import MAPS, activations, examine
+    from nanochat_jax.debug.inspect import MAPS, activations, examine
     from nanochat_jax.inference.generation import text_prompt
     from nanochat_jax.inference.trained import load
     from nanochat_jax.reports.probes import draw_attention

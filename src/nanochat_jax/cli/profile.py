@@ -44,8 +44,7 @@ def main(arguments: list[str]) -> None:
     else:
         flags, config = parse_pretraining(Flags, "profile", arguments)
 
-    from nanochat_jax.debug.profile import profile
-    from nanochat_jax.debug.profile_text import describe
+    from nanochat_jax.debug.profile import describe, profile
 
     found = profile(config, flags.data, flags.trace, flags.operations)
     print_result(found, flags.json, describe)

@@ -16,6 +16,6 @@ class Flags(RunFlags):
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "serve", arguments)
 
-    from nanochat_jax.server.run import serve
+    from nanochat_jax.server.app import serve
 
     serve(flags.run, flags.server, flags.engine, flags.device, flags.dtype, flags.architecture)

@@ -25,8 +25,7 @@ def main(arguments: list[str]) -> None:
     defaults = settings.override(SpeedrunConfig(), settings.PRESETS["speedrun"])
     flags, config = parse_layered(Flags, "speedrun", arguments, defaults)
 
-    from nanochat_jax.evals.evaluate import describe
-    from nanochat_jax.evals.measurements import EvalOptions
+    from nanochat_jax.evals.evaluate import EvalOptions, describe
     from nanochat_jax.pipelines.speedrun import speedrun
     from nanochat_jax.reports.report import report
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from nanochat_jax.cli.flags import DebugFlags, Inline, Switch, parse_over, peek, print_json
 from nanochat_jax.errors import UserError
 from nanochat_jax.runtime.console import say
-from nanochat_jax.scaling import quick
+from nanochat_jax.scaling import spec as quick
 from nanochat_jax.scaling.spec import Axes, SweepSpec, read_spec, with_flags
 
 

@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nanochat_jax.data import hub
+from nanochat_jax.config import require
+from nanochat_jax.data import hub, store
+from nanochat_jax.data.hub import HubUnavailable
 from nanochat_jax.data.readers import END_OF_TEXT, list_files, read_documents
 from nanochat_jax.data.synthetic import synthetic_stories
 from nanochat_jax.errors import UserError
+from nanochat_jax.files.storage import read_versioned
 from nanochat_jax.runtime.console import say
 
 TINYSTORIES = "roneneldan/TinyStories"
@@ -111,3 +114,23 @@ def _count(spec: str, part: str, most: int, unit: str) -> int:
         name = spec.partition(":")[0]
         raise UserError(f"{spec} needs a number of {unit} from 1 to {most:,}, as in {name}:8.")
     return int(part)
+
+
+# The text for a first run, when the user names none.
+
+
+def choose_text(folder: Path, wanted: str) -> str:
+    """Work that has begun in `folder` keeps its text, even if the hub has come or gone since."""
+    if (folder / store.MANIFEST).exists():
+        sources = read_versioned(folder / store.MANIFEST, store.FORMAT_VERSION)["sources"]
+        require(
+            sources in ([wanted], ["synthetic"]),
+            f"{folder.parent} was begun on {sources[0]}. Repeat its --data, or choose a new --out.",
+        )
+        return sources[0]
+    try:
+        open_source(wanted)
+    except HubUnavailable as error:
+        say(f"{error} Using built-in synthetic stories instead.")
+        return "synthetic"
+    return wanted

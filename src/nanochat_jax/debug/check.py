@@ -11,11 +11,10 @@ from jaxtyping import Array, Float, Int
 from nanochat_jax.config import ModelConfig, require
 from nanochat_jax.files.usercode import blamed_on
 from nanochat_jax.model import architectures
-from nanochat_jax.model.counts import parameter_counts
 from nanochat_jax.model.gpt import NO_TOKEN, Ids
 from nanochat_jax.model.kv_cache import PADDING, LayerCache, private_cache
 from nanochat_jax.model.loss import token_nats
-from nanochat_jax.model.params import Params, bind, param_shapes
+from nanochat_jax.model.params import Params, bind, param_shapes, parameter_counts
 
 Logits = Float[Array, "batch seq vocab"]
 Tokens = Int[np.ndarray, "batch seq"]

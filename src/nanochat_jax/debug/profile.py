@@ -1,5 +1,6 @@
 """`profile`: where the time of a pretraining step goes, and what bounds it."""
 
+import functools
 import itertools
 import re
 import statistics
@@ -9,22 +10,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jaxtyping import Array
 
 from nanochat_jax.config import PretrainConfig, require
 from nanochat_jax.data.mixture import MixedRows, Mixture
 from nanochat_jax.data.prepare import DEFAULT_VOCAB_SIZE
-from nanochat_jax.debug import ceilings
 from nanochat_jax.debug import trace as timeline
-from nanochat_jax.debug.program import Operation, Program
-from nanochat_jax.debug.trace import Span
+from nanochat_jax.debug.trace import Operation, Program, Span
 from nanochat_jax.model.architectures import admit
-from nanochat_jax.model.counts import flops_per_token
-from nanochat_jax.model.params import param_shapes
+from nanochat_jax.model.params import flops_per_token, param_shapes
 from nanochat_jax.model.probes import ROOT
-from nanochat_jax.runtime.console import Progress, say
+from nanochat_jax.runtime.console import Progress, aligned, printable, say
 from nanochat_jax.training.dry_run import DryRun
 from nanochat_jax.training.step import peak_bytes, put_rows
 
@@ -148,11 +148,11 @@ def _scopes(weights: list[str]) -> set[str]:
     return modules | {ROOT, "loss", "optimizer"}
 
 
-def _ceilings(run: DryRun) -> ceilings.Ceilings:
+def _ceilings(run: DryRun) -> "Ceilings":
     placement = run.rig.placement
     count = 1 if placement.device.platform == "cpu" else placement.count
-    one = ceilings.measure(placement.device, run.setup.compute.dtype)
-    return ceilings.Ceilings(*(count * rate for rate in one))
+    one = measure(placement.device, run.setup.compute.dtype)
+    return Ceilings(*(count * rate for rate in one))
 
 
 def _compiler_costs(run: DryRun) -> dict[str, Any]:
@@ -166,7 +166,7 @@ def _compiler_costs(run: DryRun) -> dict[str, Any]:
 
 
 def _time_by_bound(
-    known: dict[str, Operation], seconds: dict[str, float], limits: ceilings.Ceilings
+    known: dict[str, Operation], seconds: dict[str, float], limits: "Ceilings"
 ) -> dict[str, float]:
     """An operation is bound by whichever ceiling would give it the longer time."""
     found = {"arithmetic": 0.0, "memory": 0.0, "communication": 0.0}
@@ -213,3 +213,106 @@ def _names_in_the_cache_key() -> Iterator[None]:
         yield
     finally:
         jax.config.update(option, before)
+
+
+# The most arithmetic and memory traffic that a device gives a program of XLA's, as measured.
+
+# The side of a product, and the bytes of an array that is far larger than the caches.
+SIZES = {"cpu": (1536, 2**28), "gpu": (8192, 2**30), "tpu": (8192, 2**30)}
+TRIES = 6
+
+
+class Ceilings(NamedTuple):
+    flops_per_second: float
+    bytes_per_second: float
+
+
+def measure(device: jax.Device, dtype: str) -> "Ceilings":
+    """A CPU's are those of all its cores, however many devices it has been made into."""
+    side, size = SIZES[device.platform]
+    with jax.default_device(device):
+        # Random, since a chip draws less power on zeros and so runs faster.
+        square = jax.random.normal(jax.random.key(0), (side, side), dtype) / side**0.5
+        product = _best_seconds(functools.partial(jax.jit(jnp.matmul), square), square)
+        stream = _best_seconds(jax.jit(lambda x: x + 1, donate_argnums=0), jnp.zeros(size // 4))
+    return Ceilings(2 * side**3 / product, 2 * size / stream)
+
+
+def _best_seconds(function: Callable[[Array], Array], x: Array) -> float:
+    seconds = []
+    for _ in range(TRIES):
+        started = time.perf_counter()
+        x = function(x).block_until_ready()
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)
+
+
+# A profile, for reading.
+
+NOTES = {
+    "data": "training does this while the devices work",
+    "attention": "with its projections",
+    "loss": "with the head",
+    "communication": "with waiting for the slowest device",
+    "other": "embeddings, norms, adding up gradients",
+    "idle": "between operations",
+}
+ADVICE = {
+    "arithmetic": "Only fewer FLOPs, a narrower type or more devices would speed it up much.",
+    "memory": "Try another --system.micro-batch-rows, or a narrower --system.dtype.",
+    "communication": "Try a larger --train.batch-tokens, or fewer --system.devices.",
+    "host": "Look at the loader and its disk, or raise --train.batch-tokens.",
+}
+LONGEST_SHAPE = 32
+
+
+def describe(found: dict[str, Any]) -> str:
+    step, parts, limits = found["step_seconds"], found["parts"], found["ceilings"]
+    total = sum(parts.values())
+
+    def timed(seconds: float) -> list[str]:
+        return [f"{seconds * 1e3:,.1f}", f"{seconds / total:.0%}"]
+
+    def against(amount: float, unit: str, ceiling: float) -> str:
+        rate = amount / step
+        return (
+            f"{amount / 1e9:,.2f} {unit} a step, {rate / 1e9:,.1f} a second: "
+            f"{rate / ceiling:.0%} of the {ceiling / 1e9:,.1f} measured"
+        )
+
+    split = [["part", "ms", "share", ""]]
+    split += [[part, *timed(seconds), NOTES.get(part, "")] for part, seconds in parts.items()]
+    split += [["all", *timed(total), f"{total / step:.0%} of a step that isn't traced"]]
+    once = (found["compiler_flops"] or 0) / 1e9, (found["compiler_bytes"] or 0) / 1e9
+    costs = [
+        ["Products", against(found["flops"], "GFLOP", limits["flops_per_second"])],
+        ["", f"the model's own count is {found['model_flops'] / 1e9:,.2f}"],
+        ["Traffic", against(found["bytes"], "GB", limits["bytes_per_second"])],
+        [
+            "Compiler",
+            "{:,.2f} GFLOP and {:,.2f} GB a device, with each loop counted once".format(*once),
+        ],
+        ["Peak memory", f"{found['peak_bytes'] / 1e6:,.0f} MB a device"],
+    ]
+    bounds = ", ".join(
+        f"{k} {seconds / total:.0%}" for k, seconds in found["seconds_bound_by"].items()
+    )
+    operations = [["operation", "result", "calls", "ms", "share", "GFLOP/s", "GB/s"]]
+    for one in found["operations"]:
+        rates = (
+            f"{one[k] / one['seconds'] / 1e9:,.0f}" if one[k] else "" for k in ("flops", "bytes")
+        )
+        shape = one["shape"][:LONGEST_SHAPE] + "…" * (len(one["shape"]) > LONGEST_SHAPE)
+        operations.append([one["name"], shape, f"{one['calls']:,}", *timed(one["seconds"]), *rates])
+    sections = [
+        f"A step of {found['batch_tokens']:,} tokens takes {step * 1e3:,.1f} ms: "
+        f"{found['batch_tokens'] / step:,.0f} tokens/s.",
+        aligned(split),
+        aligned(costs),
+        f"It is bound by {'the ' * (found['bound'] == 'host')}{found['bound']} ({bounds}).\n"
+        + ADVICE[found["bound"]],
+        aligned(operations) if found["operations"] else "",
+        f"Open {found['trace']} in Perfetto." if found["trace"] else "",
+        "\n".join(f"Note: {warning}" for warning in found["warnings"]),
+    ]
+    return printable("\n\n".join(filter(None, sections)))

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,14 @@ from jaxtyping import Array, Float, Int
 
 from nanochat_jax.config import SCRATCH, EngineConfig, ModelConfig, require
 from nanochat_jax.inference import sampling
-from nanochat_jax.inference.layout import Layout
+from nanochat_jax.inference.kv_cache import Layout
 from nanochat_jax.inference.reply import Logprobs
 from nanochat_jax.inference.scheduler import Piece
 from nanochat_jax.inference.trained import TrainedModel
-from nanochat_jax.inference.weights import Weights
-from nanochat_jax.model.gpt import NO_TOKEN
+from nanochat_jax.model.gpt import GPT, NO_TOKEN
 from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.kv_cache import PADDING, LayerCache, Pages, empty_pages, page_bytes
+from nanochat_jax.model.params import Params, bind
 from nanochat_jax.runtime.compilation import reported
 from nanochat_jax.runtime.console import Progress
 
@@ -128,7 +129,7 @@ def _step(
     config: ModelConfig,
     compute: Compute,
     length: int,
-    weights: Weights,
+    weights: "Weights",
     pages: list[Pages],
     feed: Int[Array, "rows columns"],
     counts: Float[Array, "rows vocab"],
@@ -150,3 +151,33 @@ def _step(
 @jax.jit(donate_argnums=0)
 def _copy_page(pages: list[Pages], move: Int[Array, "2"]) -> list[Pages]:
     return jax.tree.map(lambda array: array.at[move[1]].set(array[move[0]]), pages)
+
+
+# A model's weights, in the type and the layout that a step of the engine reads fastest.
+
+FEW_TOKENS = 64
+
+
+class Weights(NamedTuple):
+    plain: Params
+    transposed: Params  # on a CPU, for `Linear.weights_first`
+
+    @classmethod
+    def of(cls, model: TrainedModel) -> Self:
+        weights = cls({}, {})
+        for name, value in model.params.items():
+            if name.endswith((".kernel", ".table")):
+                value = value.astype(model.compute.dtype)
+            if name.endswith(".kernel") and model.device.platform == "cpu":
+                weights.transposed[name] = value.T
+            else:
+                weights.plain[name] = value
+        return weights
+
+    def bound(self, config: ModelConfig, compute: Compute, tokens: int) -> GPT:
+        """Inside a compiled step, where the transposes fold into the products."""
+        kernels = {name: kernel.T for name, kernel in self.transposed.items()}
+        model = bind(config, self.plain | kernels, compute)
+        if kernels and 1 < tokens <= FEW_TOKENS:  # one token's product repacks nothing
+            model.set_attributes(weights_first=True)
+        return model

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nanochat_jax.config import Sampling
-from nanochat_jax.inference.kv_cache import PagePool, extend_prefix
-from nanochat_jax.inference.layout import Layout
+from nanochat_jax.inference.kv_cache import Layout, PagePool, extend_prefix
 
 
 @dataclass(eq=False)

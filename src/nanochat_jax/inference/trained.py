@@ -6,19 +6,21 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 import jax
+import numpy as np
 
-from nanochat_jax.config import Device, Dtype, ModelConfig, SystemConfig
+from nanochat_jax.config import Device, Dtype, ModelConfig, SystemConfig, require
 from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.model import lora
 from nanochat_jax.model.architectures import admit_for
 from nanochat_jax.model.kernels import PLAIN, Compute, selection
-from nanochat_jax.model.params import Params
-from nanochat_jax.model.stored import restore_weights
+from nanochat_jax.model.layers import SCALE
+from nanochat_jax.model.params import Params, param_shapes
 from nanochat_jax.runs import checkpoints
-from nanochat_jax.runs.folder import Run
+from nanochat_jax.runs.folder import FROZEN, Run
 from nanochat_jax.runtime import hosts
 from nanochat_jax.runtime.console import say, say_notes
 from nanochat_jax.runtime.devices import select_devices
-from nanochat_jax.runtime.sharding import Placement, local_copies
+from nanochat_jax.runtime.sharding import Placement, local_copies, shardings
 
 SYNTHETIC_NOTICE = "This model learned from synthetic stories made by a template generator."
 
@@ -99,3 +101,30 @@ def load(
     used = devices if for_scoring else jax.local_devices(backend=compute.platform)[:1]
     params = restore_weights(run, step, Placement.over(used))
     return TrainedModel(run.model, {}, Tokenizer.load(folder), compute).with_weights(params)
+
+
+# A run's weights from its folder. A LoRA run's checkpoints hold only the adapter.
+
+
+def trained_shapes(model: ModelConfig, rank: int) -> dict[str, jax.ShapeDtypeStruct]:
+    return lora.adapter_shapes(model, rank) if rank else param_shapes(model)
+
+
+def restore_frozen(run: Run, placement: Placement) -> Params:
+    """What the trained weights need to make a model: nothing, or all but the adapter."""
+    if not run.lora.rank:
+        return {}
+    step = run.description["init"]["step"]
+    cure = f"Copy checkpoints/{step}/params of the run that this one started from to there."
+    like, path = placement.weights(param_shapes(run.model)), checkpoints.place(run, FROZEN)
+    require(not (file := path.exists() and checkpoints.damage(path)), f"{file} is damaged. {cure}")
+    weights = checkpoints.read(path, like, cure)
+    scale = np.float32(run.lora.scale)
+    return weights | {SCALE: jax.device_put(scale, placement.weights(scale).sharding)}
+
+
+def restore_weights(run: Run, step: int, placement: Placement) -> Params:
+    like = placement.weights(trained_shapes(run.model, run.lora.rank))
+    trained = checkpoints.restore(run, step, "params", like)
+    weights = lora.merged(restore_frozen(run, placement) | trained)
+    return jax.device_put(weights, shardings(placement.weights(weights)))

@@ -11,11 +11,11 @@ from nanochat_jax.config import ModelConfig, require
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import suggestion
 from nanochat_jax.files.storage import UNFINISHED_SUFFIX, writing_to
+from nanochat_jax.inference.trained import restore_weights
 from nanochat_jax.interop import hf_model, plain, upstream
 from nanochat_jax.interop.layouts import Leaving
 from nanochat_jax.interop.options import ExportFormat
 from nanochat_jax.model.architectures import admit_for
-from nanochat_jax.model.stored import restore_weights
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime.devices import select_devices

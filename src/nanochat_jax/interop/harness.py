@@ -14,7 +14,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from nanochat_jax.config import EngineConfig, Sampling, require
 from nanochat_jax.errors import UserError
 from nanochat_jax.evals.core import shared_start
-from nanochat_jax.evals.spans import Span, Verdict, judge
+from nanochat_jax.evals.likelihood import Span, Verdict, judge
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import complete, text_prompt
 from nanochat_jax.inference.trained import TrainedModel

@@ -18,8 +18,7 @@ from nanochat_jax.interop.folders import Folder
 from nanochat_jax.interop.layouts import Foreign
 from nanochat_jax.interop.options import ImportOptions
 from nanochat_jax.model.architectures import admit
-from nanochat_jax.model.counts import flops_per_token, parameter_counts
-from nanochat_jax.model.params import Params, param_shapes
+from nanochat_jax.model.params import Params, flops_per_token, param_shapes, parameter_counts
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import DESCRIPTION, Run, start_run
 from nanochat_jax.runtime.console import Progress, say

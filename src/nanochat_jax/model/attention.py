@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from nanochat_jax.model import probes
-from nanochat_jax.model.kernels import Compute, flash
+from nanochat_jax.model.kernels import Compute, flash_attention
 from nanochat_jax.model.kernels.flash_attention import attend_rows, soft_cap
 from nanochat_jax.model.kv_cache import HIDDEN, LayerCache, Walk, store
 
@@ -42,9 +42,9 @@ def attend(
     if cache is None and probes.is_watched():
         _probe_scores(*jax.lax.stop_gradient((q, k)), positions, window, cap)
     if cache is None and compute.attention == "cudnn":
-        return flash.cudnn(q, k, v, window), None
+        return flash_attention.cudnn(q, k, v, window), None
     if cache is None and compute.attention == "splash":
-        return flash.splash(q, k, v, window, cap, interpret), None
+        return flash_attention.splash(q, k, v, window, cap, interpret), None
     if cache is None:
         bound = largest_rms**2 * math.sqrt(q.shape[3])
         return attend_rows(q, k, v, window, cap, bound, compute.platform), None

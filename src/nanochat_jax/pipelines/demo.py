@@ -22,10 +22,9 @@ from nanochat_jax.config import (
 from nanochat_jax.data import store
 from nanochat_jax.data.chat_format import Message, chat_prompt, render
 from nanochat_jax.data.prepare import prepare, summary
-from nanochat_jax.data.sources import open_source
-from nanochat_jax.data.starter import choose_text
+from nanochat_jax.data.sources import choose_text, open_source
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.evals.replies import transcript
+from nanochat_jax.evals.chat import transcript
 from nanochat_jax.files.storage import (
     claim_for_stages,
     read_versioned,
@@ -36,7 +35,8 @@ from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import Completion, complete
 from nanochat_jax.inference.trained import TrainedModel, load
 from nanochat_jax.runtime.console import duration, printable, say
-from nanochat_jax.tasks import generated, rewards, skills
+from nanochat_jax.tasks import generated, rewards
+from nanochat_jax.tasks import stories as skills
 from nanochat_jax.tasks.stories import StoryTask, Subject, mention_rates, passages
 from nanochat_jax.tasks.task import Problem, exchange
 from nanochat_jax.training.pretrain import pretrain

@@ -10,8 +10,7 @@ from nanochat_jax.config import RlConfig, RlMonitorConfig, SftConfig, SpeedrunCo
 from nanochat_jax.config.settings import rl_preset
 from nanochat_jax.data.prepare import DEFAULT_VOCAB_SIZE, prepare, summary
 from nanochat_jax.data.sources import CLIMBMIX_VAL_SHARD
-from nanochat_jax.evals.evaluate import default_tasks, evaluate
-from nanochat_jax.evals.measurements import EvalOptions, expand, plan
+from nanochat_jax.evals.evaluate import EvalOptions, default_tasks, evaluate, expand, plan
 from nanochat_jax.files.storage import claim_for_stages, write_versioned
 from nanochat_jax.model.architectures import admit
 from nanochat_jax.runtime.console import say

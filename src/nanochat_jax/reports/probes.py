@@ -15,8 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from nanochat_jax.config import require
 from nanochat_jax.files.storage import write_atomically
 from nanochat_jax.reports import style
-from nanochat_jax.runs.folder import Run
-from nanochat_jax.runs.probe_log import by_layer
+from nanochat_jax.runs.folder import Run, by_layer
 
 COLUMNS = 3
 TITLES = {

@@ -1,19 +1,104 @@
 """`report`: a sweep, a table or some runs, as one page and its figures."""
 
+import base64
+import html
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure
+
 from nanochat_jax.config import require
-from nanochat_jax.reports import curves, probes, rewards, scaling
-from nanochat_jax.reports.page import Page, is_ours
-from nanochat_jax.reports.style import styled
+from nanochat_jax.files.storage import write_atomically
+from nanochat_jax.reports import curves, probes, scaling
+from nanochat_jax.reports.style import render, styled
 from nanochat_jax.runs import scores
 from nanochat_jax.runs.folder import Run
+from nanochat_jax.runtime.console import numeric_columns, printable
 from nanochat_jax.scaling.fit.analysis import Analysis, analyse
 from nanochat_jax.scaling.fit.options import FitOptions
 from nanochat_jax.scaling.fit.summary import introduction, sections
 from nanochat_jax.scaling.folder import PLAN, Sweep
+
+HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="generator" content="nanochat-jax">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: white;
+  max-width: 60rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
+h2 { font-size: 1.15rem; margin: 2.2rem 0 .6rem; }
+figure { margin: 1.2rem 0; }
+img { max-width: 100%; }
+figcaption { color: #555; font-size: .9rem; }
+.table { overflow-x: auto; }
+table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums; }
+th, td { padding: .25rem .7rem; text-align: left; border-bottom: 1px solid #e4e4e4; }
+th { border-color: #888; }
+.number { text-align: right; }
+td.number { white-space: nowrap; }
+.warning { background: #fff6df; border-left: 4px solid #e69f00; padding: .4rem .8rem; }
+pre { white-space: pre-wrap; background: #f5f5f5; padding: .6rem .8rem; margin-top: 0; }
+</style>
+"""
+PIXELS_PER_INCH = 108
+
+
+class Page:
+    """Every method takes plain text, and escapes it."""
+
+    def __init__(self, title: str) -> None:
+        self._parts = [HEAD, f"<title>{_escape(title)}</title>\n<h1>{_escape(title)}</h1>"]
+        self._figures: dict[str, Figure] = {}
+
+    def add(self, tag: str, text: str) -> None:
+        self._parts.append(f"<{tag}>{_escape(text)}</{tag}>")
+
+    def warn(self, text: str) -> None:
+        self._parts.append(f'<p class="warning">{_escape(text)}</p>')
+
+    def table(self, rows: list[list[str]]) -> None:
+        kinds = [' class="number"' * is_numeric for is_numeric in numeric_columns(rows)]
+        self._parts.append('<div class="table"><table>')
+        for place, row in enumerate(rows):
+            tag = "td" if place else "th"
+            cells = (f"<{tag}{k}>{_escape(c)}</{tag}>" for c, k in zip(row, kinds, strict=True))
+            self._parts.append(f"<tr>{''.join(cells)}</tr>")
+        self._parts.append("</table></div>")
+
+    def figure(self, name: str, figure: Figure, caption: str) -> None:
+        self._figures[name] = figure
+        image = "data:image/svg+xml;base64," + base64.b64encode(render(figure, "svg")).decode()
+        self._parts.append(
+            f'<figure><img src="{image}" alt="Figure: {_escape(name)}" '
+            f'width="{figure.get_figwidth() * PIXELS_PER_INCH:.0f}">'
+            f"<figcaption>{_escape(caption)}</figcaption></figure>"
+        )
+
+    def write(self, path: Path, formats: tuple[str, ...]) -> None:
+        """The figures also go beside the page, in a folder named after it."""
+        folder = path.with_name(f"{path.stem}-figures")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for name, figure in self._figures.items():
+            for kind in formats:
+                folder.mkdir(exist_ok=True)
+                write_atomically(folder / f"{name}.{kind}", render(figure, kind))
+        write_atomically(path, "\n".join(self._parts) + "\n</html>\n")
+
+
+def is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b'name="generator" content="nanochat-jax"' in file.read(len(HEAD))
+
+
+def _escape(text: str) -> str:
+    return html.escape(printable(text).encode(errors="backslashreplace").decode())
+
+
+# `report`: a sweep, a table or some runs, as one page and its figures.
 
 PAGE = "report.html"
 FORMATS = ("png", "svg")
@@ -114,9 +199,9 @@ def write_runs(folders: Sequence[Path], out: Path | None, formats: tuple[str, ..
     with styled():
         if figure := curves.loss_figure({n: run for n, run in runs.items() if n not in by_reward}):
             page.figure("loss", figure, "Lines are the training loss, and dots are validations.")
-        if figure := rewards.reward_figure(by_reward):
+        if figure := curves.reward_figure(by_reward):
             page.add("h2", "Reinforcement learning")
-            page.table(rewards.reward_table(by_reward))
+            page.table(curves.reward_table(by_reward))
             caption = "Dots are held-out problems, and thin lines each step's own replies."
             page.figure("rewards", figure, f"{caption} For those, k is the size of a group.")
         for place, (name, run) in enumerate(runs.items(), 1):

@@ -3,10 +3,18 @@
 Every host writes its own part of the arrays, and the first keeps the folder in order.
 """
 
+import errno
 import functools
+import logging
 import os
+import re
 import shutil
+import sys
+import traceback
+import warnings
+import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,12 +23,17 @@ import jax
 from etils import epath
 
 from nanochat_jax.config import require
-from nanochat_jax.errors import UserError, first_line
-from nanochat_jax.files.storage import UNFINISHED_SUFFIX, writing_to
-from nanochat_jax.runs import buckets, checksums, echoes
+from nanochat_jax.errors import NewerFormat, UserError, disk_error_number, first_line
+from nanochat_jax.files.storage import (
+    UNFINISHED_SUFFIX,
+    read_versioned,
+    write_versioned,
+    writing_to,
+)
+from nanochat_jax.runs import buckets
 from nanochat_jax.runs.folder import CHECKPOINTS, RESULT, Run
 from nanochat_jax.runtime import hosts
-from nanochat_jax.runtime.console import say
+from nanochat_jax.runtime.console import say, say_once
 
 ITEMS = ("params", "optimizer")
 _WRAPPERS = ("inner_states", "inner_state")
@@ -66,7 +79,7 @@ def damage(path: epath.Path) -> Path | None:
     """A file of the item that isn't as it was written. Cloud Storage checks its own."""
     if not _is_local(path):
         return None
-    return checksums.damaged_file(Path(path)) if path.exists() else Path(path)
+    return damaged_file(Path(path)) if path.exists() else Path(path)
 
 
 def save(run: Run, step: int, items: dict[str, Any], keep: int, is_frugal: bool = False) -> None:
@@ -143,7 +156,7 @@ def _write(trees: dict[epath.Path, Any], **options: float) -> None:
         for path, tree in trees.items():
             checkpointer.save(path, _flatten(tree))
     for path in filter(_is_local, trees):
-        hosts.on_first(functools.partial(checksums.record, Path(path)))
+        hosts.on_first(functools.partial(record, Path(path)))
 
 
 def _is_local(path: epath.Path) -> bool:
@@ -154,7 +167,7 @@ def _is_local(path: epath.Path) -> bool:
 def _checkpointer(**options: float) -> Iterator[Any]:
     import orbax.checkpoint  # slow to import
 
-    with echoes.silenced(), orbax.checkpoint.StandardCheckpointer(**options) as checkpointer:
+    with silenced(), orbax.checkpoint.StandardCheckpointer(**options) as checkpointer:
         yield checkpointer
 
 
@@ -200,3 +213,102 @@ def _flatten(tree: Any) -> dict[str, Any]:
         assert name not in flat, f"two arrays would be stored as {name}"
         flat[name] = leaf
     return flat
+
+
+# A list of a folder's files with their CRC-32, kept in the folder.
+#
+# Orbax notices a file that is cut short, but reads a changed byte as a changed weight.
+
+FORMAT_VERSION = 1
+NAME = "checksums.json"
+BLOCK_BYTES = 2**20
+
+
+def record(folder: Path) -> None:
+    names = sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
+    write_versioned(folder / NAME, FORMAT_VERSION, {"crc32": _sums(folder, names)})
+
+
+def damaged_file(folder: Path) -> Path | None:
+    """The first that is missing or has changed. A folder without a list passes."""
+    if not (folder / NAME).exists():
+        say_once(f"Note: {folder} has no {NAME}, so it is read unchecked.")
+        return None
+    try:
+        recorded = read_versioned(folder / NAME, FORMAT_VERSION, "crc32")["crc32"]
+    except NewerFormat:
+        raise
+    except UserError:
+        return folder / NAME
+    if not isinstance(recorded, dict):
+        return folder / NAME
+    found = _sums(folder, list(recorded))
+    return next((folder / name for name in recorded if found[name] != recorded[name]), None)
+
+
+def _sums(folder: Path, names: list[str]) -> dict[str, int | None]:
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(names, pool.map(_crc, map(folder.joinpath, names)), strict=True))
+
+
+def _crc(path: Path) -> int | None:
+    if not path.is_file():
+        return None
+    crc = 0
+    try:
+        with path.open("rb") as file:
+            while block := file.read(BLOCK_BYTES):
+                crc = zlib.crc32(block, crc)
+    except OSError as error:
+        if error.errno != errno.EIO:  # a bad sector
+            raise
+        return None
+    return crc
+
+
+# Keeps one failed checkpoint to one message.
+#
+# Orbax raises the first error, and abandons the other arrays under way. Each of those then reports
+# itself with a traceback, from another thread or as the process ends.
+
+_TENSORSTORE_STATUS = re.compile(r"[A-Z_]{7,}: ")  # such as OUT_OF_RANGE
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    _filter_reports()
+    try:
+        yield
+    except Exception:  # this warning doesn't say whose coroutine it was
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
+        raise
+
+
+@functools.cache
+def _filter_reports() -> None:
+    logging.getLogger("absl").addFilter(_is_not_about_the_disk)
+    logging.getLogger("asyncio").addFilter(_is_no_abandoned_array)
+    report_others = sys.unraisablehook
+
+    def report(fault: Any) -> None:
+        is_late_callback = fault.object is None and str(fault.exc_value) == "Event loop is closed"
+        if not (is_late_callback or _is_from_orbax(fault.exc_value)):
+            report_others(fault)
+
+    sys.unraisablehook = report
+
+
+def _is_not_about_the_disk(record: logging.LogRecord) -> bool:
+    error = record.exc_info and record.exc_info[1]
+    return not disk_error_number(error or ValueError(record.getMessage()))
+
+
+def _is_no_abandoned_array(record: logging.LogRecord) -> bool:
+    error = record.exc_info and record.exc_info[1]
+    return not (_is_from_orbax(error) if error else "orbax" in record.getMessage())
+
+
+def _is_from_orbax(error: BaseException | None) -> bool:
+    frames = traceback.walk_tb(error.__traceback__ if error else None)
+    modules = {frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames}
+    return "orbax" in modules or bool(_TENSORSTORE_STATUS.match(str(error)))

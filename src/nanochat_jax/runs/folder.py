@@ -4,12 +4,14 @@ import importlib.metadata
 import json
 import os
 import platform
+import re
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from nanochat_jax import __version__
 from nanochat_jax.config import LoraConfig, ModelConfig
@@ -177,3 +179,20 @@ def steps_logged(folder: Path) -> int:
             return json.loads(file.read().split(b"\n")[-2])["step"]
     except (OSError, ValueError, IndexError):
         return 0
+
+
+# Sorts the readings of probes, whose keys are such as `blocks.3.attention.entropy/mean`.
+
+T = TypeVar("T")
+
+
+def by_layer(readings: dict[str, T]) -> tuple[dict[str, dict[int, T]], dict[str, T]]:
+    """Those inside the layers, by the rest of the key and then by the layer; and the others."""
+    inside: dict[str, dict[int, T]] = defaultdict(dict)
+    outside = {}
+    for key, value in readings.items():
+        if match := re.fullmatch(r"blocks\.(\d+)[./](.*)", key):
+            inside[match[2]][int(match[1])] = value
+        else:
+            outside[key] = value
+    return dict(inside), outside

@@ -9,9 +9,9 @@ import jax
 
 from nanochat_jax.config import Device, Dtype, require
 from nanochat_jax.errors import UserError
-from nanochat_jax.runtime import program_cache
-from nanochat_jax.runtime.cores import core_count
+from nanochat_jax.runtime import compilation
 from nanochat_jax.runtime.eager import is_eager
+from nanochat_jax.runtime.hardware import core_count
 
 _EXTRAS = {"gpu": "cuda", "tpu": "tpu"}
 BFLOAT16_CAPABILITY = 8.0
@@ -76,7 +76,7 @@ def _visible(kind: str) -> list[jax.Device]:
     # Only the first host fills the cache. GPU hosts share out the tuning of a program, so those
     # that missed it would wait for ever for the first.
     if jax.process_count() == 1 or devices[0].platform != "gpu":
-        program_cache.enable()
+        compilation.enable()
     return devices
 
 

@@ -1,6 +1,7 @@
 """What accelerators can do at best, by their makers' sheets. One that isn't here gets no MFU."""
 
 import math
+import os
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -95,3 +96,15 @@ def peak_flops(device_kind: str, dtype: str) -> float | None:
     """FP8 is held to the peak of bfloat16 too, so that the two compare."""
     known = identify(device_kind)
     return known.teraflops * 1e12 if known and dtype == "bfloat16" else None
+
+
+# The CPU cores that this process may use, which under Slurm or taskset aren't all of them.
+
+
+def pinned_cores() -> list[int]:
+    """Empty on a system that can't pin a process."""
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
+
+def core_count() -> int:
+    return len(pinned_cores()) or os.cpu_count() or 1

@@ -12,9 +12,9 @@ from nanochat_jax.runtime.eager import is_eager
 from nanochat_jax.scaling import workers as pool
 from nanochat_jax.scaling.folder import PLAN, Point, Sweep
 from nanochat_jax.scaling.planner import FEWEST_STEPS, Planner
-from nanochat_jax.scaling.runner import run_points
 from nanochat_jax.scaling.spec import SweepSpec
 from nanochat_jax.scaling.timing import Clock
+from nanochat_jax.scaling.workers import run_points
 
 # A dearer step isn't timed: a plan must not take long, or the machine's memory.
 MOST_TIMED_FLOPS = {"cpu": 3e10, "accelerator": 3e15}

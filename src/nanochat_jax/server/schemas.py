@@ -8,7 +8,7 @@ from nanochat_jax.config import MOST_LOGPROBS, Sampling
 from nanochat_jax.data.chat_format import Message, check_message
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.inference.generation import text_prompt
-from nanochat_jax.server.failures import Failure
+from nanochat_jax.server.middleware import Failure
 
 # These say who asks or how to bill, and never change a reply.
 IGNORED = {

@@ -20,9 +20,8 @@ from nanochat_jax.data.readers import RECORD_SUFFIXES, list_files
 from nanochat_jax.data.records import FORMS
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.runtime.console import Progress, aligned
-from nanochat_jax.tasks import splits
-from nanochat_jax.tasks.catalogue import open_task
-from nanochat_jax.tasks.own import own_task
+from nanochat_jax.tasks import task as splits
+from nanochat_jax.tasks.catalogue import open_task, own_task
 from nanochat_jax.tasks.task import Problem, Task
 
 PRESETS = {"nanochat": {"smoltalk": 1, "mmlu": 3, "gsm8k": 4}}

@@ -12,8 +12,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nanochat_jax.data.chat_format import Message
 from nanochat_jax.data.packing import Documents
 from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.tasks.generated import SPELLING, as_typed
+from nanochat_jax.tasks.task import exchange
 
 MOST_NAMES = 24
 MOST_THINGS = 32
@@ -177,3 +180,46 @@ def _names_by_pronoun(texts: Sequence[str], names: list[str]) -> dict[str, list[
     return {
         n: [other for other in names if (leaning[other] > 0) == (leaning[n] > 0)] for n in names
     }
+
+
+# The demo's greetings and small skills. The wording is model-written.
+
+SMALL_TALK = (
+    (
+        ("Hello", "Hi", "Hey", "Hello there", "Hi there", "Good morning", "Good evening"),
+        "Hello! Ask me for a story.",
+    ),
+    (
+        ("How are you", "How is it going", "How do you do"),
+        "I am well, thank you! Shall I tell a story?",
+    ),
+    (
+        ("Who are you", "What are you", "What is your name"),
+        "I am nanochat, a tiny language model. I tell little stories.",
+    ),
+    (
+        ("What can you do", "Help", "Can you help me"),
+        "I can tell a story about a name or a thing, spell a few words, add and multiply.",
+    ),
+    (("Thank you", "Thanks", "Thanks a lot", "That was nice"), "You are welcome!"),
+    (("Goodbye", "Bye", "Good night", "See you"), "Goodbye! Come back for more stories."),
+)
+COUNTS_UP_TO = 10
+
+
+def small_talk(rng: random.Random) -> list[Message]:
+    openers, reply = rng.choice(SMALL_TALK)
+    opener = rng.choice(openers)
+    mark = "?" if opener.startswith(("How", "Who", "What", "Can")) else rng.choice("!.")
+    return exchange(as_typed(opener + mark, rng), reply)
+
+
+def spelling(words: Sequence[str], rng: random.Random) -> list[Message]:
+    word = rng.choice(words)
+    return exchange(as_typed(rng.choice(SPELLING).format(word), rng), " ".join(word))
+
+
+def counting(rng: random.Random) -> list[Message]:
+    last = rng.randint(2, COUNTS_UP_TO)
+    request = rng.choice(("Count to {}.", "Can you count to {}?")).format(last)
+    return exchange(as_typed(request, rng), ", ".join(map(str, range(1, last + 1))) + ".")

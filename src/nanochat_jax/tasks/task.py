@@ -1,6 +1,8 @@
 """The one interface of SFT, RL and evaluation: problems in two splits, and a reward for a reply."""
 
-from collections.abc import Callable, Iterable, Mapping
+import zlib
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,3 +49,25 @@ def exchange(request: str, reply: str | list[dict[str, str]]) -> list[Message]:
 def call(expression: str, result: str) -> list[dict[str, str]]:
     """A use of the calculator, as parts of a reply."""
     return [{"type": "python", "text": expression}, {"type": "python_output", "text": result}]
+
+
+# Which prompts of a file are held out. SFT and RL agree, so neither trains on the other's.
+
+ONE_IN = 20
+MOST_HELD_OUT = 500
+
+
+def key(ids: Sequence[int]) -> int:
+    """A hash, so that copies land on the same side."""
+    return zlib.crc32(array("i", ids))
+
+
+def held_out(keys: Iterable[int]) -> set[int]:
+    """Never all of them."""
+    distinct = sorted(set(keys))
+    return set(distinct[: min(max(1, len(distinct) // ONE_IN), MOST_HELD_OUT, len(distinct) - 1)])
+
+
+def overlap_notes(train: Iterable[int], val: Iterable[int]) -> list[str]:
+    shared = len(set(train) & set(val))
+    return [f"{shared:,} of the examples in --val are trained on too."] * bool(shared)

@@ -9,10 +9,10 @@ from typing import Any, Self
 import jax
 
 from nanochat_jax.config import LoraConfig
+from nanochat_jax.inference.trained import restore_frozen, restore_weights
 from nanochat_jax.model.architectures import admit_for
 from nanochat_jax.model.lora import init_adapter
 from nanochat_jax.model.params import Params
-from nanochat_jax.model.stored import restore_frozen, restore_weights
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import DESCRIPTION, FROZEN, Run
 from nanochat_jax.runtime import hosts

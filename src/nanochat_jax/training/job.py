@@ -18,9 +18,9 @@ from nanochat_jax.files.storage import (
     write_atomically,
     write_versioned,
 )
+from nanochat_jax.inference.trained import trained_shapes
 from nanochat_jax.model import architectures
-from nanochat_jax.model.counts import flops_per_token, parameter_counts
-from nanochat_jax.model.stored import trained_shapes
+from nanochat_jax.model.params import flops_per_token, parameter_counts
 from nanochat_jax.runs import buckets, checkpoints
 from nanochat_jax.runs.folder import (
     ARCHITECTURE,

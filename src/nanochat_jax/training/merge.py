@@ -5,8 +5,8 @@ from pathlib import Path
 
 from nanochat_jax.config import require
 from nanochat_jax.files.storage import TOKENIZER_NAME
+from nanochat_jax.inference.trained import restore_weights
 from nanochat_jax.model.architectures import admit_for
-from nanochat_jax.model.stored import restore_weights
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import ARCHITECTURE, METRICS, Run, start_run
 from nanochat_jax.runtime.devices import select_devices

@@ -8,7 +8,7 @@ import optax
 from jax.typing import DTypeLike
 
 from nanochat_jax.config import OptimizerName
-from nanochat_jax.model.counts import GROUPS, group_of
+from nanochat_jax.model.params import GROUPS, group_of
 from nanochat_jax.training.muon import scale_by_muon
 
 

@@ -9,11 +9,9 @@ import optax
 
 from nanochat_jax.config import JobConfig, ModelConfig, OptimizerName
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.inference.trained import TrainedModel
-from nanochat_jax.model.counts import flops_per_token
+from nanochat_jax.inference.trained import TrainedModel, trained_shapes
 from nanochat_jax.model.kernels import Compute, selection
-from nanochat_jax.model.params import Params
-from nanochat_jax.model.stored import trained_shapes
+from nanochat_jax.model.params import Params, flops_per_token
 from nanochat_jax.runtime import hardware, hosts
 from nanochat_jax.runtime.devices import cpu_devices, memory_limit, run_once_options, select_devices
 from nanochat_jax.runtime.sharding import Placement, shardings

@@ -12,7 +12,7 @@ from nanochat_jax.config import (
     TrainConfig,
     require,
 )
-from nanochat_jax.model.counts import flops_per_token, scaling_parameters
+from nanochat_jax.model.params import flops_per_token, scaling_parameters
 from nanochat_jax.training.optim import ADAPTER_ADAM, learning_rates, rl_rates
 
 # nanochat tuned these at depth 12, and scales from there.

@@ -9,21 +9,21 @@ from typing import Any
 
 from nanochat_jax.config import RlConfig
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.model.counts import flops_per_token
+from nanochat_jax.inference.trained import restore_weights
 from nanochat_jax.model.lora import unadapted
-from nanochat_jax.model.params import Params
-from nanochat_jax.model.stored import restore_weights
+from nanochat_jax.model.params import Params, flops_per_token
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime.console import Progress, duration, say, say_notes
 from nanochat_jax.training.finetuning import Origin
 from nanochat_jax.training.grpo import grpo_loss
 from nanochat_jax.training.job import cost_figures, finished_result, furnish, skip_notes, start_job
 from nanochat_jax.training.parallel import Rig
-from nanochat_jax.training.problems import Problems, load_problems
 from nanochat_jax.training.recipe import Recipe, rl_recipe
 from nanochat_jax.training.rollouts import (
+    Problems,
     Sampler,
     engine_for,
+    load_problems,
     row_length,
     sampler_bytes,
     sampling_for,

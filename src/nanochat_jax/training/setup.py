@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import optax
 
 from nanochat_jax.config import Level, ModelConfig, SystemConfig, require
-from nanochat_jax.model.counts import flops_per_token, parameter_counts
 from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.kernels.flash_attention import BLOCK
 from nanochat_jax.model.loss import CHUNK_TOKENS
-from nanochat_jax.model.params import param_shapes
+from nanochat_jax.model.params import flops_per_token, param_shapes, parameter_counts
 from nanochat_jax.runtime.eager import is_eager
 from nanochat_jax.runtime.sharding import Placement, bytes_each
 

@@ -11,15 +11,13 @@ from nanochat_jax.config import ModelConfig, PretrainConfig, Sampling, SftConfig
 from nanochat_jax.data.mixture import MixedRows
 from nanochat_jax.data.packing import Documents, Rows
 from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.evals.chat import transcript
 from nanochat_jax.evals.likelihood import Likelihood, bits_spread, validate_each
-from nanochat_jax.evals.replies import transcript
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import complete
-from nanochat_jax.inference.trained import TrainedModel
-from nanochat_jax.model.counts import flops_per_token
+from nanochat_jax.inference.trained import TrainedModel, restore_weights
 from nanochat_jax.model.lora import merged
-from nanochat_jax.model.params import Params
-from nanochat_jax.model.stored import restore_weights
+from nanochat_jax.model.params import Params, flops_per_token
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime import hosts
 from nanochat_jax.runtime.console import Progress, duration, say, say_notes

@@ -17,7 +17,7 @@ from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime import hosts
 from nanochat_jax.runtime.console import say
-from nanochat_jax.training import divergence
+from nanochat_jax.training import nans
 from nanochat_jax.training.memory import naming_cures
 from nanochat_jax.training.nans import Fault, Replayer, first_not_finite
 from nanochat_jax.training.parallel import Rig
@@ -170,7 +170,7 @@ class _Loop:
         if is_end and is_usable and is_untouched and self.done > self._saved:
             self.save()  # before the replay, which may run out of memory
         weights = self.state.params, self._stage.frozen
-        cause = divergence.explain(run, step, self._replayer, *weights, batch)
+        cause = nans.explain(run, step, self._replayer, *weights, batch)
         if is_end:
             saved = f"Step {self._saved:,} is saved" if self._saved else "Nothing is saved yet"
             onward = f" To go on without this batch, add --system.skip-bad-steps {skips + 1}."

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nanochat_jax.runtime.console import aligned, printable
-from nanochat_jax.scaling.fit.analysis import Analysis
-from nanochat_jax.scaling.fit.fit import APPROACHES, as_result
+from nanochat_jax.scaling.fit.analysis import APPROACHES, Analysis, as_result
 
 TITLES = {"envelope": "envelope", "isoflop": "IsoFLOP minima", "parametric": "L(N, D)"}
 SYMBOLS = {"alpha": "α", "beta": "β", "gamma": "γ"}
