@@ -27,7 +27,7 @@ from nanochat_jax.data.mixture import MixedRows
 from nanochat_jax.data.packing import Batch
 from nanochat_jax.errors import Diverged
 from nanochat_jax.model import loss as losses
-from nanochat_jax.model.architectures import admit
+from nanochat_jax.model.architectures import load_architecture
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.training import memory, nans
 from nanochat_jax.training.nans import Replayer
@@ -113,7 +113,7 @@ def test_a_bad_step_that_is_left_out_changes_nothing_and_is_counted(data, tmp_pa
 
 
 def find(loss=next_token_loss, params=None, **setup):
-    config = admit(MODEL).resolve(256)
+    config = load_architecture(MODEL).resolve(256)
     ids = np.random.default_rng(0).integers(2, 256, size=(2, 4, 64), dtype=np.int32)
     ids[0, 3, 0] = POISON
     replayer = Replayer(config, loss, plain_setup(2, **setup))
@@ -123,7 +123,7 @@ def find(loss=next_token_loss, params=None, **setup):
 def test_the_replay_sees_into_chunks_of_logits_and_makes_room_for_more_values(monkeypatch):
     monkeypatch.setitem(losses.CHUNK_TOKENS, "cpu", 32)
     monkeypatch.setattr(nans, "VALUES_PER_ARRAY", 1)
-    config = admit(MODEL).resolve(256)
+    config = load_architecture(MODEL).resolve(256)
     fault = find(params={"head.kernel": jax.numpy.full((config.width, 256), 3e38)})
     assert (fault.where, fault.name, fault.rows) == ("forward", "head.output", [0, 1, 2, 3])
 

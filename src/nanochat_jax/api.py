@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from nanochat_jax.config import Device, Dtype, PretrainConfig, Sampling, SftConfig, require
+from nanochat_jax.config import Device, Dtype, PretrainConfig, Sampling, SftConfig
 from nanochat_jax.config import settings as layers
 from nanochat_jax.data.readers import END_OF_TEXT
-from nanochat_jax.errors import suggestion
+from nanochat_jax.errors import require, suggestion
 
 if TYPE_CHECKING:
     import numpy as np

@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import math
 import os
 from collections.abc import Iterable
 
@@ -38,6 +39,18 @@ class Interrupted(BaseException):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def require_at_least(least: float, section: str, config: object, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        if value is not None and not least <= value < math.inf:
+            raise UserError(f"{section}{name} must be {least} or more, not {value}.")
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

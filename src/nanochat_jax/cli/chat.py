@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nanochat_jax.cli.flags import Inline, RunFlags, parse
-from nanochat_jax.config import Sampling, require
-from nanochat_jax.errors import UserError, suggestion
+from nanochat_jax.config import Sampling
+from nanochat_jax.errors import UserError, require, suggestion
 from nanochat_jax.files.text import is_unicode
 from nanochat_jax.runtime.console import printable, say
 

@@ -1,7 +1,8 @@
 from dataclasses import dataclass
 
 from nanochat_jax.cli.flags import Inline, RunFlags, Switch, parse, print_json
-from nanochat_jax.config import Sampling, require
+from nanochat_jax.config import Sampling
+from nanochat_jax.errors import require
 from nanochat_jax.runtime.console import printable
 
 

@@ -2,7 +2,7 @@ import importlib.util
 from dataclasses import dataclass
 
 from nanochat_jax.cli.flags import RunFlags, parse
-from nanochat_jax.config import require
+from nanochat_jax.errors import require
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import Any
 
 from nanochat_jax.cli.flags import RunFlags, Switch, TaskDataFlags, parse, print_result
-from nanochat_jax.config import require
+from nanochat_jax.errors import require
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime.console import say
 
@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> None:
     run = Run.open(flags.run)
 
     from nanochat_jax.debug import inspect
-    from nanochat_jax.model.architectures import admit_for
+    from nanochat_jax.model.architectures import load_run_architecture
 
     if flags.prompt is not None:
         found, describe = _look_at(flags, flags.prompt), inspect.describe_prompt
@@ -61,7 +61,7 @@ def main(arguments: list[str]) -> None:
             inspect.describe_batch,
         )
     else:
-        admit_for(run, flags.architecture)
+        load_run_architecture(run, flags.architecture)
         found, describe = inspect.parameter_tree(run), inspect.describe_parameters
     print_result(found, flags.json, describe)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from nanochat_jax.cli.flags import parse
 from nanochat_jax.cli.main import main as run_command
-from nanochat_jax.config import require
+from nanochat_jax.errors import require
 from nanochat_jax.runtime.console import mute, say
 
 JOBS = ("pretrain", "sft", "rl", "eval")

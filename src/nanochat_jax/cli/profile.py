@@ -9,7 +9,8 @@ from nanochat_jax.cli.flags import (
     peek,
     print_result,
 )
-from nanochat_jax.config import PretrainConfig, require, settings
+from nanochat_jax.config import PretrainConfig, settings
+from nanochat_jax.errors import require
 from nanochat_jax.runs.folder import ARCHITECTURE, Run
 
 

@@ -4,7 +4,6 @@
 `system`, `monitor`, `engine` and `device` say how it runs, and may change.
 """
 
-from nanochat_jax.config.checks import require, require_at_least
 from nanochat_jax.config.finetuning import (
     FinetuneConfig,
     GrpoConfig,

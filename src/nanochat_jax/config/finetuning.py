@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from nanochat_jax.config.checks import require, require_at_least
 from nanochat_jax.config.inference import EngineConfig, Sampling
 from nanochat_jax.config.training import JobConfig, MonitorConfig, Monitoring, PretrainConfig
+from nanochat_jax.errors import require, require_at_least
 
 UPSTREAM_TOP_K = 50  # of its RL
 

@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from nanochat_jax.config.checks import require, require_at_least
+from nanochat_jax.errors import require, require_at_least
 
 MOST_LOGPROBS = 20
 SCRATCH = 0  # the page of the cache that padding writes to. No request ever holds it

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from nanochat_jax.config.checks import require, require_at_least
+from nanochat_jax.errors import require, require_at_least
 
 WIDTH_PER_LAYER = 64
 HEAD_SIZE = 128

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from nanochat_jax.config.checks import require, require_at_least
 from nanochat_jax.config.model import ModelConfig
+from nanochat_jax.errors import require, require_at_least
 
 Device = Literal["auto", "cpu", "gpu", "tpu"]
 Dtype = Literal["auto", "float32", "bfloat16"]

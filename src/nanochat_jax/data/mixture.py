@@ -10,11 +10,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nanochat_jax.config import require
 from nanochat_jax.data.packing import Batch, Rows
 from nanochat_jax.data.store import PreparedData
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import UserError, require
 
 
 class Part(NamedTuple):

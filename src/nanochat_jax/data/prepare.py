@@ -8,13 +8,13 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nanochat_jax.config import require
 from nanochat_jax.data import store
 from nanochat_jax.data.readers import END_OF_TEXT
 from nanochat_jax.data.sources import Source, is_named_set, open_source
 from nanochat_jax.data.store import FORMAT_VERSION, MANIFEST, SPLITS, SplitSize, SplitWriter
 from nanochat_jax.data.tokenizer import SMALLEST_BPE, Tokenizer
 from nanochat_jax.data.upstream_tokenizer import named_tokenizer
+from nanochat_jax.errors import require
 from nanochat_jax.files.storage import (
     TOKENIZER_NAME,
     claim_folder,

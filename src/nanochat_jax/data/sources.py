@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nanochat_jax.config import require
 from nanochat_jax.data import hub, store
 from nanochat_jax.data.hub import HubUnavailable
 from nanochat_jax.data.readers import END_OF_TEXT, list_files, read_documents
 from nanochat_jax.data.synthetic import synthetic_stories
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import UserError, require
 from nanochat_jax.files.storage import read_versioned
 from nanochat_jax.runtime.console import say
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from nanochat_jax.config import ModelConfig, require
+from nanochat_jax.config import ModelConfig
+from nanochat_jax.errors import require
 from nanochat_jax.files.usercode import blamed_on
 from nanochat_jax.model import architectures
 from nanochat_jax.model.gpt import NO_TOKEN, Ids
@@ -35,7 +36,7 @@ class Finding(NamedTuple):
 
 
 def check(model: ModelConfig) -> dict[str, Finding]:
-    config = architectures.admit(model).resolve(model.vocab_size or VOCAB_SIZE)
+    config = architectures.load_architecture(model).resolve(model.vocab_size or VOCAB_SIZE)
     require(config.context >= 4, "The checks need a model.context of 4 or more.")
     parameter_counts(config)  # refuses a weight that the optimizer has no place for
     rng = np.random.default_rng(0)

@@ -15,11 +15,11 @@ import numpy as np
 from jax.sharding import AbstractMesh
 from jaxtyping import Array, Float, Int
 
-from nanochat_jax.config import ModelConfig, require
+from nanochat_jax.config import ModelConfig
 from nanochat_jax.data.mixture import MixedRows, Mixture
 from nanochat_jax.data.packing import NO_TARGET, Rows
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.errors import UserError, suggestion
+from nanochat_jax.errors import UserError, require, suggestion
 from nanochat_jax.files.storage import read_versioned
 from nanochat_jax.inference.engine import check_prompt
 from nanochat_jax.inference.generation import text_prompt

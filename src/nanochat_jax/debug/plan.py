@@ -11,11 +11,11 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AbstractMesh
 
-from nanochat_jax.config import PretrainConfig, require
+from nanochat_jax.config import PretrainConfig
 from nanochat_jax.data.packing import Batch
 from nanochat_jax.data.prepare import DEFAULT_VOCAB_SIZE
-from nanochat_jax.errors import is_out_of_memory
-from nanochat_jax.model.architectures import admit
+from nanochat_jax.errors import is_out_of_memory, require
+from nanochat_jax.model.architectures import load_architecture
 from nanochat_jax.model.kernels import selection
 from nanochat_jax.model.params import flops_per_token, param_shapes, parameter_counts
 from nanochat_jax.runtime.console import aligned, duration, say
@@ -32,7 +32,7 @@ CURE = "Try more devices, or a smaller --model.context, or leave the --system se
 def plan(config: PretrainConfig, rental: Rental) -> dict[str, Any]:
     require(config.system.devices is None, "A plan takes --devices, not --system.devices.")
     require(config.device == "auto", "A plan takes --hardware or --topology, not --device.")
-    model = admit(config.model).resolve(config.model.vocab_size or DEFAULT_VOCAB_SIZE)
+    model = load_architecture(config.model).resolve(config.model.vocab_size or DEFAULT_VOCAB_SIZE)
     recipe = pretraining_recipe(model, config.train)
     known, device, placement = _devices(rental)
     compute, warnings = selection.untried(model, config.system, device)

@@ -16,12 +16,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from nanochat_jax.config import PretrainConfig, require
+from nanochat_jax.config import PretrainConfig
 from nanochat_jax.data.mixture import MixedRows, Mixture
 from nanochat_jax.data.prepare import DEFAULT_VOCAB_SIZE
 from nanochat_jax.debug import trace as timeline
 from nanochat_jax.debug.trace import Operation, Program, Span
-from nanochat_jax.model.architectures import admit
+from nanochat_jax.errors import require
+from nanochat_jax.model.architectures import load_architecture
 from nanochat_jax.model.params import flops_per_token, param_shapes
 from nanochat_jax.model.probes import ROOT
 from nanochat_jax.runtime.console import Progress, aligned, printable, say
@@ -49,7 +50,7 @@ def profile(
     )
     mixture = Mixture.open(data) if data else None
     vocab_size = mixture.tokenizer.vocab_size if mixture else config.model.vocab_size
-    model = admit(config.model).resolve(vocab_size or DEFAULT_VOCAB_SIZE)
+    model = load_architecture(config.model).resolve(vocab_size or DEFAULT_VOCAB_SIZE)
     say("Compiling the training step.")
     with _names_in_the_cache_key():
         run = DryRun(replace(config, model=model))

@@ -14,10 +14,9 @@ import filelock
 import numpy as np
 import yaml
 
-from nanochat_jax.config import require
 from nanochat_jax.data import hub
 from nanochat_jax.data.readers import read_records
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import UserError, require
 from nanochat_jax.evals.chat import standard_error
 from nanochat_jax.evals.likelihood import Span, Verdict
 from nanochat_jax.files.storage import UNFINISHED_SUFFIX

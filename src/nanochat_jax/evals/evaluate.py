@@ -8,16 +8,16 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanochat_jax.config import Device, Dtype, require, require_at_least
+from nanochat_jax.config import Device, Dtype
 from nanochat_jax.data import store
 from nanochat_jax.data.sources import open_source
-from nanochat_jax.errors import UserError, suggestion
+from nanochat_jax.errors import UserError, require, require_at_least, suggestion
 from nanochat_jax.evals import likelihood
 from nanochat_jax.evals.chat import score_chat_task
 from nanochat_jax.evals.core import CoreTask, Scorer, core_tasks, score_core_task
 from nanochat_jax.inference.generation import text_prompt
 from nanochat_jax.inference.trained import TrainedModel, load
-from nanochat_jax.model.architectures import admit_for
+from nanochat_jax.model.architectures import load_run_architecture
 from nanochat_jax.runs import checkpoints, scores
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runs.scores import BITS_PER_BYTE, CHAT_TASKS, CORE_PREFIX, CORE_TASKS, Score
@@ -155,7 +155,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Without `tasks`: bits per byte, and CORE for a base run or ChatCORE for any other."""
     run, options = Run.open(folder), options or EvalOptions()
-    admit_for(run, architecture)
+    load_run_architecture(run, architecture)
     step = checkpoints.latest_step(run)
     closing, warnings = _closing_bits(run.result_at(step)), []
     if not tasks:

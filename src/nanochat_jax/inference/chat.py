@@ -5,9 +5,10 @@ from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
 
-from nanochat_jax.config import Sampling, require
+from nanochat_jax.config import Sampling
 from nanochat_jax.data.chat_format import Message, chat_prompt
 from nanochat_jax.data.records import read_conversations
+from nanochat_jax.errors import require
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import Completion, stream
 from nanochat_jax.inference.reply import Output

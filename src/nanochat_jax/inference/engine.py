@@ -3,8 +3,8 @@
 import itertools
 from dataclasses import replace
 
-from nanochat_jax.config import EngineConfig, ModelConfig, Sampling, require
-from nanochat_jax.errors import PromptTooLong
+from nanochat_jax.config import EngineConfig, ModelConfig, Sampling
+from nanochat_jax.errors import PromptTooLong, require
 from nanochat_jax.inference.model_runner import Runner, lay_out
 from nanochat_jax.inference.reply import Output, Reply
 from nanochat_jax.inference.sampling import pack

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from nanochat_jax.config import SCRATCH, EngineConfig, ModelConfig, require
+from nanochat_jax.config import SCRATCH, EngineConfig, ModelConfig
+from nanochat_jax.errors import require
 from nanochat_jax.inference import sampling
 from nanochat_jax.inference.kv_cache import Layout
 from nanochat_jax.inference.reply import Logprobs

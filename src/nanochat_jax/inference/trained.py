@@ -8,10 +8,11 @@ from typing import Self, TypeVar
 import jax
 import numpy as np
 
-from nanochat_jax.config import Device, Dtype, ModelConfig, SystemConfig, require
+from nanochat_jax.config import Device, Dtype, ModelConfig, SystemConfig
 from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.errors import require
 from nanochat_jax.model import lora
-from nanochat_jax.model.architectures import admit_for
+from nanochat_jax.model.architectures import load_run_architecture
 from nanochat_jax.model.kernels import PLAIN, Compute, selection
 from nanochat_jax.model.layers import SCALE
 from nanochat_jax.model.params import Params, param_shapes
@@ -87,7 +88,7 @@ def load(
     For scoring it goes on every device, with the kernel for whole rows. Otherwise it takes one.
     """
     run = Run.open(folder)
-    admit_for(run, architecture)
+    load_run_architecture(run, architecture)
     step, devices = step or checkpoints.latest_step(run), select_devices(device)
     if step < run.steps:
         say(f"{folder} is unfinished: using step {step:,} of {run.steps:,}.")

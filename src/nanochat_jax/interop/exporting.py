@@ -7,15 +7,15 @@ from typing import Any, get_args
 
 import jax
 
-from nanochat_jax.config import ModelConfig, require
+from nanochat_jax.config import ModelConfig
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.errors import suggestion
+from nanochat_jax.errors import require, suggestion
 from nanochat_jax.files.storage import UNFINISHED_SUFFIX, writing_to
 from nanochat_jax.inference.trained import restore_weights
 from nanochat_jax.interop import hf_model, plain, upstream
 from nanochat_jax.interop.layouts import Leaving
 from nanochat_jax.interop.options import ExportFormat
-from nanochat_jax.model.architectures import admit_for
+from nanochat_jax.model.architectures import load_run_architecture
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime.devices import select_devices
@@ -53,7 +53,7 @@ def export(
             f"nanochat would compute {folder} differently: {'; '.join(changed)}. "
             "Use --format transformers or safetensors.",
         )
-    admit_for(run, architecture)
+    load_run_architecture(run, architecture)
 
     step, model = checkpoints.latest_step(run), run.model
     leaving = Leaving(

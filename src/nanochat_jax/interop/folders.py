@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from nanochat_jax.config import require
 from nanochat_jax.data.hub import HubUnavailable, reason_of
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import UserError, require
 from nanochat_jax.files.text import open_text
 from nanochat_jax.runtime.console import say
 

@@ -11,8 +11,8 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from nanochat_jax.config import EngineConfig, Sampling, require
-from nanochat_jax.errors import UserError
+from nanochat_jax.config import EngineConfig, Sampling
+from nanochat_jax.errors import UserError, require
 from nanochat_jax.evals.core import shared_start
 from nanochat_jax.evals.likelihood import Span, Verdict, judge
 from nanochat_jax.inference.engine import Engine

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from nanochat_jax.config import ModelConfig, Sampling, require, settings
+from nanochat_jax.config import ModelConfig, Sampling, settings
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import UserError, require
 from nanochat_jax.inference.trained import SYNTHETIC_NOTICE
 from nanochat_jax.interop import hf_tokenizer, plain
 from nanochat_jax.interop.folders import Folder

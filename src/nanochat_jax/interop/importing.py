@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanochat_jax.config import TrainConfig, require
+from nanochat_jax.config import TrainConfig
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.data.upstream_tokenizer import named_tokenizer
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import UserError, require
 from nanochat_jax.interop import hf_model, plain, upstream
 from nanochat_jax.interop.folders import Folder
 from nanochat_jax.interop.layouts import Foreign
 from nanochat_jax.interop.options import ImportOptions
-from nanochat_jax.model.architectures import admit
+from nanochat_jax.model.architectures import load_architecture
 from nanochat_jax.model.params import Params, flops_per_token, param_shapes, parameter_counts
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import DESCRIPTION, Run, start_run
@@ -112,7 +112,7 @@ def _admit(found: Foreign, file: Path | None) -> None:
         else "Leave out --architecture.",
     )
     if file:
-        named = admit(replace(found.model, architecture=str(file))).architecture
+        named = load_architecture(replace(found.model, architecture=str(file))).architecture
         require(named == wanted, f"{file} is not the architecture of {found.place}.")
 
 

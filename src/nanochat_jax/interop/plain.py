@@ -11,9 +11,9 @@ import ml_dtypes  # noqa: F401 (it gives NumPy bfloat16)
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from nanochat_jax.config import ModelConfig, require, settings
+from nanochat_jax.config import ModelConfig, settings
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import UserError, require
 from nanochat_jax.files.storage import TOKENIZER_NAME, read_versioned, write_versioned
 from nanochat_jax.interop.folders import Folder
 from nanochat_jax.interop.layouts import PLAIN, Foreign, Leaving, Stored, Tensor

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, Float
 
-from nanochat_jax.config import require
-from nanochat_jax.errors import suggestion
+from nanochat_jax.errors import require, suggestion
 from nanochat_jax.model.gpt import GPT, Ids
 from nanochat_jax.model.probes import SATURATED, Statistic, probe, watching
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from nanochat_jax.config import ModelConfig, require
-from nanochat_jax.errors import UserError
+from nanochat_jax.config import ModelConfig
+from nanochat_jax.errors import UserError, require
 from nanochat_jax.files.usercode import run_source
 from nanochat_jax.model.gpt import GPT
 from nanochat_jax.runs.folder import ARCHITECTURE, Run
@@ -29,14 +29,14 @@ class Architecture(NamedTuple):
 _named: dict[str, Architecture] = {}  # by hash
 
 
-def admit(config: ModelConfig) -> ModelConfig:
+def load_architecture(config: ModelConfig) -> ModelConfig:
     """Runs the file that a user's settings name, and puts its hash in place of its path."""
     if config.architecture is None or config.architecture.startswith(HASH_PREFIX):
         return config
     return replace(config, architecture=_load(Path(config.architecture)))
 
 
-def admit_for(run: Run, file: Path | None) -> None:
+def load_run_architecture(run: Run, file: Path | None) -> None:
     """Runs `file`, if it is the one that `run` was trained with.
 
     Under --debug it may have been edited, to print or to stop, and `run.model` then names it.

@@ -11,8 +11,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from nanochat_jax.config import ModelConfig, require
-from nanochat_jax.errors import UserError
+from nanochat_jax.config import ModelConfig
+from nanochat_jax.errors import UserError, require
 from nanochat_jax.files.usercode import blamed_on
 from nanochat_jax.model import architectures
 from nanochat_jax.model.gpt import GPT

@@ -17,13 +17,13 @@ from nanochat_jax.config import (
     Sampling,
     SftConfig,
     TrainConfig,
-    require,
 )
 from nanochat_jax.data import store
 from nanochat_jax.data.chat_format import Message, chat_prompt, render
 from nanochat_jax.data.prepare import prepare, summary
 from nanochat_jax.data.sources import choose_text, open_source
 from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.errors import require
 from nanochat_jax.evals.chat import transcript
 from nanochat_jax.files.storage import (
     claim_for_stages,

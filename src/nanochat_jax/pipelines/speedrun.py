@@ -12,7 +12,7 @@ from nanochat_jax.data.prepare import DEFAULT_VOCAB_SIZE, prepare, summary
 from nanochat_jax.data.sources import CLIMBMIX_VAL_SHARD
 from nanochat_jax.evals.evaluate import EvalOptions, default_tasks, evaluate, expand, plan
 from nanochat_jax.files.storage import claim_for_stages, write_versioned
-from nanochat_jax.model.architectures import admit
+from nanochat_jax.model.architectures import load_architecture
 from nanochat_jax.runtime.console import say
 from nanochat_jax.runtime.devices import select_devices
 from nanochat_jax.tasks.chat_data import open_mixture
@@ -41,7 +41,7 @@ def speedrun(
     """
     options, vocab_size = options or EvalOptions(), config.model.vocab_size or DEFAULT_VOCAB_SIZE
     select_devices(config.device)
-    recipe = pretraining_recipe(admit(config.model).resolve(vocab_size), config.train)
+    recipe = pretraining_recipe(load_architecture(config.model).resolve(vocab_size), config.train)
     require_whole_rows(config.sft.batch_tokens or recipe.batch_tokens, config.model, "sft")
     shards = min(math.ceil(recipe.steps * recipe.batch_tokens / SHARD_TOKENS), CLIMBMIX_VAL_SHARD)
     architecture = Path(own) if (own := config.model.architecture) else None

@@ -12,7 +12,7 @@ from matplotlib.colors import BoundaryNorm, ListedColormap, PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from nanochat_jax.config import require
+from nanochat_jax.errors import require
 from nanochat_jax.files.storage import write_atomically
 from nanochat_jax.reports import style
 from nanochat_jax.runs.folder import Run, by_layer

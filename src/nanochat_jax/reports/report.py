@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from nanochat_jax.config import require
+from nanochat_jax.errors import require
 from nanochat_jax.files.storage import write_atomically
 from nanochat_jax.reports import curves, probes, scaling
 from nanochat_jax.reports.style import render, styled

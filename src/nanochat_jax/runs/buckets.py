@@ -6,8 +6,7 @@ from pathlib import Path
 
 from etils import epath
 
-from nanochat_jax.config import require
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import UserError, require
 from nanochat_jax.files.storage import TOKENIZER_NAME, claim_folder, write_atomically
 from nanochat_jax.runs.folder import ARCHITECTURE, DESCRIPTION, METRICS, RESULT, Run
 from nanochat_jax.runtime.console import say

@@ -22,8 +22,7 @@ from typing import Any
 import jax
 from etils import epath
 
-from nanochat_jax.config import require
-from nanochat_jax.errors import NewerFormat, UserError, disk_error_number, first_line
+from nanochat_jax.errors import NewerFormat, UserError, disk_error_number, first_line, require
 from nanochat_jax.files.storage import (
     UNFINISHED_SUFFIX,
     read_versioned,

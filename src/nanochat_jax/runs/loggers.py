@@ -83,7 +83,7 @@ KINDS: dict[str, Callable[[Run], Any]] = {"tensorboard": TensorBoard, "wandb": W
 
 
 @contextmanager
-def mirroring(run: Run, names: Sequence[str]) -> Iterator[Callable[[Record], None]]:
+def open_loggers(run: Run, names: Sequence[str]) -> Iterator[Callable[[Record], None]]:
     """Gives a function to call with each record, before the run stores that.
 
     A mirror opens at the first, when a resumed run has cut its history back to its checkpoint.

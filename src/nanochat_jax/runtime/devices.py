@@ -7,8 +7,8 @@ import os
 
 import jax
 
-from nanochat_jax.config import Device, Dtype, require
-from nanochat_jax.errors import UserError
+from nanochat_jax.config import Device, Dtype
+from nanochat_jax.errors import UserError, require
 from nanochat_jax.runtime import compilation
 from nanochat_jax.runtime.eager import is_eager
 from nanochat_jax.runtime.hardware import core_count

@@ -6,8 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nanochat_jax.config import require
-from nanochat_jax.errors import UserError, suggestion
+from nanochat_jax.errors import UserError, require, suggestion
 
 # Of its memory. JAX takes this much of a GPU's, and a TPU's runtime keeps a little for itself.
 AVAILABLE_SHARE = {"gpu": 0.75, "tpu": 0.96}

@@ -72,7 +72,9 @@ class Placement:
         size = self.rows_each(rows) * len(self.mesh.local_devices)
         return range(rows)[size * jax.process_index() :][:size]
 
-    def each_whole(self, function: Callable[[jax.Array], jax.Array], stack: jax.Array) -> jax.Array:
+    def map_matrices(
+        self, function: Callable[[jax.Array], jax.Array], stack: jax.Array
+    ) -> jax.Array:
         """Deals a stack of matrices out, so that `function` gets each whole on one device."""
         if self.level == "data":
             return function(stack)

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from nanochat_jax.config import WIDTH_PER_LAYER, ModelConfig, PretrainConfig, require, settings
+from nanochat_jax.config import WIDTH_PER_LAYER, ModelConfig, PretrainConfig, settings
 from nanochat_jax.config.numerals import whole_number
 from nanochat_jax.data.mixture import Mixture
-from nanochat_jax.errors import UserError
-from nanochat_jax.model.architectures import admit
+from nanochat_jax.errors import UserError, require
+from nanochat_jax.model.architectures import load_architecture
 from nanochat_jax.model.params import flops_per_token, parameter_counts
 from nanochat_jax.scaling.folder import Point, Sweep
 from nanochat_jax.scaling.spec import HORIZON_KEYS, SIZE_KEYS, Changes, SweepSpec, apply, product
@@ -331,6 +331,6 @@ def _variants(spec: SweepSpec) -> dict[str, Variant]:
             if part.data.tokenizer.fingerprint == mixtures[label].tokenizer.fingerprint
         ]
         config = apply(spec.base, changes)
-        config = replace(config, model=admit(config.model))
+        config = replace(config, model=load_architecture(config.model))
         variants[label] = Variant(changes, config, data, Mixture.open(data))
     return variants

@@ -60,11 +60,11 @@ def outcome_of(error: BaseException) -> dict[str, Any]:
 
 
 def work(task: dict[str, Any]) -> Any:
-    from nanochat_jax.model.architectures import admit
+    from nanochat_jax.model.architectures import load_architecture
     from nanochat_jax.scaling.timing import time_steps
     from nanochat_jax.training.pretrain import pretrain
 
-    admit(ModelConfig(architecture=task["architecture"]))
+    load_architecture(ModelConfig(architecture=task["architecture"]))
     config = settings.override(PretrainConfig(), task["config"])
     if "out" not in task:
         return time_steps(config)

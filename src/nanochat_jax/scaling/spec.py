@@ -10,14 +10,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from nanochat_jax.config import (
-    MonitorConfig,
-    PretrainConfig,
-    require,
-    require_at_least,
-    settings,
-)
-from nanochat_jax.errors import UserError, suggestion
+from nanochat_jax.config import MonitorConfig, PretrainConfig, settings
+from nanochat_jax.errors import UserError, require, require_at_least, suggestion
 from nanochat_jax.scaling.folder import STARTER_DATA, Sweep
 
 BASELINE = "baseline"

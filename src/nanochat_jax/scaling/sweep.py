@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax.config import require
+from nanochat_jax.errors import require
 from nanochat_jax.files.storage import differences
 from nanochat_jax.runtime.console import aligned, duration, ranges, say
 from nanochat_jax.runtime.eager import is_eager

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import filelock
 
-from nanochat_jax.config import Device, require
-from nanochat_jax.errors import Diverged, Interrupted, is_out_of_memory
+from nanochat_jax.config import Device
+from nanochat_jax.errors import Diverged, Interrupted, is_out_of_memory, require
 from nanochat_jax.runs.folder import steps_logged
 from nanochat_jax.runtime.console import Progress, duration, say
 from nanochat_jax.runtime.eager import is_eager

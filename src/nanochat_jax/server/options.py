@@ -4,7 +4,7 @@ import ipaddress
 import re
 from dataclasses import dataclass, field
 
-from nanochat_jax.config import require, require_at_least
+from nanochat_jax.errors import require, require_at_least
 
 KEY_VARIABLE = "NANOCHAT_API_KEY"
 

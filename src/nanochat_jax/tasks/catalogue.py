@@ -9,10 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from nanochat_jax.config import require
 from nanochat_jax.data.readers import RECORD_SUFFIXES, list_files
 from nanochat_jax.data.records import answer_of, filled_records, messages_of
-from nanochat_jax.errors import UserError, suggestion
+from nanochat_jax.errors import UserError, require, suggestion
 from nanochat_jax.files.usercode import blamed_on, run_source
 from nanochat_jax.tasks import rewards
 from nanochat_jax.tasks.generated import GENERATED, TRAIN_PROBLEMS, generated_task

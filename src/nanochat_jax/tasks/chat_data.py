@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from nanochat_jax.config import require
 from nanochat_jax.data.chat_format import render
 from nanochat_jax.data.mixture import split_weight
 from nanochat_jax.data.packing import Documents
 from nanochat_jax.data.readers import RECORD_SUFFIXES, list_files
 from nanochat_jax.data.records import FORMS
 from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.errors import require
 from nanochat_jax.runtime.console import Progress, aligned
 from nanochat_jax.tasks import task as splits
 from nanochat_jax.tasks.catalogue import open_task, own_task

@@ -8,12 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax.config import require
 from nanochat_jax.data import hub
 from nanochat_jax.data.chat_format import check_messages
 from nanochat_jax.data.readers import RECORD_SUFFIXES, list_files, read_records
 from nanochat_jax.data.records import messages_of
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import UserError, require
 from nanochat_jax.runtime.console import say
 from nanochat_jax.tasks import rewards, sandbox
 from nanochat_jax.tasks.task import Problem, Reward, Task, call, exchange

@@ -14,8 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from nanochat_jax.config import require
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import UserError, require
 
 SECONDS = 5
 MEMORY_BYTES = 256 * 2**20

@@ -10,7 +10,7 @@ import jax
 
 from nanochat_jax.config import LoraConfig
 from nanochat_jax.inference.trained import restore_frozen, restore_weights
-from nanochat_jax.model.architectures import admit_for
+from nanochat_jax.model.architectures import load_run_architecture
 from nanochat_jax.model.lora import init_adapter
 from nanochat_jax.model.params import Params
 from nanochat_jax.runs import checkpoints
@@ -32,7 +32,7 @@ class Origin:
     @classmethod
     def open(cls, folder: Path, architecture: Path | None) -> Self:
         run = Run.open(folder)
-        admit_for(run, architecture)
+        load_run_architecture(run, architecture)
         return cls(run, checkpoints.latest_step(run))
 
     @property

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax.config import PretrainConfig, RlConfig, SftConfig, require
+from nanochat_jax.config import PretrainConfig, RlConfig, SftConfig
 from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.errors import require
 from nanochat_jax.files.storage import (
     TOKENIZER_NAME,
     differences,
@@ -31,7 +32,7 @@ from nanochat_jax.runs.folder import (
     Run,
     start_run,
 )
-from nanochat_jax.runs.loggers import mirroring
+from nanochat_jax.runs.loggers import open_loggers
 from nanochat_jax.runtime import hosts
 from nanochat_jax.runtime.console import say
 from nanochat_jax.runtime.eager import is_eager
@@ -89,7 +90,7 @@ def start_job(
         out = _stand_in(out, fixed, stack)
         plain = Run(out, hosts.on_first(start))
         run = JobRun(
-            out, plain.description, stack.enter_context(mirroring(plain, config.monitor.log))
+            out, plain.description, stack.enter_context(open_loggers(plain, config.monitor.log))
         )
         for host, changed in enumerate(hosts.gather(differences(run.description, fixed))):
             require(

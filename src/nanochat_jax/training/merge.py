@@ -3,10 +3,10 @@
 import shutil
 from pathlib import Path
 
-from nanochat_jax.config import require
+from nanochat_jax.errors import require
 from nanochat_jax.files.storage import TOKENIZER_NAME
 from nanochat_jax.inference.trained import restore_weights
-from nanochat_jax.model.architectures import admit_for
+from nanochat_jax.model.architectures import load_run_architecture
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import ARCHITECTURE, METRICS, Run, start_run
 from nanochat_jax.runtime.devices import select_devices
@@ -17,7 +17,7 @@ from nanochat_jax.training.job import finished_result
 def merge(folder: Path, out: Path, architecture: Path | None = None) -> None:
     run = Run.open(folder)
     require(run.lora.rank > 0, f"{folder} has no adapter, so there is nothing to merge.")
-    admit_for(run, architecture)
+    load_run_architecture(run, architecture)
     result = run.result() or {}
     require(bool(result), f"{folder} is unfinished. Run its training command again first.")
     step = checkpoints.latest_step(run)

@@ -39,7 +39,7 @@ def scale_by_muon(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
     """Turns gradients into the direction to subtract, weight decay included.
 
     `update` takes `momentum` and `weight_decay` as keywords, since both change at each step,
-    and `each_whole`, which applies a function to a stack of matrices that may be split.
+    and `map_matrices`, which applies a function to a stack of matrices that may be split.
     """
 
     def init(params: Any) -> MuonState:
@@ -53,7 +53,9 @@ def scale_by_muon(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
         *,
         momentum: Array,
         weight_decay: Array,
-        each_whole: Callable[[Callable[[Matrices], Matrices], Matrices], Matrices] = operator.call,
+        map_matrices: Callable[
+            [Callable[[Matrices], Matrices], Matrices], Matrices
+        ] = operator.call,
         **_: Any,
     ) -> tuple[Any, MuonState]:
         average = optax.incremental_update(state.momentum, grads, momentum)
@@ -66,7 +68,7 @@ def scale_by_muon(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
             by_shape[weight.shape].append(index)
         for (inputs, outputs), indices in by_shape.items():
             stack = jnp.stack([nesterov[i] for i in indices])
-            x = each_whole(lambda whole: orthogonalise(whole, dtype), stack)
+            x = map_matrices(lambda whole: orthogonalise(whole, dtype), stack)
             x, variance = _even_out(x, jnp.stack([variances[i] for i in indices]))
             for place, i in enumerate(indices):
                 direction, variances[i] = x[place], variance[place]

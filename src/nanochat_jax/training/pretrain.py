@@ -10,7 +10,7 @@ import numpy as np
 
 from nanochat_jax.config import PretrainConfig
 from nanochat_jax.data.mixture import MixedRows, Mixture
-from nanochat_jax.model.architectures import admit
+from nanochat_jax.model.architectures import load_architecture
 from nanochat_jax.model.params import init_params
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime.devices import select_devices
@@ -29,7 +29,7 @@ def pretrain(
     """
     mixture = Mixture.open([data] if isinstance(data, str | Path) else data)
     tokenizer = mixture.tokenizer
-    model = admit(config.model).resolve(tokenizer.vocab_size)
+    model = load_architecture(config.model).resolve(tokenizer.vocab_size)
     select_devices(config.device)
     recipe = pretraining_recipe(model, config.train)
 

@@ -4,14 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from nanochat_jax.config import (
-    ModelConfig,
-    OptimizerName,
-    RlConfig,
-    SftConfig,
-    TrainConfig,
-    require,
-)
+from nanochat_jax.config import ModelConfig, OptimizerName, RlConfig, SftConfig, TrainConfig
+from nanochat_jax.errors import require
 from nanochat_jax.model.params import flops_per_token, scaling_parameters
 from nanochat_jax.training.optim import ADAPTER_ADAM, learning_rates, rl_rates
 

@@ -12,10 +12,11 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from nanochat_jax.config import EngineConfig, ModelConfig, RlConfig, Sampling, require
+from nanochat_jax.config import EngineConfig, ModelConfig, RlConfig, Sampling
 from nanochat_jax.data.packing import NO_TARGET, Batch
 from nanochat_jax.data.readers import RECORD_SUFFIXES, list_files
 from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.errors import require
 from nanochat_jax.evals import chat as judging
 from nanochat_jax.evals.chat import prompt_ids
 from nanochat_jax.inference.generation import Completion, Engines

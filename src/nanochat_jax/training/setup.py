@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nanochat_jax.config import Level, ModelConfig, SystemConfig, require
+from nanochat_jax.config import Level, ModelConfig, SystemConfig
+from nanochat_jax.errors import require
 from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.kernels.flash_attention import BLOCK
 from nanochat_jax.model.loss import CHUNK_TOKENS

@@ -69,7 +69,7 @@ def make_step(
             split = shardings(placement.state(grads))
             old = TrainState(pin(state.params, split), state.optimizer)
             updates, moments = optimizer.update(
-                grads, old.optimizer, old.params, **schedule, each_whole=placement.each_whole
+                grads, old.optimizer, old.params, **schedule, map_matrices=placement.map_matrices
             )
             new = TrainState(optax.apply_updates(old.params, updates), moments)
             params, moments = optax.tree.where(is_finite, new, old)

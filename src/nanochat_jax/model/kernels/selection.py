@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanochat_jax.config import ModelConfig, SystemConfig, require
-from nanochat_jax.errors import UserError, first_line
+from nanochat_jax.config import ModelConfig, SystemConfig
+from nanochat_jax.errors import UserError, first_line, require
 from nanochat_jax.model.attention import attend
 from nanochat_jax.model.kernels import Compute, fp8
 from nanochat_jax.model.kv_cache import PADDING, Pages, private_cache

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nanochat_jax.config import require
-from nanochat_jax.errors import suggestion
+from nanochat_jax.errors import require, suggestion
 from nanochat_jax.scaling.fit import isoflop
 from nanochat_jax.scaling.fit.ablation import compare
 from nanochat_jax.scaling.fit.bootstrap import Frontier, PowerLaw, group_close, interval, summarise

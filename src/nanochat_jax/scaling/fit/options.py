@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from nanochat_jax.config import require
+from nanochat_jax.errors import require
 from nanochat_jax.scaling.fit.bootstrap import FEWEST_DRAWS
 
 

@@ -14,10 +14,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from nanochat_jax.config import require
 from nanochat_jax.config.numerals import reading
 from nanochat_jax.data.tables import HEADER_WITHIN
-from nanochat_jax.errors import UserError, suggestion
+from nanochat_jax.errors import UserError, require, suggestion
 from nanochat_jax.files.text import open_text, rest_of
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.scaling.fit.bootstrap import Values
