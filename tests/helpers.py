@@ -1,12 +1,17 @@
 import csv
+import itertools
 import json
 import sys
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import jax
 import numpy as np
 
 from nanochat_jax.config import ModelConfig, MonitorConfig, PretrainConfig, TrainConfig
+from nanochat_jax.data.mixture import MixedRows
+from nanochat_jax.data.packing import Rows
+from nanochat_jax.data.store import PreparedData
 from nanochat_jax.data.tokenizer import CONTROL_COUNT, Tokenizer
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.kernels import PLAIN, Compute
@@ -19,6 +24,8 @@ from nanochat_jax.training.recipe import pretraining_recipe
 from nanochat_jax.training.setup import Setup, state_shapes
 from nanochat_jax.training.trainer import restore_state
 
+ROOT = Path(__file__).parents[1]
+PLANTED = ROOT / "tests/planted.py"
 COMMAND = [sys.executable, "-m", "nanochat_jax"]
 TINY = ModelConfig(depth=2, width=32, heads=2, kv_heads=1, context=64)
 TINY_FLAGS = [
@@ -156,3 +163,32 @@ def plant_run(folder, config, tokenizer=None, stage="pretrain"):
         tokenizer.save(folder)
         checkpoints.save(run, 1, {"params": (params := random_params(config))}, keep=1)
     return config, params
+
+
+def texts(folder, split):
+    prepared = PreparedData.open(folder)
+    documents = getattr(prepared, split)
+    assert (documents.tokens[documents.offsets] == prepared.tokenizer.control.bos).all()
+    spans = itertools.pairwise(documents.offsets)
+    return [prepared.tokenizer.decode(documents.tokens[start + 1 : end]) for start, end in spans]
+
+
+def values(folder, key="loss"):
+    return [value for _, value in curve(folder, key=key)]
+
+
+def at_batch(monkeypatch, step, action, kind=MixedRows):
+    """Calls `action` once, as the loop fetches the batch that follows `step` steps."""
+    between, actions = kind.between, [action]
+
+    def watched(rows, start, stop):
+        is_part_of_a_mixture = kind is Rows and rows.documents.supervised is None
+        if start == step * (stop - start) and actions and not is_part_of_a_mixture:
+            actions.pop()()
+        return between(rows, start, stop)
+
+    monkeypatch.setattr(kind, "between", watched)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(np.asarray(actual) - np.asarray(expected)) / np.linalg.norm(expected)

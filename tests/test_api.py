@@ -4,11 +4,10 @@ import pty
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import COMMAND, REPLIES, SUM, curve, isoflop_rows, write_csv, write_jsonl
+from helpers import COMMAND, REPLIES, ROOT, SUM, curve, isoflop_rows, write_csv, write_jsonl
 
 import nanochat_jax as nanochat
 from nanochat_jax.cli.main import COMMANDS
@@ -30,7 +29,7 @@ def test_importing_starts_nothing_and_changes_nothing():
 
 
 def test_every_name_is_in_the_manual():
-    manual = (Path(__file__).parents[1] / "docs/python.md").read_text()
+    manual = (ROOT / "docs/python.md").read_text()
     assert [name for name in nanochat.__all__ if not re.search(rf"`@?{name}\b", manual)] == []
 
 

@@ -1,14 +1,13 @@
 import json
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
-from helpers import COMMAND, TINY, TINY_FLAGS, conversation, write_jsonl
+from helpers import COMMAND, ROOT, TINY, TINY_FLAGS, conversation, write_jsonl
 
 from nanochat_jax.model.params import parameter_counts
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "swiglu.py"
+EXAMPLE = ROOT / "examples" / "swiglu.py"
 SMALL = ["--model.depth", 1, "--model.context", 20, "--json"]
 # An MLP that returns EXPRESSION, where y is the sound result.
 PLANTED = """

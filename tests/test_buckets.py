@@ -7,10 +7,8 @@ from dataclasses import replace
 
 import pytest
 from fake_bucket import fake_bucket
-from helpers import COMMAND, QUIET, assert_same_bits, curve, final_state, tiny
-from test_hosts import launched, outcomes, pretraining
-from test_sharding import values
-from test_training import at_batch
+from helpers import COMMAND, QUIET, assert_same_bits, at_batch, curve, final_state, tiny, values
+from two_hosts import launched, outcomes, pretraining
 
 from nanochat_jax.config import FinetuneConfig, LoraConfig, SftConfig, SystemConfig
 from nanochat_jax.errors import Interrupted, UserError

@@ -5,8 +5,7 @@ import sys
 from unittest.mock import Mock
 
 import pytest
-from helpers import REPLIES, SUM, TINY_FLAGS, conversation, write_jsonl
-from test_prepare import texts
+from helpers import REPLIES, SUM, TINY_FLAGS, conversation, texts, write_jsonl
 
 from nanochat_jax.cli.main import COMMANDS
 from nanochat_jax.data.records import read_conversations

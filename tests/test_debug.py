@@ -2,12 +2,11 @@ import json
 import re
 import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from helpers import COMMAND, QUIET, TINY, TINY_FLAGS, curve, random_model, tiny, write_jsonl
+from helpers import COMMAND, QUIET, ROOT, TINY, TINY_FLAGS, curve, random_model, tiny, write_jsonl
 
 from nanochat_jax.config import Sampling
 from nanochat_jax.data.mixture import MixedRows
@@ -18,7 +17,7 @@ from nanochat_jax.runtime.compilation import reported
 from nanochat_jax.runtime.eager import eager, is_eager
 from nanochat_jax.training.pretrain import pretrain
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "swiglu.py"
+EXAMPLE = ROOT / "examples" / "swiglu.py"
 LAST_LINE = "        return self.down("
 SHORT = [*TINY_FLAGS, "--train.steps", "2", "--monitor.no-samples"]
 PRINT = "print('seen', x.shape, f'{x.std():.3f}', float(x.max()) > 0, x[0, 0, :2].tolist())"

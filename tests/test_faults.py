@@ -18,12 +18,12 @@ from helpers import (
     QUIET,
     TINY_FLAGS,
     assert_same_bits,
+    at_batch,
     curve,
     final_state,
     saved_steps,
     tiny,
 )
-from test_training import at_batch
 
 from nanochat_jax.data import store
 from nanochat_jax.data.prepare import prepare

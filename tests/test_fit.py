@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import BUDGETS, isoflop_rows, law, write_csv
+from helpers import BUDGETS, ROOT, isoflop_rows, law, write_csv
 from scipy import optimize, special, stats
 
 from nanochat_jax.errors import UserError
@@ -160,7 +160,7 @@ def test_sizes_and_horizons_that_move_together_are_warned_of(fitted):
 
 
 def test_intervals_cover_the_truth_and_are_no_wider_than_they_must_be():
-    path = Path(__file__).parents[1] / "benchmarks" / "coverage.py"
+    path = ROOT / "benchmarks" / "coverage.py"
     benchmark = importlib.util.module_from_spec(importlib.util.spec_from_file_location("b", path))
     benchmark.__loader__.exec_module(benchmark)
     for design in ((6, 6), (8, 1)):

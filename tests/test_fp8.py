@@ -5,9 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import TINY, tiny
-from test_reference import relative_error
-from test_sharding import values
+from helpers import TINY, relative_error, tiny, values
 
 from nanochat_jax.config import SystemConfig
 from nanochat_jax.errors import UserError

@@ -3,43 +3,14 @@
 import json
 import shutil
 import signal
-import socket
-import subprocess
 import time
-from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
-from helpers import COMMAND, TINY_FLAGS, saved_steps
-from test_sharding import values
-from test_training import at_batch
+from helpers import at_batch, saved_steps, values
 
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime.hosts import own_gpus
-
-TIMEOUT = 30
-
-
-@contextmanager
-def launched(*command, second=(), folders=(None, None)):
-    """`second` are flags that only the second host gets."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    with ExitStack() as stack:
-        processes = []
-        for index, more in enumerate(((), second)):
-            own = ["--coordinator", address, "--hosts", 2, "--index", index, "--timeout", TIMEOUT]
-            words = [*COMMAND, "launch", *map(str, (*own, *command, *more))]
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": folders[index]}
-            processes.append(stack.enter_context(subprocess.Popen(words, text=True, **pipes)))
-            stack.callback(processes[-1].kill)
-        yield processes
-
-
-def outcomes(processes):
-    streams = [process.communicate(timeout=300) for process in processes]
-    return [(process.returncode, *both) for process, both in zip(processes, streams, strict=True)]
 
 
 def together(*command):
@@ -48,18 +19,6 @@ def together(*command):
     assert first[0] == 0, first[2]
     assert second[:2] == (0, "") and "Step" not in second[2]
     return json.loads(first[1])
-
-
-def pretraining(data, out, steps=10):
-    command = ["pretrain", "--data", data, "--out", out, *TINY_FLAGS, "--model.depth", 3]
-    return [
-        *command,
-        "--train.steps",
-        steps,
-        "--train.batch-tokens",
-        5 * 64,
-        "--monitor.no-samples",
-    ]
 
 
 def wait_until(condition, processes):

@@ -11,8 +11,8 @@ import huggingface_hub.constants
 import pyarrow
 import pyarrow.parquet
 import pytest
+from helpers import texts
 from made_up import RECORDS
-from test_prepare import texts
 
 from nanochat_jax.data import hub
 from nanochat_jax.data.prepare import prepare

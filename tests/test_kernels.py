@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ENDLESS, TINY, TINY_FLAGS, setup_of, tiny
+from helpers import ENDLESS, TINY, TINY_FLAGS, setup_of, tiny, values
 from reference import CONFIG, FORWARD, weights
-from test_sharding import values
 
 from nanochat_jax.config import EngineConfig, ModelConfig, Sampling, SystemConfig, TrainConfig
 from nanochat_jax.data.packing import Batch

@@ -4,8 +4,7 @@ import signal
 
 import numpy as np
 import pytest
-from helpers import QUIET, assert_same_bits, full_logits, one_device
-from test_training import at_batch
+from helpers import QUIET, assert_same_bits, at_batch, full_logits, one_device
 
 from nanochat_jax.config import FinetuneConfig, LoraConfig, SftConfig
 from nanochat_jax.data.packing import Rows

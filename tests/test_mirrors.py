@@ -6,8 +6,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from helpers import QUIET, curve, tiny
-from test_training import at_batch
+from helpers import QUIET, at_batch, curve, tiny
 
 from nanochat_jax.errors import Interrupted
 from nanochat_jax.runs import loggers

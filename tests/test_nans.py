@@ -2,13 +2,13 @@ import json
 import shlex
 import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from helpers import (
     COMMAND,
+    PLANTED,
     QUIET,
     TINY,
     TINY_FLAGS,
@@ -34,7 +34,6 @@ from nanochat_jax.training.nans import Replayer
 from nanochat_jax.training.pretrain import pretrain
 from nanochat_jax.training.step import next_token_loss
 
-PLANTED = Path(__file__).with_name("planted.py")
 MODEL = replace(TINY, depth=3, architecture=str(PLANTED))
 FLAGS = [*TINY_FLAGS, "--model.depth", "3", "--model.architecture", PLANTED, "--train.steps", "6"]
 FLAGS += ["--monitor.no-samples"]

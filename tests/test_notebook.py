@@ -1,14 +1,14 @@
 import re
-from pathlib import Path
 
 import pytest
+from helpers import ROOT
 
 nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
 
 
 def test_the_notebook_runs_at_a_tiny_size(tmp_path, monkeypatch):
     monkeypatch.setenv("NANOCHAT_TINY", "1")
-    notebook = nbformat.read(Path(__file__).parents[1] / "examples/colab.ipynb", 4)
+    notebook = nbformat.read(ROOT / "examples/colab.ipynb", 4)
     nbformat.validate(notebook)
     nbclient.NotebookClient(
         notebook, timeout=900, resources={"metadata": {"path": tmp_path}}

@@ -4,9 +4,8 @@ import json
 from dataclasses import replace
 
 import pytest
-from helpers import TINY, tiny
+from helpers import TINY, tiny, values
 from reference import DIAL
-from test_sharding import values
 
 from nanochat_jax.debug.plan import shape_of
 from nanochat_jax.model.params import flops_per_token

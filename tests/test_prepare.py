@@ -4,7 +4,7 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
-from helpers import write_jsonl
+from helpers import texts, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,14 +20,6 @@ STORIES = [*synthetic_stories(119), "Ünï <|endoftext|> <|bos|> 🙂\r\n"]
 @pytest.fixture
 def source(tmp_path):
     return write_jsonl(tmp_path / "my stories.jsonl", [{"text": text} for text in STORIES])
-
-
-def texts(folder, split):
-    prepared = PreparedData.open(folder)
-    documents = getattr(prepared, split)
-    assert (documents.tokens[documents.offsets] == prepared.tokenizer.control.bos).all()
-    spans = itertools.pairwise(documents.offsets)
-    return [prepared.tokenizer.decode(documents.tokens[start + 1 : end]) for start, end in spans]
 
 
 @pytest.mark.parametrize("flags", [("--tokenizer", "bytes"), ("--vocab-size", "4e2")])

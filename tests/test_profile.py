@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import jax
 import pytest
-from helpers import TINY, TINY_FLAGS, tiny
-from test_nans import PLANTED
+from helpers import PLANTED, TINY, TINY_FLAGS, tiny
 
 from nanochat_jax.data.mixture import MixedRows
 from nanochat_jax.debug import doctor

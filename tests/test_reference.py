@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from helpers import setup_of
+from helpers import relative_error, setup_of
 from reference import CASE, CONFIG, DIAL, FORWARD, TRAINING, ours, schedule, weights
 
 from nanochat_jax.config import ModelConfig, TrainConfig
@@ -33,10 +33,6 @@ def upstream_counts(config):
         "scalars": counts["resid_scales"] + counts["x0_scales"] + counts["smear_backout"],
         "total": counts.total(),
     }
-
-
-def relative_error(actual, expected):
-    return np.linalg.norm(np.asarray(actual) - np.asarray(expected)) / np.linalg.norm(expected)
 
 
 def test_shapes_counts_and_flops():

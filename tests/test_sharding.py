@@ -9,7 +9,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from helpers import QUIET, TINY, curve, final_state, tiny
+from helpers import QUIET, TINY, final_state, tiny, values
 
 from nanochat_jax.config import (
     FinetuneConfig,
@@ -46,10 +46,6 @@ def on_eight():
 def alone(tmp_path_factory, data):
     folder = tmp_path_factory.mktemp("alone")
     return folder, pretrain(data, folder, UNEVEN)
-
-
-def values(folder, key="loss"):
-    return [value for _, value in curve(folder, key=key)]
 
 
 def on(config, **system):

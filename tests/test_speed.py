@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import COMMAND, TINY, TINY_FLAGS, random_params, tiny
-from test_sharding import values
+from helpers import COMMAND, TINY, TINY_FLAGS, random_params, tiny, values
 
 from nanochat_jax.config import ModelConfig, SystemConfig
 from nanochat_jax.model.kernels import Compute

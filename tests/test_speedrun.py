@@ -1,8 +1,7 @@
 import json
 import signal
 
-from helpers import TINY_FLAGS
-from test_training import at_batch
+from helpers import TINY_FLAGS, at_batch
 
 from nanochat_jax.data.packing import Rows
 from nanochat_jax.pipelines import speedrun

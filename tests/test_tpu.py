@@ -5,10 +5,9 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from helpers import COMMAND
+from helpers import COMMAND, ROOT
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("libtpu"), reason="the tpu extra isn't installed"
@@ -39,7 +38,7 @@ def test_the_training_step_compiles_with_splash(flags, sharding, devices):
 
 
 def test_the_decoding_step_compiles_with_the_paged_kernel_and_copies_no_pages():
-    script = Path(__file__).parents[1] / "benchmarks/tpu_decode.py"
+    script = ROOT / "benchmarks/tpu_decode.py"
     found = offline(sys.executable, script, "--depth", "4")
     assert (
         found["kernels"] == ["paged_attention"] and found["temporary_bytes"] < found["bytes"] / 10

@@ -15,6 +15,7 @@ from helpers import (
     QUIET,
     TINY_FLAGS,
     assert_same_bits,
+    at_batch,
     curve,
     final_state,
     saved_steps,
@@ -23,7 +24,6 @@ from helpers import (
 )
 
 from nanochat_jax.config import FinetuneConfig, MonitorConfig, SftConfig, SystemConfig
-from nanochat_jax.data.mixture import MixedRows
 from nanochat_jax.data.packing import Rows
 from nanochat_jax.data.prepare import prepare
 from nanochat_jax.errors import Diverged, Interrupted, UserError
@@ -34,19 +34,6 @@ from nanochat_jax.runs.folder import Run
 from nanochat_jax.training import supervised
 from nanochat_jax.training.pretrain import pretrain
 from nanochat_jax.training.sft import sft
-
-
-def at_batch(monkeypatch, step, action, kind=MixedRows):
-    """Calls `action` once, as the loop fetches the batch that follows `step` steps."""
-    between, actions = kind.between, [action]
-
-    def watched(rows, start, stop):
-        is_part_of_a_mixture = kind is Rows and rows.documents.supervised is None
-        if start == step * (stop - start) and actions and not is_part_of_a_mixture:
-            actions.pop()()
-        return between(rows, start, stop)
-
-    monkeypatch.setattr(kind, "between", watched)
 
 
 def crash(*_):
