@@ -101,10 +101,10 @@ def train(name: str, fp8: str = "") -> Table:
         sys.exit("The loss isn't finite.")
     seconds, stats = statistics.median(times), devices[0].memory_stats()
     own_peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak, mfu = stats["peak_bytes_in_use"] if stats else own_peak, run.rig.mfu(seconds)
+    peak, mfu = stats["peak_bytes_in_use"] if stats else own_peak, run.plan.mfu(seconds)
     speed = f"{run.compile_seconds:.1f}", f"{1000 * seconds:.1f}", f"{batch / seconds:,.0f}"
-    share, setup = f"{mfu:.1%}" if mfu else "–", run.rig.sentence(run.setup)
-    return [[name, fp8 or run.setup.compute.dtype, *speed, share, f"{peak / 1e9:.1f}", setup]]
+    share, setup = f"{mfu:.1%}" if mfu else "–", run.plan.sentence()
+    return [[name, fp8 or run.plan.compute.dtype, *speed, share, f"{peak / 1e9:.1f}", setup]]
 
 
 def decode(name: str) -> Table:

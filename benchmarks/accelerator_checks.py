@@ -22,8 +22,9 @@ from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime.sharding import Placement, shardings
 from nanochat_jax.training.optim import build_optimizer
-from nanochat_jax.training.setup import Setup, TrainState
-from nanochat_jax.training.step import make_step, next_token_loss, put_rows
+from nanochat_jax.training.parallel import shard_batch
+from nanochat_jax.training.plan import DevicePlan, TrainState, state_shapes
+from nanochat_jax.training.step import make_step, next_token_loss
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import reference
@@ -49,13 +50,22 @@ def upstreams_logits(devices: list[jax.Device]) -> Outcome:
 def upstreams_twenty_losses(devices: list[jax.Device]) -> Outcome:
     """On all the devices, with the optimizer's state split between them."""
     placement, optimizer = Placement.over(devices, "zero2"), build_optimizer("muon", "float32")
-    setup = Setup(placement, Compute(platform=devices[0].platform), micro_batch_rows=1)
-    step = make_step(reference.CONFIG, next_token_loss, optimizer, setup)
-    params, moments = reference.weights(), optimizer.init(reference.weights())
-    placed = TrainState(placement.weights(params), placement.state(moments))
-    state, errors = jax.device_put(TrainState(params, moments), shardings(placed)), []
+    params = reference.weights()
+    plan = DevicePlan(
+        model=reference.CONFIG,
+        optimizer=optimizer,
+        state_shapes=state_shapes(params, optimizer),
+        rows=len(reference.TRAINING["batches"][0]),
+        row_length=reference.CONFIG.context,
+        placement=placement,
+        compute=Compute(platform=devices[0].platform),
+        micro_batch_rows=1,
+    )
+    step = make_step(plan, next_token_loss)
+    state = jax.device_put(TrainState(params, optimizer.init(params)), shardings(plan.state))
+    errors = []
     for rows, expected in zip(reference.TRAINING["batches"], reference.CASE["steps"], strict=True):
-        batch = put_rows(Batch(rows[:, :-1], rows[:, 1:]), len(rows), placement)
+        batch = shard_batch(plan, Batch(rows[:, :-1], rows[:, 1:]))
         with jax.default_matmul_precision("highest"):
             state, metrics = step(state, batch, reference.schedule(expected), {})
         errors.append(abs(float(metrics["loss"]) - expected["loss"]))

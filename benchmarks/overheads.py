@@ -59,42 +59,41 @@ def deep(text: Path, folder: Path) -> Figures:
     import numpy as np
 
     from nanochat_jax.data.packing import Batch
-    from nanochat_jax.training.parallel import Rig
-    from nanochat_jax.training.recipe import pretraining_recipe
-    from nanochat_jax.training.step import compile_for, make_step, next_token_loss
+    from nanochat_jax.training.plan import plan_devices
+    from nanochat_jax.training.recipe import pretraining_schedule
+    from nanochat_jax.training.step import compile_step, next_token_loss
 
     config = settings.preset("speedrun")
     model = config.model.resolve(32_768)
-    rig = Rig.assemble(model, config, "muon", shape := (512, model.context))
+    shape = 512, model.context
+    plan = plan_devices(model, "muon", shape, config.system, config.device)
     jax.config.update("jax_enable_compilation_cache", False)
-    step = make_step(model, next_token_loss, rig.optimizer, setup := rig.setups[0])
-    batch = rig.placement.rows(Batch(*np.zeros((2, *shape), np.int32)))
-    inputs = rig.state, batch, pretraining_recipe(model, config.train).at(0), {}
-    yield "compiling depth 24, s", [seconds_of(lambda: compile_for(setup, step.lower(*inputs)))]
+    batch = plan.placement.rows(Batch(*np.zeros((2, *shape), np.int32)))
+    hyperparameters = pretraining_schedule(model, config.train).at(0)
+    seconds = seconds_of(compile_step, plan, next_token_loss, batch, hyperparameters, {})
+    yield "compiling depth 24, s", [seconds]
 
 
 def loop(text: Path, folder: Path, turn_steps: int = 40) -> Figures:
     """`nano`'s whole run, paused now and then for as many bare steps."""
-    from nanochat_jax.training import supervised
+    from nanochat_jax.runs.folder import Run
     from nanochat_jax.training.dry_run import DryRun
     from nanochat_jax.training.pretrain import pretrain
 
     prepare([text], data := folder / "bytes", tokenizer="bytes")
     config: PretrainConfig = settings.preset("nano")
     bare = DryRun(replace(config, model=config.model.resolve(256)))
-    real_train, seconds = supervised.train, {}
+    real_log, seconds = Run.log, {}
 
-    def train_in_turns(*arguments: object) -> Iterator[object]:
-        started = None
-        for update in real_train(*arguments):
-            yield update
-            if update.step % turn_steps == 0:
-                if started:
-                    seconds["loop"] += time.perf_counter() - started
-                    seconds["bare"] += sum(bare.step() for _ in range(turn_steps))
-                started = time.perf_counter()
+    def log_in_turns(run: Run, kind: str, step: int, **values: object) -> None:
+        real_log(run, kind, step, **values)
+        if kind == "train" and step % turn_steps == 0:
+            if step > turn_steps:
+                seconds["loop"] += time.perf_counter() - seconds["started"]
+                seconds["bare"] += sum(bare.step() for _ in range(turn_steps))
+            seconds["started"] = time.perf_counter()
 
-    supervised.train = train_in_turns
+    Run.log = log_in_turns
     cases = {
         "a checkpoint a minute": MonitorConfig(val_every=0, checkpoint_seconds=60),
         "the default validations and samples": MonitorConfig(),

@@ -37,7 +37,7 @@ class Ours:
         from nanochat_jax.model.params import bind
 
         if not hasattr(self, "_nats"):
-            model = self.run.rig.work.model
+            model = self.run.plan.model
             self._nats = jax.jit(lambda params, rows: token_nats(bind(model, params), *rows).sum())
         return float(self._nats(self.run.state.params, batch))
 

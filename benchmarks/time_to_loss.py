@@ -24,18 +24,18 @@ from nanochat_jax.data.store import PreparedData
 from nanochat_jax.runtime.console import aligned, say
 
 if TYPE_CHECKING:  # it imports JAX, which upstream's processes must not
-    from nanochat_jax.training.recipe import Recipe
+    from nanochat_jax.training.schedules import Schedule
 
 DEPTH, CONTEXT, TURNS = 4, 256, 20
 # From upstream's runs/runcpu.sh.
 THEIR_TOKENS, THEIR_BATCH, THEIR_PASS_ROWS, THEIR_HEAD = 3_000_000, 16_384, 32, 64
 
 
-def their_recipe(model: ModelConfig) -> "Recipe":
+def their_recipe(model: ModelConfig) -> "Schedule":
     """Given a number of steps, upstream keeps the decay of the dial's horizon, and its warm-ups."""
-    from nanochat_jax.training.recipe import pretraining_recipe
+    from nanochat_jax.training.recipe import pretraining_schedule
 
-    dial = pretraining_recipe(model, TrainConfig(rule="upstream", batch_tokens=THEIR_BATCH))
+    dial = pretraining_schedule(model, TrainConfig(rule="upstream", batch_tokens=THEIR_BATCH))
     steps = THEIR_TOKENS // THEIR_BATCH
     lengths = {"warmup_steps": 40, "decay_steps": round(0.65 * steps), "momentum_warmup_steps": 400}
     return replace(dial, steps=steps, scalars_wait=False, **lengths)
@@ -58,12 +58,12 @@ def bits_per_byte(side: Side, data: PreparedData) -> float:
 
 
 def race(checkout: Path, data: PreparedData, width: int, tokens: int, seed: int) -> list[list[str]]:
-    from nanochat_jax.training.recipe import pretraining_recipe
+    from nanochat_jax.training.recipe import pretraining_schedule
 
     model = ModelConfig(DEPTH, width, width // THEIR_HEAD, context=CONTEXT, window_pattern="L")
     model = model.resolve(data.tokenizer.vocab_size)
     config = PretrainConfig(seed, "cpu", model=model, train=TrainConfig(tokens=tokens))
-    our_recipe, rows = pretraining_recipe(model, config.train), Rows(data.train, CONTEXT, seed)
+    our_recipe, rows = pretraining_schedule(model, config.train), Rows(data.train, CONTEXT, seed)
     theirs = Upstream, checkout, model, THEIR_PASS_ROWS, seed
     runs = {
         "upstream": (theirs, their_recipe(model)),

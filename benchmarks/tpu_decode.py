@@ -19,7 +19,7 @@ from nanochat_jax.inference.model_runner import Weights
 from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.kv_cache import empty_pages
 from nanochat_jax.model.params import param_shapes
-from nanochat_jax.training.step import peak_bytes
+from nanochat_jax.training.memory import peak_bytes
 
 
 def compile_decoding(model: ModelConfig, device: jax.Device) -> jax.stages.Compiled:

@@ -36,9 +36,9 @@ def config_of(shape: str, rows_times: float = 1, context_times: int = 1) -> Pret
 
 
 def random_step(config: PretrainConfig, step: int) -> list[tuple[Batch, dict[str, Any]]]:
-    from nanochat_jax.training.recipe import pretraining_recipe
+    from nanochat_jax.training.recipe import pretraining_schedule
 
-    model, recipe = config.model, pretraining_recipe(config.model, config.train)
+    model, recipe = config.model, pretraining_schedule(config.model, config.train)
     shape = 2, recipe.batch_tokens // model.context, model.context
     ids = np.random.default_rng(step).integers(model.vocab_size, size=shape, dtype=np.int32)
     return [(Batch(*ids), recipe.at(step))]

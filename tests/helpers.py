@@ -20,8 +20,8 @@ from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import Run, start_run
 from nanochat_jax.runtime.sharding import Placement
 from nanochat_jax.training.optim import build_optimizer
-from nanochat_jax.training.recipe import pretraining_recipe
-from nanochat_jax.training.setup import Setup, state_shapes
+from nanochat_jax.training.plan import DevicePlan, state_shapes
+from nanochat_jax.training.recipe import pretraining_schedule
 from nanochat_jax.training.trainer import restore_state
 
 ROOT = Path(__file__).parents[1]
@@ -80,8 +80,20 @@ def one_device():
     return Placement.over(jax.devices()[:1])
 
 
-def setup_of(micro_batch_rows, compute=PLAIN, remat=False):
-    return Setup(one_device(), compute, micro_batch_rows, remat)
+def plan_of(model, micro_batch_rows, compute=PLAIN, remat=False):
+    """A plan for one device, with Muon."""
+    optimizer = build_optimizer("muon", compute.dtype)
+    return DevicePlan(
+        model=model,
+        optimizer=optimizer,
+        state_shapes=state_shapes(param_shapes(model), optimizer),
+        rows=micro_batch_rows,
+        row_length=model.context,
+        placement=one_device(),
+        compute=compute,
+        micro_batch_rows=micro_batch_rows,
+        remat=remat,
+    )
 
 
 def full_logits(config, params, ids, dtype="float32"):
@@ -157,7 +169,7 @@ def plant_run(folder, config, tokenizer=None, stage="pretrain"):
     """A finished run with random weights. Returns its settings and those."""
     tokenizer = tokenizer or Tokenizer.for_bytes()
     config = config.resolve(tokenizer.vocab_size)
-    recipe = asdict(pretraining_recipe(config, TrainConfig(steps=1)))
+    recipe = asdict(pretraining_schedule(config, TrainConfig(steps=1)))
     fixed = {"stage": stage, "model": asdict(config), "seed": 0, "data_fingerprint": "planted"}
     with start_run(folder, fixed, {"recipe": recipe, "synthetic": False}) as run:
         tokenizer.save(folder)

@@ -87,7 +87,7 @@ def train(
     **settings: Any,
 ) -> dict[str, Any]:
     """Trains the run `out`, or resumes it, and returns its result. For rl, `data` is the task."""
-    from nanochat_jax.training import pretrain, rl, sft
+    from nanochat_jax.training import grpo, pretrain, sft
 
     stages, sets = ("pretrain", "sft", "rl"), _listed(data)
     require(stage in stages, f"There is no stage {stage!r}. {suggestion(stage, stages)}")
@@ -105,7 +105,7 @@ def train(
         return sft.sft(Path(init), sets, Path(out), layers.override(SftConfig(), settings), **files)
     require(len(sets) == 1, "rl takes one task.")
     learning = layers.override(layers.rl_preset(preset or "grpo"), settings)
-    return rl.rl(Path(init), sets[0], Path(out), learning, **files)
+    return grpo.rl(Path(init), sets[0], Path(out), learning, **files)
 
 
 def load(

@@ -13,8 +13,8 @@ from helpers import (
     final_state,
     full_logits,
     log_softmax,
+    plan_of,
     random_model,
-    setup_of,
     tiny,
 )
 
@@ -29,7 +29,7 @@ from nanochat_jax.reports.probes import probe_figure
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.training.pretrain import pretrain
 from nanochat_jax.training.probes import Prober
-from nanochat_jax.training.step import mean_loss_and_grads, next_token_loss
+from nanochat_jax.training.step import loss_and_grads, next_token_loss
 
 MODEL = random_model(replace(TINY, attention_cap=2.0, logit_cap=2.0, short_window=4))
 MODEL.params["blocks.1.mlp.up.kernel"] = MODEL.params["blocks.1.mlp.up.kernel"].at[:, :16].set(0)
@@ -108,13 +108,13 @@ def test_a_steps_probes_match_numpy_and_leave_padding_out():
     inputs, lengths = rng.integers(256, size=(4, 64), dtype=np.int32), [17, 17, 17, 0]
     targets = np.where(np.arange(64) < np.array(lengths)[:, None], inputs, NO_TARGET)
     targets[:, :5] = NO_TARGET  # a prompt is no padding
-    batch, prober = Batch(inputs, targets), Prober(MODEL.config, setup_of(2, remat=True))
-    grads = jax.jit(mean_loss_and_grads, static_argnums=(0, 1, 2))(
-        MODEL.config, next_token_loss, setup_of(2), MODEL.params, {}, batch
+    batch, prober = Batch(inputs, targets), Prober(plan_of(MODEL.config, 2, remat=True))
+    grads = jax.jit(loss_and_grads, static_argnums=(0, 1))(
+        plan_of(MODEL.config, 2), next_token_loss, MODEL.params, {}, batch
     )[1]
     norms = np.array([np.linalg.norm(grads[name]) for name in sorted(grads)])
     new = MODEL.params | {"head.kernel": 1.25 * MODEL.params["head.kernel"]}
-    found = prober.after(prober.before(MODEL.params, {}, batch), new, norms)["values"]
+    found = prober.after_step(prober.before_step(MODEL.params, {}, batch), new, norms)["values"]
 
     rows = [activations(MODEL, row[:17].tolist()) for row in inputs[:3]]
     seen = {name: np.stack([row[name] for row in rows]) for name in rows[0]}

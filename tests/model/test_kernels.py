@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ENDLESS, TINY, TINY_FLAGS, setup_of, tiny, values
+from helpers import ENDLESS, TINY, TINY_FLAGS, plan_of, tiny, values
 from reference import CONFIG, FORWARD, weights
 
 from nanochat_jax.config import EngineConfig, ModelConfig, Sampling, SystemConfig, TrainConfig
@@ -19,11 +19,9 @@ from nanochat_jax.inference.generation import complete
 from nanochat_jax.model.attention import attend
 from nanochat_jax.model.kernels import PLAIN, Compute, flash_attention, selection
 from nanochat_jax.model.kernels.selection import attention_error, decoding_error
-from nanochat_jax.model.params import bind, param_shapes
-from nanochat_jax.training.optim import build_optimizer
+from nanochat_jax.model.params import bind
 from nanochat_jax.training.pretrain import pretrain
-from nanochat_jax.training.recipe import pretraining_recipe
-from nanochat_jax.training.setup import state_shapes
+from nanochat_jax.training.recipe import pretraining_schedule
 from nanochat_jax.training.step import make_step, next_token_loss
 
 CPU = jax.devices()[0]
@@ -151,19 +149,18 @@ def test_the_memory_of_the_xla_path_grows_in_line_with_the_context():
     assert temporary_bytes(16_384) < 9 * temporary_bytes(2048)
 
 
-def lowered_step(model, setup, platform):
-    optimizer = build_optimizer("muon", "bfloat16")
-    ids = np.zeros((2 * setup.micro_batch_rows, model.context), np.int32)
-    state = state_shapes(param_shapes(model), optimizer)
-    schedule = pretraining_recipe(model, TrainConfig(steps=5)).at(0)
-    step = make_step(model, next_token_loss, optimizer, setup)
-    traced = step.trace(state, Batch(ids, ids), schedule, {})
+def lowered_step(plan, platform):
+    model = plan.model
+    ids = np.zeros((2 * plan.micro_batch_rows, model.context), np.int32)
+    schedule = pretraining_schedule(model, TrainConfig(steps=5)).at(0)
+    step = make_step(plan, next_token_loss)
+    traced = step.trace(plan.state_shapes, Batch(ids, ids), schedule, {})
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 def test_the_tpu_program_has_splash_attention_and_three_products_with_the_head():
     model = ModelConfig(depth=2, width=256, context=2048).resolve(640)
-    program = lowered_step(model, setup_of(4, Compute("bfloat16", "tpu", "splash")), "tpu")
+    program = lowered_step(plan_of(model, 4, Compute("bfloat16", "tpu", "splash")), "tpu")
     assert set(re.findall(r'kernel_name = "(splash_mha_[a-z]+)', program)) == {
         "splash_mha_fwd",
         "splash_mha_dkv",
@@ -176,9 +173,7 @@ def test_the_cuda_program_has_cudnn_attention_and_fp8_in_all_three_products(monk
         "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91_000
     )
     model = ModelConfig(depth=2, width=256, kv_heads=1, context=512).resolve(256)
-    program = lowered_step(
-        model, setup_of(2, Compute("bfloat16", "gpu", "cudnn", fp8=True)), "cuda"
-    )
+    program = lowered_step(plan_of(model, 2, Compute("bfloat16", "gpu", "cudnn", fp8=True)), "cuda")
 
     calls = re.findall(r"custom_call @(__cudnn\$\w+).*sliding_window_length\\22: (\d+)", program)
     kinds = "__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"

@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from helpers import relative_error, setup_of
+from helpers import plan_of, relative_error
 from reference import CASE, CONFIG, DIAL, FORWARD, TRAINING, ours, schedule, weights
 
 from nanochat_jax.config import ModelConfig, TrainConfig
@@ -17,10 +17,9 @@ from nanochat_jax.model.params import (
     parameter_counts,
     scaling_parameters,
 )
-from nanochat_jax.training.optim import build_optimizer
-from nanochat_jax.training.recipe import pretraining_recipe
-from nanochat_jax.training.setup import TrainState
-from nanochat_jax.training.step import make_step, mean_loss_and_grads, next_token_loss
+from nanochat_jax.training.plan import TrainState
+from nanochat_jax.training.recipe import pretraining_schedule
+from nanochat_jax.training.step import loss_and_grads, make_step, next_token_loss
 
 
 def upstream_counts(config):
@@ -55,10 +54,10 @@ def test_logits():
 
 @pytest.mark.parametrize("remat", [False, True])
 def test_loss_and_every_gradient(remat):
-    measure = jax.jit(mean_loss_and_grads, static_argnums=(0, 1, 2))
+    measure = jax.jit(loss_and_grads, static_argnums=(0, 1))
     batch = Batch(FORWARD["inputs"], FORWARD["targets"])
-    setup = setup_of(len(batch.inputs), remat=remat)
-    means, grads = measure(CONFIG, next_token_loss, setup, weights(), {}, batch)
+    plan = plan_of(CONFIG, len(batch.inputs), remat=remat)
+    means, grads = measure(plan, next_token_loss, weights(), {}, batch)
     assert means["targets"] == (FORWARD["targets"] >= 0).sum() < FORWARD["targets"].size
     assert float(means["loss"]) == pytest.approx(FORWARD["loss"][0], abs=1e-4)
     expected = ours(FORWARD, "grad/")
@@ -69,10 +68,9 @@ def test_loss_and_every_gradient(remat):
 
 @pytest.mark.parametrize("micro_batches", [1, 2])
 def test_twenty_steps_of_training(micro_batches):
-    optimizer = build_optimizer("muon", "float32")
-    setup = setup_of(len(TRAINING["batches"][0]) // micro_batches)
-    step = make_step(CONFIG, next_token_loss, optimizer, setup)
-    state = TrainState(weights(), optimizer.init(weights()))
+    plan = plan_of(CONFIG, len(TRAINING["batches"][0]) // micro_batches)
+    step = make_step(plan, next_token_loss)
+    state = TrainState(weights(), plan.optimizer.init(weights()))
     for index, expected in enumerate(CASE["steps"]):
         rows = TRAINING["batches"][index]
         state, metrics = step(state, Batch(rows[..., :-1], rows[..., 1:]), schedule(expected), {})
@@ -86,7 +84,7 @@ def test_twenty_steps_of_training(micro_batches):
 
 
 def test_schedules():
-    recipe = pretraining_recipe(CONFIG, TrainConfig(steps=20, warmup_steps=4, weight_decay=0.1))
+    recipe = pretraining_schedule(CONFIG, TrainConfig(steps=20, warmup_steps=4, weight_decay=0.1))
     recipe = replace(recipe, momentum_warmup_steps=400)  # upstream doesn't shorten it
     for step, expected in enumerate(CASE["steps"]):
         assert recipe.lr_multiplier(step) == pytest.approx(expected["lr_multiplier"])
@@ -98,8 +96,8 @@ def test_schedules():
 def test_depth_dial(expected):
     model = ModelConfig(depth=expected["depth"]).resolve(DIAL["vocab_size"])
     train = TrainConfig(rule="upstream")
-    recipe = pretraining_recipe(model, train)
-    assert (pretraining_recipe(model, TrainConfig()) == recipe) == (model.depth >= 12)
+    recipe = pretraining_schedule(model, train)
+    assert (pretraining_schedule(model, TrainConfig()) == recipe) == (model.depth >= 12)
     assert (model.context, model.window_pattern) == (DIAL["sequence_len"], DIAL["window_pattern"])
     assert expected == {
         "depth": model.depth,

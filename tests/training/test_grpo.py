@@ -1,17 +1,20 @@
 """The RL loss against NumPy, in float64 and with its gradient derived by hand."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
-from helpers import log_softmax, random_params, setup_of
+from helpers import log_softmax, plan_of, random_params
 
 from nanochat_jax.config import GrpoConfig, ModelConfig
 from nanochat_jax.config.settings import rl_preset
 from nanochat_jax.evals.chat import pass_at
 from nanochat_jax.model.kernels import PLAIN
 from nanochat_jax.model.params import bind
-from nanochat_jax.training.grpo import Rollouts, advantages, grpo_loss, score_rows
-from nanochat_jax.training.step import mean_loss_and_grads
+from nanochat_jax.training.grpo import grpo_loss
+from nanochat_jax.training.rollouts import Rollouts, group_advantages, score_rows
+from nanochat_jax.training.step import loss_and_grads
 
 CONFIG = ModelConfig(depth=3, width=16, heads=2, context=12).resolve(20)
 PARAMS = random_params(CONFIG)
@@ -41,8 +44,9 @@ def policy(temperature):
 def assert_matches(grpo, temperature, sampled, reference, value, slopes):
     """`slopes` are the derivatives by each target's log-probability."""
     batch = Rollouts(INPUTS, TARGETS, ADVANTAGES, sampled, reference)
-    measure = jax.jit(mean_loss_and_grads, static_argnums=(0, 1, 2))
-    tallies, grads = measure(CONFIG, grpo_loss(grpo, temperature), setup_of(2), PARAMS, {}, batch)
+    measure = jax.jit(loss_and_grads, static_argnums=(0, 1))
+    loss = functools.partial(grpo_loss, grpo, temperature)
+    tallies, grads = measure(plan_of(CONFIG, 2), loss, PARAMS, {}, batch)
     by_logit = slopes[..., None] * (np.eye(20)[TOKENS] - np.exp(policy(temperature)[0]))
     expected = logits_and_pull_back(np.float32(by_logit / temperature))[1]
     assert float(tallies["loss"]) == pytest.approx(value, abs=1e-5)
@@ -84,9 +88,14 @@ def test_log_probabilities_and_entropy():
 
 def test_advantages_are_relative_to_the_group_and_zero_where_all_are_equal():
     rewards = np.array([[1, 0, 0], [0.1, 0.1, 0.1], [0, 0, 0]])
-    np.testing.assert_allclose(advantages(rewards, False)[0], [2 / 3, -1 / 3, -1 / 3])
-    np.testing.assert_allclose(advantages(rewards, True)[0], np.array([2, -1, -1]) / np.sqrt(2))
-    assert not advantages(rewards, True)[1:].any() and not advantages(rewards, False)[1:].any()
+    np.testing.assert_allclose(group_advantages(rewards, False)[0], [2 / 3, -1 / 3, -1 / 3])
+    np.testing.assert_allclose(
+        group_advantages(rewards, True)[0], np.array([2, -1, -1]) / np.sqrt(2)
+    )
+    assert (
+        not group_advantages(rewards, True)[1:].any()
+        and not group_advantages(rewards, False)[1:].any()
+    )
 
 
 def test_pass_at_k():

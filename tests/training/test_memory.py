@@ -11,10 +11,10 @@ from nanochat_jax.debug.plan import shape_of
 from nanochat_jax.model.params import flops_per_token
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime import hardware
-from nanochat_jax.training import parallel, setup, step
+from nanochat_jax.training import memory, plan, step
 from nanochat_jax.training.dry_run import DryRun
+from nanochat_jax.training.memory import peak_bytes
 from nanochat_jax.training.pretrain import pretrain
-from nanochat_jax.training.step import peak_bytes
 
 
 @pytest.fixture
@@ -70,9 +70,9 @@ def test_the_shapes_of_slices():
 def test_the_compiler_has_the_last_word_on_what_fits(monkeypatch, capsys):
     config = replace(tiny(steps=5), model=TINY.resolve(256))
     largest = DryRun(config)
-    monkeypatch.setattr(setup, "estimate", lambda *_: 0)
-    monkeypatch.setattr(parallel, "memory_limit", lambda _: peak_bytes(largest.compiled))
-    assert (largest.setup.micro_batch_rows, DryRun(config).setup.micro_batch_rows) == (8, 4)
+    monkeypatch.setattr(memory, "estimate", lambda *_: 0)
+    monkeypatch.setattr(plan, "memory_limit", lambda _: peak_bytes(largest.compiled))
+    assert (largest.plan.micro_batch_rows, DryRun(config).plan.micro_batch_rows) == (8, 4)
     assert "8 rows at a time don't fit" in capsys.readouterr().err
 
 

@@ -15,11 +15,11 @@ from helpers import (
     assert_same_bits,
     curve,
     final_state,
+    plan_of,
     random_params,
     saved_steps,
     tiny,
 )
-from helpers import setup_of as plain_setup
 from planted import POISON
 
 from nanochat_jax.config import SystemConfig
@@ -111,17 +111,17 @@ def test_a_bad_step_that_is_left_out_changes_nothing_and_is_counted(data, tmp_pa
     assert Run.open(tmp_path).metrics()[-1]["kind"] == "final"
 
 
-def find(loss=next_token_loss, params=None, **setup):
+def find(loss=next_token_loss, params=None, remat=False):
     config = load_architecture(MODEL).resolve(256)
     ids = np.random.default_rng(0).integers(2, 256, size=(2, 4, 64), dtype=np.int32)
     ids[0, 3, 0] = POISON
-    replayer = Replayer(config, loss, plain_setup(2, **setup))
+    replayer = Replayer(plan_of(config, 2, remat=remat), loss)
     return replayer.find(random_params(config) | (params or {}), {}, Batch(*ids))
 
 
 def test_the_replay_sees_into_chunks_of_logits_and_makes_room_for_more_values(monkeypatch):
     monkeypatch.setitem(losses.CHUNK_TOKENS, "cpu", 32)
-    monkeypatch.setattr(nans, "VALUES_PER_ARRAY", 1)
+    monkeypatch.setattr(nans, "VALUES_PER_WEIGHT", 1)
     config = load_architecture(MODEL).resolve(256)
     fault = find(params={"head.kernel": jax.numpy.full((config.width, 256), 3e38)})
     assert (fault.where, fault.name, fault.rows) == ("forward", "head.output", [0, 1, 2, 3])
@@ -146,6 +146,7 @@ def test_faults_outside_the_activations(monkeypatch):
     assert (fault.where, fault.name, fault.rows) == ("gradient", "blocks.0.mlp.up.kernel", [2, 3])
 
 
+@pytest.mark.processes
 def test_on_several_devices_with_split_weights(data, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
     command = [*COMMAND, "pretrain", "--data", data, "--out", tmp_path, *TINY_FLAGS]
@@ -168,6 +169,10 @@ def test_a_step_larger_than_the_machine_is_announced(cli, data, tmp_path, monkey
 
 
 def test_only_settings_that_are_not_yet_in_use_are_offered():
-    assert "micro-batch-rows 3, --system.remat on." in memory.cures(plain_setup(9))
-    assert memory.cures(plain_setup(1, remat=True)).startswith("Only a smaller --model.context")
-    assert "--monitor.no-probes" in memory.cures(plain_setup(1, remat=True), is_probed=True)
+    assert "micro-batch-rows 3, --system.remat on." in memory.cures(plan_of(TINY.resolve(256), 9))
+    assert memory.cures(plan_of(TINY.resolve(256), 1, remat=True)).startswith(
+        "Only a smaller --model.context"
+    )
+    assert "--monitor.no-probes" in memory.cures(
+        plan_of(TINY.resolve(256), 1, remat=True), is_probed=True
+    )

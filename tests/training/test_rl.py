@@ -24,9 +24,10 @@ from nanochat_jax.inference.generation import complete
 from nanochat_jax.inference.trained import load
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.tasks.chat_data import load_chat_data
-from nanochat_jax.training import parallel
-from nanochat_jax.training.rl import rl
-from nanochat_jax.training.rollouts import Sampler, as_rows, load_problems
+from nanochat_jax.training import plan
+from nanochat_jax.training.grpo import rl
+from nanochat_jax.training.problems import load_problems
+from nanochat_jax.training.rollouts import Sampler, as_rows
 from nanochat_jax.training.sft import sft
 
 CONFIG = RlConfig(
@@ -93,15 +94,15 @@ def test_a_run_learns_and_logs(learned):
 def test_a_resumed_run_is_the_same_and_no_step_compiles(
     unsure, task, learned, tmp_path, monkeypatch, compilations
 ):
-    feed, seen = Sampler.feed, {}
+    get_batch, seen = Sampler.get_batch, {}
 
     def watched(sampler, step, params):
         seen[step] = len(compilations)
         if step == 7:
             signal.raise_signal(signal.SIGTERM)
-        return feed(sampler, step, params)
+        return get_batch(sampler, step, params)
 
-    monkeypatch.setattr(Sampler, "feed", watched)
+    monkeypatch.setattr(Sampler, "get_batch", watched)
     with pytest.raises(Interrupted, match="saved at step 8"):
         rl(unsure, task, tmp_path, CONFIG)
     assert seen[0] < seen[1] == seen[7]
@@ -130,11 +131,11 @@ def test_held_out_prompts_that_no_reply_could_pass_are_refused(tmp_path, answer)
 
 
 def test_the_step_leaves_room_for_the_sampler(chat, task, tmp_path, monkeypatch):
-    def stop(work, system, placement, compute, memory):
-        raise UserError(f"{10**9 - memory} bytes")
+    def stop(draft, system):
+        raise UserError(f"{10**9 - draft.memory_limit} bytes")
 
-    monkeypatch.setattr(parallel, "memory_limit", lambda _: 10**9)
-    monkeypatch.setattr(parallel, "setups", stop)
+    monkeypatch.setattr(plan, "memory_limit", lambda _: 10**9)
+    monkeypatch.setattr(plan, "fit_to_memory", stop)
     # Two copies of the weights, and 4 rows of 3 pages of keys and values.
     with pytest.raises(UserError, match=f"^{4 * (2 * 43_050 + 4 * 3 * 16 * 2 * 2 * 16)} bytes"):
         rl(chat, task, tmp_path, CONFIG)

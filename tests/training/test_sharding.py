@@ -9,7 +9,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from helpers import QUIET, TINY, final_state, tiny, values
+from helpers import QUIET, TINY, final_state, relative_error, tiny, values
 
 from nanochat_jax.config import (
     FinetuneConfig,
@@ -23,9 +23,11 @@ from nanochat_jax.config import (
 from nanochat_jax.errors import UserError
 from nanochat_jax.evals.evaluate import EvalOptions, evaluate
 from nanochat_jax.training.dry_run import DryRun
+from nanochat_jax.training.grpo import rl
 from nanochat_jax.training.pretrain import pretrain
-from nanochat_jax.training.rl import rl
 from nanochat_jax.training.sft import sft
+
+pytestmark = pytest.mark.processes
 
 LEVELS = ("data", "zero2", "full")
 # 3 layers and 10 rows divide among neither 4 devices nor 8.
@@ -63,7 +65,13 @@ def test_every_level_trains_as_one_device_does(on_eight, alone, data, tmp_path, 
     assert values(tmp_path, "targets") == values(alone[0], "targets")
     assert result["val_loss"] == pytest.approx(alone[1]["val_loss"], abs=1e-5)
     assert result["val_tokens"] == alone[1]["val_tokens"]
-    assert final_state(tmp_path).params.keys() == final_state(alone[0]).params.keys()
+    # The checkpoint holds the same weights and optimizer state, whichever device wrote each part.
+    split, whole = final_state(tmp_path), final_state(alone[0])
+    assert split.params.keys() == whole.params.keys()
+    for (path, expected), array in zip(
+        jax.tree.leaves_with_path(whole), jax.tree.leaves(split), strict=True
+    ):
+        assert relative_error(array, expected) < 1e-3, jax.tree_util.keystr(path)
     notes = " ".join(result["warnings"])
     assert "rows of padding" in notes and ("holds the rest whole" in notes) == (devices == 3)
 

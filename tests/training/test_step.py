@@ -4,22 +4,23 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import random_params, setup_of
+from helpers import plan_of, random_params
 
 from nanochat_jax.config import ModelConfig, TrainConfig
 from nanochat_jax.data.packing import NO_TARGET, Batch
 from nanochat_jax.model.kernels import Compute
 from nanochat_jax.training.optim import build_optimizer
-from nanochat_jax.training.recipe import pretraining_recipe
-from nanochat_jax.training.setup import TrainState
-from nanochat_jax.training.step import make_step, mean_loss_and_grads, next_token_loss
+from nanochat_jax.training.plan import TrainState
+from nanochat_jax.training.recipe import pretraining_schedule
+from nanochat_jax.training.step import loss_and_grads, make_step, next_token_loss
 
 CONFIG = ModelConfig(depth=1, width=16, heads=2, context=100).resolve(50)
+TWO_ROWS = plan_of(CONFIG, 2)
 
 
 @jax.jit(static_argnums=0)
-def measure(setup, batch):
-    return mean_loss_and_grads(CONFIG, next_token_loss, setup, random_params(CONFIG), {}, batch)
+def measure(plan, batch):
+    return loss_and_grads(plan, next_token_loss, random_params(CONFIG), {}, batch)
 
 
 def rows_with(*target_counts):
@@ -29,18 +30,18 @@ def rows_with(*target_counts):
 
 @pytest.mark.parametrize("counts", [(1, 100), (1, 100, 0)], ids=["1 and 100", "and one of padding"])
 def test_micro_batches_give_the_gradient_of_one_batch_of_101(counts):
-    whole = measure(setup_of(2), Batch(*rows_with(1, 100)))
-    split = measure(setup_of(1), Batch(*rows_with(*counts)))
+    whole = measure(TWO_ROWS, Batch(*rows_with(1, 100)))
+    split = measure(plan_of(CONFIG, 1), Batch(*rows_with(*counts)))
     assert whole[0]["targets"] == split[0]["targets"] == 101
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), whole, split)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_step_without_targets_leaves_finite_weights_and_consumes_the_old_ones(dtype):
-    optimizer, params = build_optimizer("muon", dtype), random_params(CONFIG)
-    step = make_step(CONFIG, next_token_loss, optimizer, setup_of(1, Compute(dtype)))
-    old = TrainState(params, optimizer.init(params))
-    schedule = pretraining_recipe(CONFIG, TrainConfig(steps=5)).at(0)
+    plan, params = plan_of(CONFIG, 1, Compute(dtype)), random_params(CONFIG)
+    step = make_step(plan, next_token_loss)
+    old = TrainState(params, jax.jit(plan.optimizer.init)(params))
+    schedule = pretraining_schedule(CONFIG, TrainConfig(steps=5)).at(0)
     new, metrics = step(old, Batch(*rows_with(0)), schedule, {})
     assert (metrics["loss"], metrics["grad_norm"], metrics["targets"]) == (0, 0, 0)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(new))
@@ -49,7 +50,7 @@ def test_a_step_without_targets_leaves_finite_weights_and_consumes_the_old_ones(
 
 
 def test_the_baseline_is_plain_adamw():
-    recipe = pretraining_recipe(CONFIG, TrainConfig(steps=5, optimizer="adamw"))
+    recipe = pretraining_schedule(CONFIG, TrainConfig(steps=5, optimizer="adamw"))
     recipe, params = replace(recipe, scalars_wait=False), random_params(CONFIG)
     in_layers = {name: name.startswith("blocks") for name in params}
     theirs = optax.adamw(0.003, 0.9, 0.95, 1e-10, weight_decay=0.1, mask=in_layers)

@@ -9,9 +9,12 @@ import sys
 import pytest
 from helpers import COMMAND, ROOT
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("libtpu"), reason="the tpu extra isn't installed"
-)
+pytestmark = [
+    pytest.mark.extras,
+    pytest.mark.skipif(
+        not importlib.util.find_spec("libtpu"), reason="the tpu extra isn't installed"
+    ),
+]
 
 
 def offline(*command):

@@ -31,7 +31,7 @@ from nanochat_jax.files.storage import claim_folder
 from nanochat_jax.model.params import flops_per_token
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import Run
-from nanochat_jax.training import supervised
+from nanochat_jax.training import recipe, validation
 from nanochat_jax.training.pretrain import pretrain
 from nanochat_jax.training.sft import sft
 
@@ -63,6 +63,7 @@ def test_five_steps_a_resume_and_five_equal_ten(data, tmp_path, monkeypatch):
     assert_same_bits(final_state(tmp_path / "moved"), final_state(tmp_path / "whole"))
 
 
+@pytest.mark.processes
 def test_signals_to_the_real_command_change_no_bit(data, tmp_path):
     run, steps = tmp_path / "run", 400
     command = [*COMMAND, "pretrain", "--data", data, "--out", run, *TINY_FLAGS]
@@ -83,6 +84,7 @@ def test_signals_to_the_real_command_change_no_bit(data, tmp_path):
     assert_same_bits(final_state(run), final_state(tmp_path / "whole"))
 
 
+@pytest.mark.processes
 def test_ctrl_c_saves_even_if_it_also_ended_the_reader_of_the_messages(data, tmp_path):
     command = [*COMMAND, "pretrain", "--data", data, "--out", tmp_path, *TINY_FLAGS]
     command += ["--train.steps", "9999", "--monitor.no-samples", "--monitor.val-every", "1"]
@@ -139,7 +141,7 @@ def test_a_crash_in_mid_save_leaves_the_checkpoint_before(data, tmp_path, monkey
 
 def test_the_last_checkpoint_is_on_disk_before_the_closing_evaluation(data, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(supervised, "validate_each", crash)
+        patch.setattr(validation, "validate_each", crash)
         with pytest.raises(MemoryError):
             pretrain(data, tmp_path, tiny(steps=3))
     assert saved_steps(tmp_path) == [3] and Run.open(tmp_path).result() is None
@@ -188,6 +190,19 @@ def test_resuming_refuses_what_changes_the_learning_and_allows_the_rest(base, da
     assert again == json.loads(before)
     with claim_folder(base, "run.json"), pytest.raises(UserError, match="Another process"):
         pretrain(data, base, config)
+
+
+def test_a_resumed_run_keeps_the_schedule_that_it_began_with(data, tmp_path, monkeypatch):
+    """As when a later release derives another batch size from the same settings."""
+    config = tiny(steps=10, batch_tokens=None)
+    monkeypatch.setattr(recipe, "_derive_batch", lambda *_: 512)
+    pretrain(data, tmp_path / "whole", config)
+    at_batch(monkeypatch, 5, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(Interrupted):
+        pretrain(data, tmp_path / "broken", config)
+    monkeypatch.setattr(recipe, "_derive_batch", lambda *_: 256)
+    assert pretrain(data, tmp_path / "broken", config)["batch_tokens"] == 512
+    assert_same_bits(final_state(tmp_path / "broken"), final_state(tmp_path / "whole"))
 
 
 def test_a_damaged_checkpoint_is_one_message(base, tmp_path, cli):

@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> None:
     flags, config = parse_pretraining(Flags, "pretrain", arguments)
 
     from nanochat_jax.training.pretrain import pretrain
-    from nanochat_jax.training.supervised import summary
+    from nanochat_jax.training.results import summary
 
     result = pretrain(flags.data, flags.out, config)
     print_result(result, flags.json, lambda figures: summary(figures, flags.out))

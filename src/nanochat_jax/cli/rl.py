@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> None:
     defaults = settings.rl_preset(peek("--preset", arguments) or "grpo")
     flags, config = parse_layered(Flags, "rl", arguments, defaults)
 
-    from nanochat_jax.training.rl import rl, summary
+    from nanochat_jax.training.grpo import rl, summary
 
     files = flags.val, flags.reward, flags.architecture, flags.task_data
     result = rl(flags.init, flags.task, flags.out, config, *files)

@@ -20,8 +20,8 @@ class Flags(FinetuneFlags):
 def main(arguments: list[str]) -> None:
     flags, config = parse_layered(Flags, "sft", arguments, SftConfig())
 
+    from nanochat_jax.training.results import summary
     from nanochat_jax.training.sft import sft
-    from nanochat_jax.training.supervised import summary
 
     files = flags.val, flags.architecture, flags.task_data
     result = sft(flags.init, flags.data, flags.out, config, *files)

@@ -1,4 +1,8 @@
-"""What a pretraining run will take, before anything is rented or downloaded."""
+"""`plan`: what a pretraining run will take, before anything is rented or downloaded.
+
+It plans as a real run would, for devices that aren't there. For a TPU slice it can also have the
+real compiler build the step, which counts the memory exactly.
+"""
 
 import importlib.util
 import os
@@ -20,56 +24,85 @@ from nanochat_jax.model.kernels import selection
 from nanochat_jax.model.params import flops_per_token, param_shapes, parameter_counts
 from nanochat_jax.runtime.console import aligned, duration, say
 from nanochat_jax.runtime.hardware import HARDWARE, Hardware, Rental, identify
-from nanochat_jax.runtime.sharding import AXIS, Placement, bytes_each
+from nanochat_jax.runtime.sharding import AXIS, Placement, bytes_per_device
+from nanochat_jax.training import memory
 from nanochat_jax.training.optim import build_optimizer
-from nanochat_jax.training.recipe import Recipe, pretraining_recipe
-from nanochat_jax.training.setup import Setup, Workload, estimate, setups, state_shapes, waste
-from nanochat_jax.training.step import compile_fitting, make_step, next_token_loss, peak_bytes
+from nanochat_jax.training.plan import DevicePlan, fit_to_memory, state_shapes
+from nanochat_jax.training.recipe import pretraining_schedule
+from nanochat_jax.training.step import compile_step, next_token_loss
 
 CURE = "Try more devices, or a smaller --model.context, or leave the --system settings at auto."
+# For each generation of TPU: the dimensions of its network, the cores that a slice's name counts
+# for each chip, and the most chips in a slice.
+GENERATIONS = {"v4": (3, 2, 4096), "v5p": (3, 2, 4096), "v5e": (2, 1, 256), "v6e": (2, 1, 256)}
+FEWEST_CHIPS = 4
 
 
 def plan(config: PretrainConfig, rental: Rental) -> dict[str, Any]:
+    """The run's size, the plan for the devices, its memory, its hours and its cost."""
     require(config.system.devices is None, "A plan takes --devices, not --system.devices.")
     require(config.device == "auto", "A plan takes --hardware or --topology, not --device.")
     model = load_architecture(config.model).resolve(config.model.vocab_size or DEFAULT_VOCAB_SIZE)
-    recipe = pretraining_recipe(model, config.train)
-    known, device, placement = _devices(rental)
+    schedule = pretraining_schedule(model, config.train)
+    hardware, device, placement = _absent_devices(rental)
     compute, warnings = selection.untried(model, config.system, device)
-    state = state_shapes(param_shapes(model), build_optimizer(recipe.optimizer, compute.dtype))
-    work = Workload(model, state, recipe.batch_tokens // model.context, model.context)
-    found = setups(work, config.system, placement, compute, known.usable_bytes)
-    setup, needed, compiled = found[0], estimate(work, found[0]), None
+    optimizer = build_optimizer(schedule.optimizer, compute.dtype)
+    draft = DevicePlan(
+        model=model,
+        optimizer=optimizer,
+        state_shapes=state_shapes(param_shapes(model), optimizer),
+        rows=schedule.batch_tokens // model.context,
+        row_length=model.context,
+        placement=placement,
+        compute=compute,
+        memory_limit=hardware.usable_bytes,
+    )
+    device_plan = fit_to_memory(draft, config.system)
+    rows_per_device = placement.rows_per_device(device_plan.rows)
+
+    compiled = None
     if rental.topology:
         say(f"Compiling the training step for {rental.topology}. A large model takes minutes.")
+        ids: Any = jax.ShapeDtypeStruct(
+            (rows_per_device * placement.count, model.context), np.int32
+        )
+        batch = placement.rows(Batch(ids, ids))
         try:
-            setup, compiled = compile_step(work, recipe, found, known.usable_bytes)
-            needed = peak_bytes(compiled)
+            device_plan, compiled = compile_step(
+                device_plan, next_token_loss, batch, schedule.at(0), {}
+            )
         except jax.errors.JaxRuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            setup, needed = found[-1], estimate(work, found[-1])
+            while smaller := device_plan.smaller():  # the last that was tried
+                device_plan = smaller
             warnings.append(f"The compiler refused: {str(error).splitlines()[0]}")
-    fits = needed <= known.usable_bytes and bool(compiled or not rental.topology)
-    tokens, cost = recipe.steps * recipe.batch_tokens, flops_per_token(model)
-    device_hours = tokens * cost / (rental.mfu * known.teraflops * 1e12) / 3600
-    warnings += waste(work, setup.placement) + [f"It doesn't fit. {CURE}"] * (not fits)
+    needed_bytes = memory.peak_bytes(compiled) if compiled else memory.estimate(device_plan)
+    was_refused = bool(rental.topology) and not compiled
+    fits = needed_bytes <= hardware.usable_bytes and not was_refused
+
+    warnings += device_plan.warnings
+    if not fits:
+        warnings.append(f"It doesn't fit. {CURE}")
     if compute.dtype != "bfloat16":
         warnings.append("The hours go by the peak of bfloat16, and float32 is far slower.")
+    tokens = schedule.steps * schedule.batch_tokens
+    flops = tokens * flops_per_token(model)
+    device_hours = flops / (rental.mfu * hardware.teraflops * 1e12) / 3600
     return {
         "parameters": parameter_counts(model).total(),
         "vocab_size": model.vocab_size,
         "tokens": tokens,
-        "batch_tokens": recipe.batch_tokens,
-        "steps": recipe.steps,
-        "flops_per_token": cost,
-        "flops": tokens * cost,
+        "batch_tokens": schedule.batch_tokens,
+        "steps": schedule.steps,
+        "flops_per_token": flops_per_token(model),
+        "flops": flops,
         "device": device.device_kind,
-        **setup.describe(),
-        "micro_batches": placement.rows_each(work.rows) // setup.micro_batch_rows,
-        "bytes_per_device": needed,
-        "state_bytes_per_device": bytes_each(work.placed(setup.placement)),
-        "memory_per_device": known.usable_bytes,
+        **device_plan.choices(),
+        "micro_batches": rows_per_device // device_plan.micro_batch_rows,
+        "bytes_per_device": needed_bytes,
+        "state_bytes_per_device": bytes_per_device(device_plan.state),
+        "memory_per_device": hardware.usable_bytes,
         "compiled": compiled is not None,
         "kernels": kernels_in(compiled) if compiled else None,
         "fits": fits,
@@ -81,69 +114,50 @@ def plan(config: PretrainConfig, rental: Rental) -> dict[str, Any]:
     }
 
 
-def compile_step(
-    work: Workload, recipe: Recipe, found: list[Setup], memory: int | None
-) -> tuple[Setup, jax.stages.Compiled]:
-    """The pretraining step, from shapes alone."""
+def describe(figures: dict[str, Any]) -> str:
+    """The result of `plan` as a table."""
 
-    def lower(setup: Setup) -> jax.stages.Lowered:
-        placement = setup.placement
-        rows = placement.rows_each(work.rows) * placement.count
-        ids: Any = jax.ShapeDtypeStruct((rows, work.length), np.int32)
-        optimizer = build_optimizer(recipe.optimizer, setup.compute.dtype)
-        step = make_step(work.model, next_token_loss, optimizer, setup)
-        return step.lower(work.placed(placement), placement.rows(Batch(ids, ids)), recipe.at(0), {})
+    def gigabytes(key: str) -> str:
+        return f"{figures[key] / 1e9:,.1f} GB"
 
-    return compile_fitting(lower, found, memory)
-
-
-def describe(found: dict[str, Any]) -> str:
-    needed, state, memory = (
-        f"{found[f'{key}_per_device'] / 1e9:,.1f} GB" for key in ("bytes", "state_bytes", "memory")
-    )
-    source = "by the compiler's count" if found["compiled"] else "by an estimate"
+    needed, available = gigabytes("bytes_per_device"), gigabytes("memory_per_device")
+    state = gigabytes("state_bytes_per_device")
+    source = "by the compiler's count" if figures["compiled"] else "by an estimate"
     lines = [
         ["Parameters", "{parameters:,}, with a vocabulary of {vocab_size:,}"],
         ["Tokens", "{tokens:,}, in {steps:,} steps of {batch_tokens:,}"],
         ["FLOPs", "{flops:.3g}, at {flops_per_token:.3g} a token"],
         ["Devices", "{devices} × {device}; {dtype}, {attention} attention, sharding {sharding}"],
         ["Micro-batch", "{micro_batch_rows} rows, {micro_batches} times a step on each device"],
-        ["Remat", "on" if found["remat"] else "off"],
-        [
-            "Memory",
-            f"{needed} of {memory} a device, {source}",
-        ],
+        ["Remat", "on" if figures["remat"] else "off"],
+        ["Memory", f"{needed} of {available} a device, {source}"],
         ["", f"{state} of it is the weights and the optimizer's state"],
-        ["Time", duration(3600 * found["hours"]) + ", if the MFU is {mfu:.0%}"],
+        ["Time", duration(3600 * figures["hours"]) + ", if the MFU is {mfu:.0%}"],
         ["Cost", "${cost:,.2f}, at ${price:.2f} for a device's hour"],
     ]
-    table = aligned([[label, text.format(**found)] for label, text in lines])
-    return "\n".join([table, *(f"Note: {warning}" for warning in found["warnings"])])
+    table = aligned([[label, text.format(**figures)] for label, text in lines])
+    notes = [f"Note: {warning}" for warning in figures["warnings"]]
+    return "\n".join([table, *notes])
 
 
-def _devices(rental: Rental) -> tuple[Hardware, Any, Placement]:
+def _absent_devices(rental: Rental) -> tuple[Hardware, Any, Placement]:
+    """The rented hardware's figures, a stand-in for one of its devices, and a mesh of them."""
     if rental.topology:
         placement = Placement.over(slice_devices(rental.topology))
-        known = identify(placement.device.device_kind)
-        assert known
-        return known, placement.device, placement
+        hardware = identify(placement.device.device_kind)
+        assert hardware
+        return hardware, placement.device, placement
     name = (rental.hardware or "h100").lower()
-    known, mesh = HARDWARE[name], AbstractMesh((rental.devices or 8,), (AXIS,))
-    stand_in = SimpleNamespace(
-        platform=known.platform, device_kind=name, compute_capability=known.capability
+    hardware = HARDWARE[name]
+    device = SimpleNamespace(
+        platform=hardware.platform, device_kind=name, compute_capability=hardware.capability
     )
-    return known, stand_in, Placement(mesh)  # type: ignore[arg-type]
-
-
-# The devices of a TPU slice that isn't there. The real compiler builds programs for them.
-
-# The sides of the network, the cores that a slice's name counts for a chip, and the most chips.
-GENERATIONS = {"v4": (3, 2, 4096), "v5p": (3, 2, 4096), "v5e": (2, 1, 256), "v6e": (2, 1, 256)}
-FEWEST_CHIPS = 4
+    mesh = AbstractMesh((rental.devices or 8,), (AXIS,))
+    return hardware, device, Placement(mesh)  # type: ignore[arg-type]
 
 
 def slice_devices(name: str) -> list[jax.Device]:
-    """`name` is as in Google Cloud, such as v6e-8. A process can describe only one slice."""
+    """Devices to compile for, of a TPU slice such as v6e-8. A process can describe only one."""
     generation, sides = shape_of(name)
     require(
         importlib.util.find_spec("libtpu") is not None,
@@ -159,9 +173,9 @@ def slice_devices(name: str) -> list[jax.Device]:
     os.environ.setdefault("TPU_LOG_DIR", "disabled")
     # A program for absent devices can be written to the cache, but never read back.
     jax.config.update("jax_enable_compilation_cache", False)
-    joined = {"chip_config_name": "megacore"} if len(sides) == 3 else {}
-    described = f"{generation}:{'x'.join(map(str, sides))}"
-    return topologies.get_topology_desc(described, platform="tpu", **joined).devices
+    options = {"chip_config_name": "megacore"} if len(sides) == 3 else {}
+    topology = f"{generation}:{'x'.join(map(str, sides))}"
+    return topologies.get_topology_desc(topology, platform="tpu", **options).devices
 
 
 def kernels_in(compiled: jax.stages.Compiled) -> list[str]:
@@ -171,6 +185,7 @@ def kernels_in(compiled: jax.stages.Compiled) -> list[str]:
 
 
 def shape_of(name: str) -> tuple[str, list[int]]:
+    """A TPU slice's generation, and the number of chips along each side of its network."""
     match = re.fullmatch(rf"({'|'.join(GENERATIONS)})-(\d+)", name.replace("v5litepod", "v5e"))
     require(
         bool(match),
@@ -185,5 +200,5 @@ def shape_of(name: str) -> tuple[str, list[int]]:
         f"There is no slice {name}. The sizes of {match[1]} are {', '.join(map(str, sizes))}.",
     )
     doublings = (int(match[2]) // cores).bit_length() - 1
-    sides = [2 ** ((doublings + place) // dimensions) for place in range(dimensions)]
+    sides = [2 ** ((doublings + axis) // dimensions) for axis in range(dimensions)]
     return match[1], sorted(sides, key=lambda side: side == 1)  # one host is 2x2x1

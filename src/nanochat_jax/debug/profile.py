@@ -27,7 +27,8 @@ from nanochat_jax.model.params import flops_per_token, param_shapes
 from nanochat_jax.model.probes import ROOT
 from nanochat_jax.runtime.console import Progress, aligned, printable, say
 from nanochat_jax.training.dry_run import DryRun
-from nanochat_jax.training.step import peak_bytes, put_rows
+from nanochat_jax.training.memory import peak_bytes
+from nanochat_jax.training.parallel import shard_batch
 
 PARTS = ("data", "attention", "mlp", "loss", "optimizer", "communication", "other", "idle")
 DATA, STEP = "data", "step"  # the host's marks in the trace
@@ -54,7 +55,7 @@ def profile(
     say("Compiling the training step.")
     with _names_in_the_cache_key():
         run = DryRun(replace(config, model=model))
-    say(run.rig.sentence(run.setup))
+    say(run.plan.sentence())
     source = MixedRows(mixture, model.context, config.seed) if mixture else None
     plain, traces, steps = _measure(_stepper(run, source))
 
@@ -80,7 +81,7 @@ def profile(
     limits = _ceilings(run)
     step_seconds, costs = statistics.fmean(plain), _compiler_costs(run)
     bounds = _time_by_bound(known, each, limits) | {"host": parts["data"] + parts["idle"]}
-    warnings = run.rig.warnings + ["The rows are random. --data times the real loader."] * (
+    warnings = run.plan.warnings + ["The rows are random. --data times the real loader."] * (
         not data
     )
     if abs(sum(parts.values()) / step_seconds - 1) > ADDS_UP:
@@ -88,13 +89,13 @@ def profile(
             "The parts don't add up: the machine is busy, or tracing slows these steps."
         )
     return {
-        **run.rig.describe(run.setup),
-        "batch_tokens": run.recipe.batch_tokens,
+        **run.plan.describe(),
+        "batch_tokens": run.schedule.batch_tokens,
         "step_seconds": step_seconds,
         "parts": parts,
         "bound": max(bounds, key=bounds.__getitem__),
         "seconds_bound_by": bounds,
-        "model_flops": run.recipe.batch_tokens * flops_per_token(model),
+        "model_flops": run.schedule.batch_tokens * flops_per_token(model),
         "flops": round(sum(op.flops * calls[name] for name, op in known.items())),
         "bytes": round(sum(op.bytes * calls[name] for name, op in known.items())),
         **costs,
@@ -115,13 +116,13 @@ def part_of(operation: Operation) -> str:
 
 
 def _stepper(run: DryRun, source: MixedRows | None) -> Callable[[], float]:
-    rows, counter = run.rig.work.rows, itertools.count()
+    rows, counter = run.plan.rows, itertools.count()
 
     def step() -> float:
         started, first = time.perf_counter(), next(counter) * rows
         with jax.profiler.TraceAnnotation(DATA):
             batch = source.between(first, first + rows) if source else run.random_rows
-            placed = jax.block_until_ready(put_rows(batch, rows, run.rig.placement))
+            placed = jax.block_until_ready(shard_batch(run.plan, batch))
         with jax.profiler.TraceAnnotation(STEP):
             run.step_on(placed)
         return time.perf_counter() - started
@@ -150,9 +151,9 @@ def _scopes(weights: list[str]) -> set[str]:
 
 
 def _ceilings(run: DryRun) -> "Ceilings":
-    placement = run.rig.placement
+    placement = run.plan.placement
     count = 1 if placement.device.platform == "cpu" else placement.count
-    one = measure(placement.device, run.setup.compute.dtype)
+    one = measure(placement.device, run.plan.compute.dtype)
     return Ceilings(*(count * rate for rate in one))
 
 

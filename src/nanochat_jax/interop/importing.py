@@ -21,10 +21,11 @@ from nanochat_jax.model.architectures import load_architecture
 from nanochat_jax.model.params import Params, flops_per_token, param_shapes, parameter_counts
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import DESCRIPTION, Run, start_run
+from nanochat_jax.runs.start import finished_result
 from nanochat_jax.runtime.console import Progress, say
 from nanochat_jax.runtime.devices import select_devices
-from nanochat_jax.training.job import finished_result, furnish
-from nanochat_jax.training.recipe import pretraining_recipe
+from nanochat_jax.training.recipe import pretraining_schedule
+from nanochat_jax.training.results import store_model_files
 
 MOST_NAMED = 5  # tensors in a message
 
@@ -47,7 +48,7 @@ def import_run(
 
     # Later stages derive their batch and their rates from this.
     batch = found.batch_tokens if (found.batch_tokens or 1) % model.context == 0 else None
-    recipe = pretraining_recipe(
+    recipe = pretraining_schedule(
         model, TrainConfig(batch_tokens=batch, steps=None if not batch else found.step)
     )
     fixed = {"stage": stage or "pretrain", "model": asdict(model), "seed": 0}
@@ -64,7 +65,7 @@ def import_run(
     with start_run(out, fixed, recorded) as run:
         if result := finished_result(run):
             return result
-        furnish(run, tokenizer)
+        store_model_files(run, tokenizer)
         checkpoints.save(run, found.step, {"params": weights}, keep=1, is_frugal=True)
         return run.finish(_result(run, found))
 

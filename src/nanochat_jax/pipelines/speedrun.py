@@ -16,9 +16,9 @@ from nanochat_jax.model.architectures import load_architecture
 from nanochat_jax.runtime.console import say
 from nanochat_jax.runtime.devices import select_devices
 from nanochat_jax.tasks.chat_data import open_mixture
+from nanochat_jax.training.grpo import rl
 from nanochat_jax.training.pretrain import pretrain
-from nanochat_jax.training.recipe import pretraining_recipe, require_whole_rows
-from nanochat_jax.training.rl import rl
+from nanochat_jax.training.recipe import pretraining_schedule, require_whole_rows
 from nanochat_jax.training.sft import sft
 
 FORMAT_VERSION = 1
@@ -41,7 +41,7 @@ def speedrun(
     """
     options, vocab_size = options or EvalOptions(), config.model.vocab_size or DEFAULT_VOCAB_SIZE
     select_devices(config.device)
-    recipe = pretraining_recipe(load_architecture(config.model).resolve(vocab_size), config.train)
+    recipe = pretraining_schedule(load_architecture(config.model).resolve(vocab_size), config.train)
     require_whole_rows(config.sft.batch_tokens or recipe.batch_tokens, config.model, "sft")
     shards = min(math.ceil(recipe.steps * recipe.batch_tokens / SHARD_TOKENS), CLIMBMIX_VAL_SHARD)
     architecture = Path(own) if (own := config.model.architecture) else None

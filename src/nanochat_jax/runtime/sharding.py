@@ -1,9 +1,14 @@
-"""Where arrays live. The devices form one ring, and each takes its own rows of a batch.
+"""Sharding: which device holds which part of each array.
 
-| level | weights | gradients and optimizer state |
-| data  | whole   | whole                         |
-| zero2 | whole   | split                         |
-| full  | split   | split                         |
+The devices form a mesh with one axis, and each takes its own rows of a batch. The level says what
+else is split among them:
+
+| level | also known as    | weights    | gradients and optimizer state |
+| data  | data parallelism | replicated | replicated                    |
+| zero2 | ZeRO-2           | replicated | sharded                       |
+| full  | FSDP, ZeRO-3     | sharded    | sharded                       |
+
+`training/parallel.py` has the communication that a training step needs at each level.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,24 +21,33 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float
 
 from nanochat_jax.config import Level
 
 AXIS = "devices"
 
+Matrices = Float[Array, "stack inputs outputs"]
+
 
 @dataclass(frozen=True)
 class Placement:
+    """A mesh of devices and a sharding level.
+
+    `weights`, `state` and `rows` each take a tree of arrays or shapes, and return the same tree of
+    shapes with the sharding that such arrays get.
+    """
+
     mesh: Mesh
     level: Level = "data"
 
     @classmethod
     def over(cls, devices: Sequence[jax.Device], level: Level = "data") -> Self:
-        try:  # neighbours in the ring are then neighbours in a TPU's network
-            ring = mesh_utils.create_device_mesh((len(devices),), devices)
-        except (AssertionError, NotImplementedError, ValueError):  # only part of a slice
-            ring = np.array(devices)
-        return cls(Mesh(ring, (AXIS,)), level)
+        try:  # neighbours in the mesh are then neighbours in a TPU's network
+            ordered = mesh_utils.create_device_mesh((len(devices),), devices)
+        except (AssertionError, NotImplementedError, ValueError):  # only part of a TPU slice
+            ordered = np.array(devices)
+        return cls(Mesh(ordered, (AXIS,)), level)
 
     @property
     def count(self) -> int:
@@ -41,76 +55,92 @@ class Placement:
 
     @property
     def device(self) -> jax.Device:
-        """Any one, for what they all have in common."""
+        """Any one of the devices, to ask what they all have in common."""
         return self.mesh.devices.flat[0]
 
-    def weight_axis(self, shape: tuple[int, ...]) -> int | None:
-        return self.state_axis(shape) if self.level == "full" else None
-
     def state_axis(self, shape: tuple[int, ...]) -> int | None:
-        """The first side of a matrix that divides evenly. Anything else stays whole."""
+        """The axis along which a gradient or an optimizer state is sharded, if it is.
+
+        That is the first axis of a matrix that divides evenly. Anything else is replicated.
+        """
         if self.level == "data" or len(shape) < 2:
             return None
-        return next((axis for axis, size in enumerate(shape) if size % self.count == 0), None)
+        for axis, size in enumerate(shape):
+            if size % self.count == 0:
+                return axis
+        return None
 
-    def weights(self, like: Any) -> Any:
-        """The shapes of `like`, each with its sharding."""
-        return jax.tree.map(lambda x: self._placed(x, self.weight_axis(x.shape)), like)
+    def weight_axis(self, shape: tuple[int, ...]) -> int | None:
+        """The axis along which a weight is sharded. Only FSDP shards weights."""
+        return self.state_axis(shape) if self.level == "full" else None
 
-    def state(self, like: Any) -> Any:
-        return jax.tree.map(lambda x: self._placed(x, self.state_axis(x.shape)), like)
+    def weights(self, arrays: Any) -> Any:
+        return jax.tree.map(lambda x: self._sharded(x, self.weight_axis(x.shape)), arrays)
 
-    def rows(self, like: Any) -> Any:
-        return jax.tree.map(lambda x: self._placed(x, 0), like)
+    def state(self, arrays: Any) -> Any:
+        return jax.tree.map(lambda x: self._sharded(x, self.state_axis(x.shape)), arrays)
 
-    def rows_each(self, rows: int) -> int:
-        """Where they don't divide evenly, the last devices get some padding."""
+    def rows(self, arrays: Any) -> Any:
+        return jax.tree.map(lambda x: self._sharded(x, 0), arrays)
+
+    def rows_per_device(self, rows: int) -> int:
+        """Rounds up: where a batch doesn't divide evenly, the last devices get some padding."""
         return -(-rows // self.count)
 
     def own_rows(self, rows: int) -> range:
-        """Those of a batch that this host reads."""
-        size = self.rows_each(rows) * len(self.mesh.local_devices)
-        return range(rows)[size * jax.process_index() :][:size]
+        """The rows of a batch that this host reads."""
+        per_host = self.rows_per_device(rows) * len(self.mesh.local_devices)
+        first = per_host * jax.process_index()
+        return range(rows)[first : first + per_host]
 
-    def map_matrices(
-        self, function: Callable[[jax.Array], jax.Array], stack: jax.Array
-    ) -> jax.Array:
-        """Deals a stack of matrices out, so that `function` gets each whole on one device."""
+    def map_matrices(self, function: Callable[[Matrices], Matrices], stack: Matrices) -> Matrices:
+        """Applies a function that needs whole matrices, such as Muon's, to sharded ones.
+
+        Each device gets a few of the matrices whole, in place of a shard of each.
+        """
         if self.level == "data":
             return function(stack)
-        split = self.state_axis(stack.shape[1:])
-        by_side = NamedSharding(self.mesh, _spec(None if split is None else split + 1))
+        axis = self.state_axis(stack.shape[1:])
+        as_stored = NamedSharding(self.mesh, _spec(None if axis is None else axis + 1))
         padded = jnp.pad(stack, ((0, -len(stack) % self.count), (0, 0), (0, 0)))
-        # With both ends named, the partitioner swaps the pieces and never gathers the stack.
-        dealt = jax.shard_map(function, mesh=self.mesh, in_specs=P(AXIS), out_specs=P(AXIS))
-        result = dealt(jax.lax.with_sharding_constraint(padded, by_side))
-        return jax.lax.with_sharding_constraint(result, by_side)[: len(stack)]
+        # With the sharding given on both sides, XLA uses an all-to-all and never gathers the stack.
+        by_matrix = jax.shard_map(function, mesh=self.mesh, in_specs=P(AXIS), out_specs=P(AXIS))
+        result = by_matrix(jax.lax.with_sharding_constraint(padded, as_stored))
+        return jax.lax.with_sharding_constraint(result, as_stored)[: len(stack)]
 
-    def _placed(self, like: Any, axis: int | None) -> jax.ShapeDtypeStruct:
+    def _sharded(self, array: Any, axis: int | None) -> jax.ShapeDtypeStruct:
         sharding = NamedSharding(self.mesh, _spec(axis))
-        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
 
-def shardings(placed: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.sharding, placed)
+def shardings(arrays: Any) -> Any:
+    return jax.tree.map(lambda array: array.sharding, arrays)
 
 
-def specs(placed: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.sharding.spec, placed)
+def specs(arrays: Any) -> Any:
+    return jax.tree.map(lambda array: array.sharding.spec, arrays)
 
 
-def bytes_each(placed: Any) -> int:
-    """What one device holds of these arrays."""
-    leaves = jax.tree.leaves(placed)
-    return sum(int(np.prod(x.sharding.shard_shape(x.shape))) * x.dtype.itemsize for x in leaves)
+def bytes_per_device(arrays: Any) -> int:
+    """How much of these sharded arrays one device holds."""
+    total = 0
+    for array in jax.tree.leaves(arrays):
+        total += int(np.prod(array.sharding.shard_shape(array.shape))) * array.dtype.itemsize
+    return total
 
 
 def local_copies(array: jax.Array) -> list[jax.Array]:
-    """The whole of an array, once for each of this host's devices. Free unless it is split."""
+    """The whole array on each of this host's devices. It costs nothing unless it is sharded."""
     if not array.is_fully_replicated:
-        array = jax.device_put(array, NamedSharding(array.sharding.mesh, P()))  # type: ignore[attr-defined]
-    return [shard.data for shard in sorted(array.addressable_shards, key=lambda s: s.device.id)]
+        replicated = NamedSharding(array.sharding.mesh, P())  # type: ignore[attr-defined]
+        array = jax.device_put(array, replicated)
+    shards = sorted(array.addressable_shards, key=lambda shard: shard.device.id)
+    return [shard.data for shard in shards]
 
 
 def _spec(axis: int | None) -> P:
-    return P() if axis is None else P(*[None] * axis, AXIS)
+    """The partition spec that shards `axis` and no other."""
+    if axis is None:
+        return P()
+    earlier_axes = [None] * axis
+    return P(*earlier_axes, AXIS)

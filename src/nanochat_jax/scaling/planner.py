@@ -16,8 +16,12 @@ from nanochat_jax.model.architectures import load_architecture
 from nanochat_jax.model.params import flops_per_token, parameter_counts
 from nanochat_jax.scaling.folder import Point, Sweep
 from nanochat_jax.scaling.spec import HORIZON_KEYS, SIZE_KEYS, Changes, SweepSpec, apply, product
-from nanochat_jax.training.recipe import horizon_and_batch, pretraining_recipe, rule_for
-from nanochat_jax.training.supervised import EPOCHS_WORTH_A_WARNING
+from nanochat_jax.training.recipe import (
+    EPOCHS_WORTH_A_WARNING,
+    horizon_and_batch,
+    pretraining_schedule,
+    rule_for,
+)
 
 WIDTHS = [*range(16, 128, 8), *range(128, 256, 16), *range(256, 512, 64), *range(512, 8193, 128)]
 TWO_HEADS_UP_TO = 256
@@ -295,7 +299,7 @@ class Planner:
             if self.kind == "scale_c" and horizon < FEWEST_STEPS * batch:
                 self.notes.append(f"Left out {label}, {setting}: under {FEWEST_STEPS} steps.")
                 return []
-            recipe = pretraining_recipe(model, train)
+            recipe = pretraining_schedule(model, train)
         except UserError as error:
             raise UserError(f"{', '.join([label, *parts])}: {error}") from None
         tokens = recipe.steps * recipe.batch_tokens

@@ -36,6 +36,6 @@ def time_steps(config: PretrainConfig) -> dict[str, Any]:
     while len(times) < 3 or sum(times) < TIMED_SECONDS:
         times.append(run.step())
     cost = flops_per_token(config.model)
-    speed = run.recipe.batch_tokens * cost / statistics.median(times)
-    device = run.rig.placement.device.device_kind
+    speed = run.schedule.batch_tokens * cost / statistics.median(times)
+    device = run.plan.placement.device.device_kind
     return {"flops_per_token": cost, "flops_per_second": speed, "device": device}

@@ -1,1 +1,1 @@
-"""The optimizer, the recipe, the compiled step and the one training loop."""
+"""Training. `trainer` has the one loop, and `pretrain`, `sft` and `grpo` each give it a stage."""

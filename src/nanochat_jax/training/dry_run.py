@@ -1,4 +1,4 @@
-"""The real pretraining step on random tokens, for timing it."""
+"""The real pretraining step on random tokens, with no run folder, for timing and profiling it."""
 
 import functools
 import time
@@ -10,42 +10,45 @@ import numpy as np
 from nanochat_jax.config import PretrainConfig
 from nanochat_jax.data.packing import Batch
 from nanochat_jax.model.params import init_params
-from nanochat_jax.training.parallel import Rig
-from nanochat_jax.training.recipe import pretraining_recipe
-from nanochat_jax.training.setup import Setup
-from nanochat_jax.training.step import compile_fitting, make_step, next_token_loss, put_rows
+from nanochat_jax.training.parallel import shard_batch
+from nanochat_jax.training.plan import plan_devices
+from nanochat_jax.training.recipe import pretraining_schedule
+from nanochat_jax.training.step import compile_step, next_token_loss
 
 
 class DryRun:
     def __init__(self, config: PretrainConfig) -> None:
-        """`config.model` is resolved."""
+        """Makes new weights and compiles the step. `config.model` must have all its sizes."""
         model = config.model
-        self.recipe = pretraining_recipe(model, config.train)
-        rows = self.recipe.batch_tokens // model.context
-        self.rig = rig = Rig.assemble(model, config, self.recipe.optimizer, (rows, model.context))
-        shape = 2, len(rig.placement.own_rows(rows)), model.context
+        self.schedule = pretraining_schedule(model, config.train)
+        self._first_hyperparameters = self.schedule.at(0)
+        batch_shape = self.schedule.batch_tokens // model.context, model.context
+        plan = plan_devices(
+            model, self.schedule.optimizer, batch_shape, config.system, config.device
+        )
+        shape = 2, len(plan.placement.own_rows(plan.rows)), model.context
         ids = np.random.default_rng(0).integers(model.vocab_size, size=shape, dtype=np.int32)
-        self.random_rows, self._schedule = Batch(*ids), self.recipe.at(0)
-        self._placed = put_rows(self.random_rows, rows, rig.placement)
-        self.state = rig.fresh_state(functools.partial(init_params, model), np.uint32(config.seed))
-
-        def lower(setup: Setup) -> jax.stages.Lowered:
-            step = make_step(model, next_token_loss, rig.optimizer, setup)
-            return step.lower(self.state, self._placed, self._schedule, {})
+        self.random_rows = Batch(*ids)
+        self._random_batch = shard_batch(plan, self.random_rows)
+        self.state = plan.new_state(functools.partial(init_params, model), np.uint32(config.seed))
 
         started = time.perf_counter()
-        self.setup, self.compiled = compile_fitting(lower, rig.setups, rig.memory)
+        self.plan, self.compiled = compile_step(
+            plan, next_token_loss, self._random_batch, self._first_hyperparameters, {}
+        )
         self.compile_seconds = time.perf_counter() - started
 
-    def step(self, batch: Batch | None = None, schedule: dict[str, Any] | None = None) -> float:
-        """Takes one, and returns its seconds."""
+    def step(
+        self, rows: Batch | None = None, hyperparameters: dict[str, Any] | None = None
+    ) -> float:
+        """Takes one step, by default on the random rows, and returns its seconds."""
         started = time.perf_counter()
-        rig = self.rig
-        self.step_on(
-            put_rows(batch, rig.work.rows, rig.placement) if batch else self._placed, schedule
-        )
+        batch = shard_batch(self.plan, rows) if rows else self._random_batch
+        self.step_on(batch, hyperparameters)
         return time.perf_counter() - started
 
-    def step_on(self, placed: Batch, schedule: dict[str, Any] | None = None) -> None:
-        outcome = self.compiled(self.state, placed, schedule or self._schedule, {})
-        self.state, self.metrics = jax.block_until_ready(outcome)
+    def step_on(self, batch: Batch, hyperparameters: dict[str, Any] | None = None) -> None:
+        """Takes one step on a batch that is already on the devices, and waits for it."""
+        hyperparameters = hyperparameters or self._first_hyperparameters
+        outputs = self.compiled(self.state, batch, hyperparameters, {})
+        self.state, self.metrics = jax.block_until_ready(outputs)

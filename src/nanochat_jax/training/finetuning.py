@@ -1,8 +1,8 @@
-"""The run that SFT or RL starts from."""
+"""What SFT and RL take from the run that they start from, which is the one named by --init."""
 
 import functools
 import hashlib
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,14 +18,15 @@ from nanochat_jax.runs.folder import DESCRIPTION, FROZEN, Run
 from nanochat_jax.runtime import hosts
 from nanochat_jax.runtime.console import say
 from nanochat_jax.runtime.sharding import Placement
-from nanochat_jax.training.parallel import Rig
-from nanochat_jax.training.recipe import Recipe
-from nanochat_jax.training.setup import TrainState
+from nanochat_jax.training.plan import DevicePlan, TrainState
+from nanochat_jax.training.schedules import Schedule
 from nanochat_jax.training.trainer import restore_state
 
 
 @dataclass(frozen=True)
-class Origin:
+class InitCheckpoint:
+    """The newest checkpoint of the run that fine-tuning starts from."""
+
     run: Run
     step: int
 
@@ -36,46 +37,51 @@ class Origin:
         return cls(run, checkpoints.latest_step(run))
 
     @property
-    def pretraining(self) -> Recipe:
-        """Handed down from stage to stage, since each derives its batch and its rates from it."""
+    def pretraining(self) -> Schedule:
+        """Pretraining's schedule. Each later stage derives its own from it, and hands it on."""
         description = self.run.description
-        return Recipe(**description.get("pretraining", description["recipe"]))
+        return Schedule(**description.get("pretraining", description["recipe"]))
 
     @property
     def warnings(self) -> list[str]:
-        unfinished = f"The first run is unfinished: using step {self.step:,} of {self.run.steps:,}."
-        return [unfinished] * (self.step < self.run.steps)
+        if self.step >= self.run.steps:
+            return []
+        return [f"The first run is unfinished: using step {self.step:,} of {self.run.steps:,}."]
 
-    def identity(self, lora: LoraConfig) -> dict[str, Any]:
+    def settings(self, lora: LoraConfig) -> dict[str, Any]:
+        """Identifies this checkpoint and the adapter, so that a resumed run can't get others."""
         digest = hashlib.sha256((self.run.folder / DESCRIPTION).read_bytes()).hexdigest()[:16]
         adapter = {"rank": lora.rank, "alpha": lora.scale * lora.rank} if lora.rank else None
         return {"init": {"fingerprint": digest, "step": self.step}, "lora": adapter}
 
-    def recorded(self) -> dict[str, Any]:
-        return {"pretraining": asdict(self.pretraining)}
-
     def weights(self, placement: Placement) -> Params:
         return restore_weights(self.run, self.step, placement)
 
-    def frozen_for(self, run: Run, placement: Placement) -> Params:
-        """A LoRA run gets the weights that it adapts, so that it stands alone."""
-        path = checkpoints.place(run, FROZEN)
-        if run.lora.rank and not hosts.on_first(lambda: checkpoints.is_whole(path)):
-            if self.run.lora.rank or self.run.bucket or run.bucket:
+    def frozen_weights(self, new_run: Run, placement: Placement) -> Params:
+        """The weights that a LoRA run adapts. It stores its own copy, so that it stands alone."""
+        if not new_run.lora.rank:
+            return {}
+        path = checkpoints.place(new_run, FROZEN)
+        if not hosts.on_first(lambda: checkpoints.is_whole(path)):
+            if self.run.lora.rank or self.run.bucket or new_run.bucket:
                 checkpoints.write(path, self.weights(placement))
             else:
                 checkpoints.link(checkpoints.item(self.run, self.step, "params"), path)
-        return restore_frozen(run, placement)
+        return restore_frozen(new_run, placement)
 
-    def first_state(self, run: Run, rig: Rig) -> TrainState:
-        """SFT carries the optimizer's moments over where they were saved, as upstream does."""
-        if run.lora.rank:
-            make = functools.partial(init_adapter, run.model, run.lora.rank)
-            return rig.fresh_state(make, jax.random.key(run.description["seed"]))
-        moments = checkpoints.item(self.run, self.step, "optimizer")
-        is_plain = all(not r.lora.rank and r.description["stage"] != "rl" for r in (run, self.run))
-        if is_plain and moments.exists():
-            if not (file := checkpoints.damage(moments)):
-                return restore_state(self.run, self.step, rig.state)
-            say(f"Warning: {file} is damaged, so the optimizer starts afresh.")
-        return rig.fresh_state(lambda weights: weights, self.weights(rig.placement))
+    def initial_state(self, new_run: Run, plan: DevicePlan) -> TrainState:
+        """A new adapter for LoRA, and otherwise these weights.
+
+        SFT also carries the optimizer's state over where it can, as upstream does.
+        """
+        if new_run.lora.rank:
+            make_adapter = functools.partial(init_adapter, new_run.model, new_run.lora.rank)
+            return plan.new_state(make_adapter, jax.random.key(new_run.description["seed"]))
+        optimizer_state = checkpoints.item(self.run, self.step, "optimizer")
+        involves_rl = "rl" in (self.run.description["stage"], new_run.description["stage"])
+        if not involves_rl and not self.run.lora.rank and optimizer_state.exists():
+            damaged_file = checkpoints.damage(optimizer_state)
+            if not damaged_file:
+                return restore_state(self.run, self.step, plan.state)
+            say(f"Warning: {damaged_file} is damaged, so the optimizer starts afresh.")
+        return plan.new_state(lambda weights: weights, self.weights(plan.placement))

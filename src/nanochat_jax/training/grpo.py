@@ -1,79 +1,187 @@
-"""GRPO (Shao et al. 2024) and upstream's REINFORCE, as settings of one loss."""
+"""Reinforcement learning by GRPO (Shao et al. 2024): a chat run and a reward in, a better run out.
 
-from typing import NamedTuple
+In each step the model writes a group of replies to each of a few problems. A reply's advantage is
+how much more reward it earned than its group's mean, and the loss makes replies likelier in
+proportion to that. `rollouts.py` samples the replies, and `problems.py` loads the problems.
+"""
 
-import jax
+import functools
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float
 
-from nanochat_jax.config import GrpoConfig, ModelConfig
+from nanochat_jax.config import GrpoConfig, RlConfig
+from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.model.gpt import GPT
-from nanochat_jax.model.kernels import Compute
+from nanochat_jax.model.lora import unadapted
 from nanochat_jax.model.loss import policy_logprobs
-from nanochat_jax.model.params import Params, bind
-from nanochat_jax.runtime.compilation import reported
-from nanochat_jax.training.step import Loss, Tallies
+from nanochat_jax.model.params import flops_per_token
+from nanochat_jax.runs.start import finished_result
+from nanochat_jax.runtime.console import duration, say
+from nanochat_jax.runtime.devices import compute_dtype, select_devices
+from nanochat_jax.training import rollouts
+from nanochat_jax.training.finetuning import InitCheckpoint
+from nanochat_jax.training.problems import Problems, load_problems
+from nanochat_jax.training.recipe import rl_schedule
+from nanochat_jax.training.rollouts import Rollouts, Sampler, kl_divergence
+from nanochat_jax.training.schedules import Schedule
+from nanochat_jax.training.step import Sums
+from nanochat_jax.training.trainer import Stage, set_up, train
 
-PerToken = Float[Array, "*rows seq"]
-
-
-class Rollouts(NamedTuple):
-    """A row is a prompt and one reply. Only the tokens that the model chose are targets."""
-
-    inputs: Int[ArrayLike, "rows seq"]
-    targets: Int[ArrayLike, "rows seq"]
-    advantages: Float[ArrayLike, "rows"]
-    sampled: Float[ArrayLike, "rows seq"]  # log-probabilities under the weights that sampled
-    reference: Float[ArrayLike, "rows seq"]  # and under the first run's
-
-
-def advantages(
-    rewards: Float[np.ndarray, "prompts samples"], divide_by_spread: bool
-) -> Float[np.ndarray, "prompts samples"]:
-    """Exactly 0 in a group of equal rewards, where the mean's rounding would be scaled up to ±1."""
-    differs = np.ptp(rewards, axis=1, keepdims=True) > 0
-    centred = np.where(differs, rewards - rewards.mean(1, keepdims=True), 0)
-    spread = rewards.std(1, keepdims=True)
-    return centred / np.where(spread > 0, spread, 1) if divide_by_spread else centred
+NOTHING_TO_LEARN = (
+    "No prompt ever got replies with different rewards, so there was nothing to learn "
+    "from. Teach the task with sft first, or check the reward."
+)
 
 
-def divergence(logprobs: PerToken, reference: PerToken) -> PerToken:
-    """Never negative, and its mean over sampled tokens estimates KL(policy ‖ reference)."""
-    gap = reference - logprobs
-    return jnp.expm1(gap) - gap
+def grpo_loss(
+    grpo: GrpoConfig, temperature: float, model: GPT, batch: Rollouts
+) -> tuple[Float[Array, ""], Sums]:
+    """PPO's clipped objective, with a KL penalty for straying from the reference model.
+
+    In the first update on a batch the ratio is 1, and its gradient is that of the log-probability.
+    So with no clip, no KL penalty and one update, this is REINFORCE, which upstream uses.
+    """
+    inputs, targets, advantages, old_logprobs, reference_logprobs = map(jnp.asarray, batch)
+    logprobs, _ = policy_logprobs(model, inputs, targets, temperature)
+    ratio = jnp.exp(logprobs - old_logprobs)
+    unclipped = advantages[:, None] * ratio
+    objective = unclipped
+    if grpo.clip:
+        clipped = advantages[:, None] * jnp.clip(ratio, 1 - grpo.clip, 1 + grpo.clip)
+        objective = jnp.where(clipped < unclipped, clipped, unclipped)
+    if grpo.kl:
+        losses = grpo.kl * kl_divergence(logprobs, reference_logprobs) - objective
+    else:
+        losses = -objective
+    is_target = targets >= 0
+    sums = {"targets": is_target.sum(), "clipped": jnp.sum(objective < unclipped, where=is_target)}
+    return jnp.sum(losses, where=is_target), sums
 
 
-def grpo_loss(grpo: GrpoConfig, temperature: float) -> Loss:
-    """At the first update the ratio is 1, and its gradient that of the log-probability. So with
-    no clip, no KL term and one update, this is REINFORCE."""
+def rl(
+    init: Path,
+    task: str | Path,
+    out: Path,
+    config: RlConfig,
+    val: Path | None = None,
+    reward: Path | None = None,
+    architecture: Path | None = None,
+    task_data: Path | None = None,
+) -> dict[str, Any]:
+    """Trains the run `init` on a task into the run `out`, or resumes that, and returns its result.
 
-    def loss(model: GPT, batch: Rollouts) -> tuple[Float[Array, ""], Tallies]:
-        inputs, targets, advantage, sampled, reference = map(jnp.asarray, batch)
-        logprobs, _ = policy_logprobs(model, inputs, targets, temperature)
-        ratio = jnp.exp(logprobs - sampled)
-        gain = free = advantage[:, None] * ratio
-        if grpo.clip:
-            held = advantage[:, None] * jnp.clip(ratio, 1 - grpo.clip, 1 + grpo.clip)
-            gain = jnp.where(held < free, held, free)
-        cost = grpo.kl * divergence(logprobs, reference) - gain if grpo.kl else -gain
-        counts = targets >= 0
-        tallies = {"targets": counts.sum(), "clipped": jnp.sum(gain < free, where=counts)}
-        return jnp.sum(cost, where=counts), tallies
+    `task` is a name or a file of prompts. `reward` is a Python file, which is run.
+    """
+    checkpoint = InitCheckpoint.open(init, architecture)
+    model = checkpoint.run.model
+    tokenizer = Tokenizer.load(init)
+    problems = load_problems(task, val, reward, task_data, tokenizer, model.context)
+    rows = config.train.prompts * config.train.samples
+    row_length = rollouts.row_length(problems, config.train)
+    schedule = rl_schedule(
+        model,
+        config.train,
+        checkpoint.pretraining,
+        problems=len(problems.train),
+        batch_tokens=rows * row_length,
+        is_lora=config.lora.rank > 0,
+    )
+    engine = rollouts.engine_config(model, row_length, config.engine)
+    device = select_devices(config.device, config.system.devices)[0]
+    dtype = compute_dtype(device, config.system.dtype)
 
-    return loss
+    warnings = problems.warnings + checkpoint.warnings
+    if checkpoint.run.is_base:
+        warnings.append("The first run has had no SFT, so it will hardly ever earn a reward.")
+
+    settings = {
+        "stage": "rl",
+        "train": asdict(config.train),
+        "grpo": asdict(config.grpo),
+        "data_fingerprint": problems.fingerprint,
+        "model": asdict(model),
+        "seed": config.seed,
+        **checkpoint.settings(config.lora),
+    }
+    record = {
+        "recipe": asdict(schedule),
+        "data": problems.describe(),
+        "synthetic": checkpoint.run.is_synthetic,
+        "flops_per_token": flops_per_token(model),
+        "pretraining": asdict(checkpoint.pretraining),
+    }
+    with set_up(
+        out,
+        config,
+        tokenizer,
+        settings,
+        record,
+        batch_shape=(rows, row_length),
+        reserved_bytes=rollouts.sampler_bytes(model, engine, dtype),
+        split_cpu=False,  # most of the time goes to sampling, which is faster on a whole CPU
+    ) as (run, plan):
+        if result := finished_result(run):
+            return result
+        _announce(problems, config, Schedule.of(run))
+
+        # The KL penalty's reference is the model that the run starts from.
+        frozen = checkpoint.frozen_weights(run, plan.placement)
+        reference = unadapted(frozen) if frozen else checkpoint.weights(plan.placement)
+        sampler = Sampler(
+            plan,
+            plan.inference_model(reference, tokenizer),
+            problems,
+            config.train,
+            engine,
+            config.seed,
+            config.grpo.divide_by_spread,
+        )
+        stage = Stage(
+            get_batch=sampler.get_batch,
+            loss=functools.partial(grpo_loss, config.grpo, config.train.temperature),
+            validate=functools.partial(sampler.validate, config.monitor),
+            initial_state=lambda: checkpoint.initial_state(run, plan),
+            epochs=lambda steps_done: steps_done * config.train.prompts / len(problems.train),
+            progress=(
+                "reward {reward:.3f} | "
+                f"pass@{config.train.samples} "
+                "{pass_at_k:.0%} | KL {kl:.3f} | entropy {entropy:.2f} | {length:.0f} tokens"
+            ),
+            warnings=warnings,
+            starting_weights=lambda: reference,
+            frozen=frozen,
+            updates_per_batch=config.grpo.updates,
+            is_on_policy=True,
+        )
+        result = train(run, plan, stage, config.monitor, config.system.skip_bad_steps)
+        if not any(metrics.get("mixed_groups") for metrics in run.metrics()):
+            say(f"Note: {NOTHING_TO_LEARN}")
+            result["warnings"].append(NOTHING_TO_LEARN)
+        return run.finish(result)
 
 
-@jax.jit(static_argnums=(0, 1, 2))
-@reported("the scoring of replies")
-def score_rows(
-    model: ModelConfig,
-    compute: Compute,
-    temperature: float,
-    params: Params,
-    rows: tuple[Int[Array, "passes rows seq"], Int[Array, "passes rows seq"]],
-) -> tuple[PerToken, PerToken]:
-    """Log-probabilities and entropies, by the very computation of the loss and not the engine's,
-    so that their rounding doesn't pass for a change of policy."""
-    bound = bind(model, params, compute)
-    return jax.lax.map(lambda pair: policy_logprobs(bound, pair[0], pair[1], temperature), rows)
+def summary(result: dict[str, Any], out: Path) -> str:
+    """The result of RL, in one line."""
+    start = result["start"]
+    return (
+        f"{out}: {result['steps']:,} steps in {duration(result['train_seconds'])}; held-out "
+        f"reward {start['val_reward']:.3f} → {result['val_reward']:.3f}, "
+        f"pass@1 {start['val_pass_at_1']:.1%} → {result['val_pass_at_1']:.1%}, "
+        f"greedy {start['val_greedy']:.1%} → {result['val_greedy']:.1%}."
+    )
+
+
+def _announce(problems: Problems, config: RlConfig, schedule: Schedule) -> None:
+    train, grpo = config.train, config.grpo
+    max_tokens = rollouts.sampling_for(problems, train).max_tokens
+    advantages = "over their spread" if grpo.divide_by_spread else "as they are"
+    say(
+        f"Plan: {schedule.steps:,} steps of {train.prompts} × {train.samples} replies of up to "
+        f"{max_tokens} tokens, on {len(problems.train):,} problems of {problems.task.name}.\n"
+        f"Loss: advantages {advantages}, clip {grpo.clip:g}, KL × {grpo.kl:g}, "
+        f"updates a step {grpo.updates}; rates × {schedule.lr_scale:.3g}."
+    )

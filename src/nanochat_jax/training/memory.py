@@ -1,51 +1,137 @@
-"""When a training step doesn't fit: which settings would still help."""
+"""The memory that a training step needs, and what to tell the user when there isn't enough."""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
 
 from nanochat_jax.errors import OutOfMemory, is_out_of_memory
-from nanochat_jax.training.setup import Setup
+from nanochat_jax.model.kernels.flash_attention import BLOCK
+from nanochat_jax.model.loss import CHUNK_TOKENS
+from nanochat_jax.model.params import param_shapes
+from nanochat_jax.runtime.console import say
+from nanochat_jax.runtime.sharding import bytes_per_device
 
+if TYPE_CHECKING:
+    from nanochat_jax.training.plan import DevicePlan
+
+USABLE_SHARE = 0.9  # of a device. The rest is for validation's leftovers and for fragmentation
+SAVED_WIDTHS = 20  # a layer saves this many widths of activations for each token's backward pass
+FLOAT32 = 4  # bytes
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def cures(setup: Setup, is_probed: bool = False) -> str:
-    """Those that aren't in use yet, from the cheapest on."""
-    rows, placement = setup.micro_batch_rows, setup.placement
-    is_cpu = setup.compute.platform == "cpu"
-    fewer = max((count for count in range(1, rows) if rows % count == 0), default=1)
-    helps = {
-        "--monitor.no-probes": is_probed,
-        f"--system.micro-batch-rows {fewer}": rows > 1,
-        "--system.remat on": not setup.remat,
-        "--system.devices 1": is_cpu and placement.count > 1,
-        "--system.sharding full": not is_cpu and placement.count > 1 and placement.level != "full",
-        "--system.dtype bfloat16": not is_cpu and setup.compute.dtype == "float32",
-    }
-    resuming = ", ".join(flag for flag in helps if helps[flag])
-    anew = "a smaller --model.context or --model.depth" + ", or more devices" * (not is_cpu)
-    if not resuming:
-        return f"Only {anew} would help."
-    return f"These would help, and the run can resume with them: {resuming}. So would {anew}."
+def fits(needed_bytes: int, limit: int | None) -> bool:
+    return not limit or needed_bytes <= USABLE_SHARE * limit
 
 
-@contextmanager
-def naming_cures(setup: Callable[[], Setup], is_probed: bool) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, OutOfMemory) or not is_out_of_memory(error):
-            raise
-        raise OutOfMemory(f"There isn't enough memory. {cures(setup(), is_probed)}") from error
+def estimate(plan: "DevicePlan") -> int:
+    """Roughly the bytes that a step needs on one device, without compiling it."""
+    model, placement, platform = plan.model, plan.placement, plan.compute.platform
+    item_size = jnp.dtype(plan.compute.dtype).itemsize
+    all_weights = param_shapes(model)
+
+    state = bytes_per_device(placement.weights(all_weights | plan.state_shapes.params))
+    state += bytes_per_device(plan.state.optimizer)
+
+    gradients = bytes_per_device(plan.state.params)
+    if plan.micro_batch_rows < placement.rows_per_device(plan.rows):
+        gradients *= 2  # gradient accumulation holds the sum beside one micro-batch's gradient
+
+    # The matrices are copied into the dtype of the computation. FSDP gathers a layer at a time.
+    matrices = sum(w.size for name, w in all_weights.items() if name.endswith(".kernel"))
+    if placement.level == "full" and plan.remat:
+        weight_copies = 3 * FLOAT32 * matrices // model.depth
+    else:
+        weight_copies = item_size * matrices
+
+    # Activations, in bytes for each token. Only XLA's attention holds blocks of scores.
+    block = min(BLOCK[platform], plan.row_length) if plan.compute.attention == "xla" else 0
+    scores = FLOAT32 * model.heads * block
+    one_layer = SAVED_WIDTHS * model.width * item_size
+    if block == plan.row_length:  # with no loop over blocks, the compiler saves the scores too
+        one_layer += 2 * scores
+    if plan.remat:  # every layer saves only its inputs, and one layer is recomputed at a time
+        saved = model.depth * 2 * model.width * item_size + one_layer
+    else:
+        saved = model.depth * one_layer
+    tokens = plan.micro_batch_rows * plan.row_length
+    activations = tokens * (saved + one_layer) + 4 * plan.micro_batch_rows * block * scores
+
+    logits = 3 * FLOAT32 * min(tokens, CHUNK_TOKENS[platform]) * model.padded_vocab_size
+    return state + gradients + weight_copies + activations + logits
+
+
+def peak_bytes(compiled: jax.stages.Compiled) -> int:
+    """The compiler's own count for one device. Outputs reuse the donated arguments' memory."""
+    sizes: Any = compiled.memory_analysis()
+    arrays = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return arrays + sizes.temp_size_in_bytes + sizes.generated_code_size_in_bytes
 
 
 def host_memory() -> int | None:
-    """In bytes. Past this the system kills a process, which then can't say why."""
+    """The machine's memory in bytes, or the container's if that is less."""
     limits = []
     with suppress(AttributeError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     with suppress(OSError, ValueError):
         limits.append(int(CONTAINER_LIMIT.read_text()))
     return min(limits, default=None)
+
+
+def warn_if_too_large_for_the_host(plan: "DevicePlan", compiled: jax.stages.Compiled) -> None:
+    """On a CPU the system kills a process that takes too much, and it then can't say why."""
+    limit = host_memory()
+    if plan.compute.platform != "cpu" or not limit:
+        return
+    needed = peak_bytes(compiled) * len(plan.placement.mesh.local_devices)
+    if needed > limit:
+        say(
+            f"Warning: a step needs {needed / 1e9:,.1f} GB and the machine has "
+            f"{limit / 1e9:,.1f}, so the system may kill it. {cures(plan)}"
+        )
+
+
+@contextmanager
+def explain_out_of_memory(
+    current_plan: Callable[[], "DevicePlan"], is_probed: bool
+) -> Iterator[None]:
+    """Turns XLA's error into an `OutOfMemory` that names the settings that would help."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OutOfMemory) or not is_out_of_memory(error):
+            raise
+        message = f"There isn't enough memory. {cures(current_plan(), is_probed)}"
+        raise OutOfMemory(message) from error
+
+
+def cures(plan: "DevicePlan", is_probed: bool = False) -> str:
+    """Names the settings that would save memory and aren't in use yet, the cheapest first."""
+    rows, is_cpu = plan.micro_batch_rows, plan.compute.platform == "cpu"
+    flags = []
+    if is_probed:
+        flags.append("--monitor.no-probes")
+    if rows > 1:
+        fewer = max(count for count in range(1, rows) if rows % count == 0)
+        flags.append(f"--system.micro-batch-rows {fewer}")
+    if not plan.remat:
+        flags.append("--system.remat on")
+    if is_cpu and plan.placement.count > 1:
+        flags.append("--system.devices 1")
+    if not is_cpu and plan.placement.count > 1 and plan.placement.level != "full":
+        flags.append("--system.sharding full")
+    if not is_cpu and plan.compute.dtype == "float32":
+        flags.append("--system.dtype bfloat16")
+
+    last_resort = "a smaller --model.context or --model.depth"
+    if not is_cpu:
+        last_resort += ", or more devices"
+    if not flags:
+        return f"Only {last_resort} would help."
+    listed = ", ".join(flags)
+    return f"These would help, and the run can resume with them: {listed}. So would {last_resort}."

@@ -1,4 +1,4 @@
-"""A LoRA run as an ordinary one, with the adapter added into the weights."""
+"""`merge`: adds a LoRA run's adapter into its weights, which gives an ordinary run."""
 
 import shutil
 from pathlib import Path
@@ -9,9 +9,9 @@ from nanochat_jax.inference.trained import restore_weights
 from nanochat_jax.model.architectures import load_run_architecture
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import ARCHITECTURE, METRICS, Run, start_run
+from nanochat_jax.runs.start import finished_result
 from nanochat_jax.runtime.devices import select_devices
 from nanochat_jax.runtime.sharding import Placement
-from nanochat_jax.training.job import finished_result
 
 
 def merge(folder: Path, out: Path, architecture: Path | None = None) -> None:
@@ -23,8 +23,8 @@ def merge(folder: Path, out: Path, architecture: Path | None = None) -> None:
     step = checkpoints.latest_step(run)
     require(step == result["steps"], f"{folder} has lost its last checkpoint. Train it again.")
     weights = restore_weights(run, step, Placement.over(select_devices("cpu", 1)))
-    plain = {"lora": None, "bucket": None, "merged": run.description["lora"]}
-    with start_run(out, run.description | plain, {}) as merged:
+    without_adapter = {"lora": None, "bucket": None, "merged": run.description["lora"]}
+    with start_run(out, run.description | without_adapter, {}) as merged:
         if finished_result(merged):
             return
         for name in (TOKENIZER_NAME, METRICS, ARCHITECTURE):

@@ -1,4 +1,9 @@
-"""nanochat's Muon as an optax transform: orthogonalised momentum, evened out per neuron.
+"""nanochat's Muon optimizer, as an optax transformation. For each matrix it takes:
+
+1. Nesterov momentum of the gradient;
+2. a Newton–Schulz iteration, which pushes all of its singular values towards 1;
+3. NorMuon's variance normalisation, which evens out the update over the neurons;
+4. cautious weight decay.
 
 Muon isn't symmetric in inputs and outputs. Flax stores a matrix as [inputs, outputs], which is
 the transpose of nanochat's.
@@ -19,7 +24,8 @@ from jaxtyping import Array, Float
 
 Matrices = Float[Array, "stack inputs outputs"]
 
-# Polar Express (Amsel et al. 2025): quintics that, in turn, push every singular value towards 1.
+# The coefficients of each Newton–Schulz step, from Polar Express (Amsel et al. 2025). A step
+# takes every singular value s to a·s + b·s³ + c·s⁵.
 POLAR_EXPRESS = (
     (8.156554524902461, -22.48329292557795, 15.878769915207462),
     (4.042929935166739, -2.808917465908714, 0.5000178451051316),
@@ -32,14 +38,14 @@ VARIANCE_BETA = 0.9
 
 class MuonState(NamedTuple):
     momentum: Any  # like the weights
-    variance: Any  # one value for each line along the longer side
+    variance: Any  # NorMuon's: a value for each row or each column, whichever there are more of
 
 
 def scale_by_muon(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
     """Turns gradients into the direction to subtract, weight decay included.
 
-    `update` takes `momentum` and `weight_decay` as keywords, since both change at each step,
-    and `map_matrices`, which applies a function to a stack of matrices that may be split.
+    `update` takes `momentum` and `weight_decay` as keywords, since both change at each step. It
+    also takes `map_matrices`, which applies a function to a stack of matrices that may be sharded.
     """
 
     def init(params: Any) -> MuonState:
@@ -68,11 +74,11 @@ def scale_by_muon(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
             by_shape[weight.shape].append(index)
         for (inputs, outputs), indices in by_shape.items():
             stack = jnp.stack([nesterov[i] for i in indices])
-            x = map_matrices(lambda whole: orthogonalise(whole, dtype), stack)
-            x, variance = _even_out(x, jnp.stack([variances[i] for i in indices]))
-            for place, i in enumerate(indices):
-                direction, variances[i] = x[place], variance[place]
-                # Cautious decay: only where the update shrinks the weight as well.
+            x = map_matrices(lambda matrices: newton_schulz(matrices, dtype), stack)
+            x, variance = _normalise_variance(x, jnp.stack([variances[i] for i in indices]))
+            for position, i in enumerate(indices):
+                direction, variances[i] = x[position], variance[position]
+                # Cautious weight decay: only where the update shrinks the weight as well.
                 decay = jnp.where(direction * weights[i] >= 0, weight_decay * weights[i], 0)
                 updates[i] = math.sqrt(max(1, outputs / inputs)) * (direction + decay)
         new_state = MuonState(average, jax.tree.unflatten(structure, variances))
@@ -81,9 +87,10 @@ def scale_by_muon(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def orthogonalise(x: Matrices, dtype: DTypeLike) -> Matrices:
-    """Nearly the closest semi-orthogonal matrices, with exactly their Frobenius norm."""
+def newton_schulz(x: Matrices, dtype: DTypeLike) -> Matrices:
+    """Orthogonalises each matrix, nearly, and gives it an orthogonal matrix's Frobenius norm."""
     inputs, outputs = x.shape[1:]
+    # Give every output the same norm, and then scale the singular values to below 1.
     lengths = jnp.linalg.norm(x, axis=1, keepdims=True)
     x = x * (_frobenius(x) / math.sqrt(outputs) / jnp.maximum(lengths, 1e-6))
     x = (x / (1.01 * _frobenius(x) + 1e-6)).astype(dtype)
@@ -91,7 +98,7 @@ def orthogonalise(x: Matrices, dtype: DTypeLike) -> Matrices:
     is_long = max(inputs, outputs) >= 2 * min(inputs, outputs)
     if is_long and x.dtype == jnp.float32:
         # Rounding errors grow in the Gram matrix, so it is made afresh once.
-        wide = _on_gram(_on_gram(wide, POLAR_EXPRESS[:2]), POLAR_EXPRESS[2:])
+        wide = _steps_on_gram(_steps_on_gram(wide, POLAR_EXPRESS[:2]), POLAR_EXPRESS[2:])
     else:
         for a, b, c in POLAR_EXPRESS:
             gram = wide @ wide.mT
@@ -100,8 +107,11 @@ def orthogonalise(x: Matrices, dtype: DTypeLike) -> Matrices:
     return x * (math.sqrt(min(inputs, outputs)) / jnp.maximum(_frobenius(x), 1e-6))
 
 
-def _on_gram(wide: Matrices, quintics: Sequence[tuple[float, float, float]]) -> Matrices:
-    """Several steps for two products with the long side, where each would take two."""
+def _steps_on_gram(wide: Matrices, quintics: Sequence[tuple[float, float, float]]) -> Matrices:
+    """Takes several Newton–Schulz steps on the small Gram matrix.
+
+    Only two matmuls then involve the long side, where each plain step would need two.
+    """
     gram, factors = wide @ wide.mT, []
     for a, b, c in quintics:
         factors.append(a * jnp.eye(gram.shape[1])[None] + b * gram + c * (gram @ gram))
@@ -109,14 +119,14 @@ def _on_gram(wide: Matrices, quintics: Sequence[tuple[float, float, float]]) -> 
     return functools.reduce(operator.matmul, reversed(factors)) @ wide
 
 
-def _even_out(
+def _normalise_variance(
     x: Matrices, variance: Float[Array, "stack lines"]
 ) -> tuple[Matrices, Float[Array, "stack lines"]]:
-    """Divides each line by its running RMS, and keeps the norm of the whole."""
+    """NorMuon: divides each row or column by its running RMS, and keeps the matrix's norm."""
     short_axis = 1 if x.shape[2] >= x.shape[1] else 2
     variance = VARIANCE_BETA * variance + (1 - VARIANCE_BETA) * jnp.mean(x * x, short_axis)
-    evened = x * jnp.expand_dims(jax.lax.rsqrt(jnp.maximum(variance, 1e-10)), short_axis)
-    return evened * (_frobenius(x) / jnp.maximum(_frobenius(evened), 1e-10)), variance
+    normalised = x * jnp.expand_dims(jax.lax.rsqrt(jnp.maximum(variance, 1e-10)), short_axis)
+    return normalised * (_frobenius(x) / jnp.maximum(_frobenius(normalised), 1e-10)), variance
 
 
 def _frobenius(x: Matrices) -> Float[Array, "stack 1 1"]:

@@ -1,116 +1,164 @@
-"""What a job trains on and with: its devices, kernels and optimizer, all chosen at the start."""
+"""Data parallelism, ZeRO-2 and FSDP (ZeRO-3): what the devices send each other during a step.
 
+Each device takes its own rows of a batch. Inside `on_each_device`, code sees only those rows and
+that device's shard of each weight, so the model itself knows nothing of sharding.
+
+- With `data` sharding, an all-reduce gives every device the whole gradient.
+- With `zero2`, a reduce-scatter gives each device one shard of the gradient. It updates that shard
+  of the weights, and the shards are then gathered.
+- With `full`, which is FSDP, the weights stay sharded too. Each is all-gathered just before it is
+  used, and its gradient is reduce-scattered in the backward pass.
+
+`runtime/sharding.py` decides along which axis each array is split.
+"""
+
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import jax
-import optax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float
 
-from nanochat_jax.config import JobConfig, ModelConfig, OptimizerName
-from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.inference.trained import TrainedModel, trained_shapes
-from nanochat_jax.model.kernels import Compute, selection
-from nanochat_jax.model.params import Params, flops_per_token
-from nanochat_jax.runtime import hardware, hosts
-from nanochat_jax.runtime.devices import cpu_devices, memory_limit, run_once_options, select_devices
-from nanochat_jax.runtime.sharding import Placement, shardings
-from nanochat_jax.training.optim import build_optimizer
-from nanochat_jax.training.setup import (
-    Setup,
-    TrainState,
-    Workload,
-    cpu_split,
-    setups,
-    state_shapes,
-    waste,
-)
+from nanochat_jax.data.packing import NO_TARGET
+from nanochat_jax.model.gpt import GPT
+from nanochat_jax.model.params import Params, bind
+from nanochat_jax.runtime.eager import is_eager
+from nanochat_jax.runtime.sharding import AXIS, Placement, shardings, specs
+from nanochat_jax.training.plan import DevicePlan
+
+# Makes the whole model from one device's shards of the weights that train.
+BuildModel = Callable[[Params], GPT]
+# What one device computes from those shards and from its rows.
+DeviceFunction = Callable[[BuildModel, Params, Any], Any]
 
 
-@dataclass(frozen=True)
-class Rig:
-    work: Workload
-    optimizer: optax.GradientTransformationExtraArgs
-    setups: list[Setup]  # the best first. They differ in the micro-batch and in remat
-    memory: int | None  # what a step may take of a device
-    warnings: list[str]
+def shard_batch(plan: DevicePlan, own_rows: Any) -> Any:
+    """Puts this host's rows on its devices, as its part of the whole batch."""
+    placement = plan.placement
+    rows_per_host = placement.rows_per_device(plan.rows) * len(placement.mesh.local_devices)
+    batch = pad_rows(own_rows, rows_per_host)
+    return jax.make_array_from_process_local_data(shardings(placement.rows(batch)), batch)
 
-    @classmethod
-    def assemble(
-        cls,
-        model: ModelConfig,
-        config: JobConfig,
-        optimizer_name: OptimizerName,
-        batch: tuple[int, int],
-        lora_rank: int = 0,
-        reserved: Callable[[Compute], int] = lambda _: 0,
-        splits_cpu: bool = True,
-    ) -> Self:
-        """`batch` is a step's rows and their length. `reserved` are bytes that steps can't use."""
-        each, cores = config.system.devices, cpu_devices(config.device)
-        if not each and cores > 1 and splits_cpu:
-            each = cpu_split(model, *batch, config.system, cores)
-        placement = Placement.over(select_devices(config.device, each))
-        compute, warnings = selection.choose(model, config.system, placement.device)
-        limit = min(hosts.gather(memory_limit(placement.mesh.local_devices[0]) or 0))
-        memory = max(1, limit - reserved(compute)) if limit else None
-        optimizer = build_optimizer(optimizer_name, compute.dtype, adapter=lora_rank > 0)
-        work = Workload(model, state_shapes(trained_shapes(model, lora_rank), optimizer), *batch)
-        found = setups(work, config.system, placement, compute, memory)
-        return cls(work, optimizer, found, memory, warnings + waste(work, found[0].placement))
 
-    @property
-    def placement(self) -> Placement:
-        return self.setups[0].placement
+def pad_rows(batch: Any, rows: int) -> Any:
+    """Fills a batch up with rows that have no target, and so add nothing to the loss."""
 
-    @property
-    def state(self) -> TrainState:
-        """Its shapes and shardings."""
-        return self.work.placed(self.placement)
+    def pad(array: np.ndarray, value: int = 0) -> np.ndarray:
+        padding = [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1)
+        return np.pad(array, padding, constant_values=value)
 
-    @property
-    def peak_flops(self) -> float | None:
-        """Of one device."""
-        return hardware.peak_flops(self.placement.device.device_kind, self.setups[0].compute.dtype)
+    return jax.tree.map(pad, batch)._replace(targets=pad(batch.targets, NO_TARGET))
 
-    def fresh_state(self, make: Callable[[Any], Params], source: Any) -> TrainState:
-        """Each device makes only its own part of the weights `make(source)`, and of the moments."""
 
-        def state_of(source: Any) -> TrainState:
-            return TrainState(params := make(source), self.optimizer.init(params))
+def into_micro_batches(batch: Any, rows: int) -> Any:
+    """Reshapes each array from [all rows, ...] to [micro-batches, rows, ...]."""
+    return jax.tree.map(lambda array: array.reshape(-1, rows, *array.shape[1:]), batch)
 
-        options = run_once_options(self.placement.device)
-        compiled = jax.jit(state_of, out_shardings=shardings(self.state), compiler_options=options)
-        return compiled(source)
 
-    def model(self, params: Params, tokenizer: Tokenizer) -> TrainedModel:
-        """For validation and sampling, which never use FP8."""
-        compute = replace(self.setups[0].compute, fp8=False)
-        model = TrainedModel(self.work.model, {}, tokenizer, compute).with_weights(params)
-        # Each device compiles for itself, which would cost a CPU more than it gains.
-        return replace(model, copies=()) if cpu_devices(compute.platform) > 1 else model
+def on_each_device(
+    plan: DevicePlan,
+    function: DeviceFunction,
+    out_specs: Any,
+    params: Params,
+    frozen: Params,
+    batch: Any,
+) -> Any:
+    """Calls `function(build_model, params, micro_batches)` once on every device, by `shard_map`."""
+    full_shapes = {name: weight.shape for name, weight in (frozen | params).items()}
 
-    def mfu(self, seconds: float) -> float | None:
-        """The share of the devices' peak that a step of this many seconds uses."""
-        if not self.peak_flops:
-            return None
-        flops = self.work.rows * self.work.length * flops_per_token(self.work.model)
-        return flops / (seconds * self.peak_flops * self.placement.count)
+    def on_one(params: Params, frozen: Params, rows: Any) -> Any:
+        def build_model(params: Params) -> GPT:
+            return _build_model(plan, frozen | params, full_shapes)
 
-    def describe(self, setup: Setup) -> dict[str, Any]:
-        layers = selection.fp8_layers(self.work.model) * setup.compute.fp8
-        more = {"hosts": jax.process_count(), "fp8_layers": layers, "peak_flops": self.peak_flops}
-        return {"device": self.placement.device.device_kind} | setup.describe() | more
+        return function(build_model, params, into_micro_batches(rows, plan.micro_batch_rows))
 
-    def sentence(self, setup: Setup) -> str:
-        facts, count = self.describe(setup), self.placement.count
-        words = [
-            f"{facts['dtype']} on {f'{count} × ' * (count > 1)}{facts['device']}",
-            f"{facts['hosts']} hosts" * (facts["hosts"] > 1),
-            f"sharding {facts['sharding']}" * (count > 1),
-            f"{setup.micro_batch_rows * self.work.length:,} tokens at a time",
-            "remat" * setup.remat,
-            f"{facts['attention']} attention",
-            f"FP8 in {facts['fp8_layers']} layers" * setup.compute.fp8,
-        ]
-        return ", ".join(filter(None, words)) + "."
+    if is_eager():  # there is one device, and shard_map would hide the values from a debugger
+        return on_one(params, frozen, batch)
+    return jax.shard_map(
+        on_one,
+        mesh=plan.placement.mesh,
+        in_specs=(*specs(plan.placement.weights((params, frozen))), P(AXIS)),
+        out_specs=out_specs,
+        check_vma=False,  # or JAX would all-reduce the gradients by itself, in every micro-batch
+    )(params, frozen, batch)
+
+
+def map_micro_batches(
+    plan: DevicePlan,
+    function: DeviceFunction,
+    params: Params,
+    frozen: Params,
+    batch: Any,
+    most: int | None = None,
+) -> Any:
+    """Stacks the results of `function` on every micro-batch, or on each device's first `most`."""
+
+    def on_device(build_model: BuildModel, params: Params, micro_batches: Any) -> Any:
+        taken = jax.tree.map(lambda array: array[:most], micro_batches)
+        return jax.lax.map(functools.partial(function, build_model, params), taken)
+
+    return on_each_device(plan, on_device, P(AXIS), params, frozen, batch)
+
+
+def reduce_gradient(
+    grad: Float[Array, "..."], full_shape: tuple[int, ...], placement: Placement
+) -> Float[Array, "..."]:
+    """Sums one weight's gradient over the devices, and returns this device's shard of the sum."""
+    if placement.weight_axis(full_shape) is not None:
+        return grad  # FSDP: the backward pass of `_all_gather` has already done it
+    axis = placement.state_axis(full_shape)
+    if axis is None:
+        return jax.lax.psum(grad, AXIS)  # data parallelism: an all-reduce
+    return _reduce_scatter(grad, axis)  # ZeRO-2
+
+
+def _build_model(plan: DevicePlan, shards: Params, full_shapes: dict[str, tuple[int, ...]]) -> GPT:
+    """The whole model on one device, with FSDP and activation checkpointing as planned."""
+
+    def gather(name: str) -> Array:
+        axis = plan.placement.weight_axis(full_shapes[name])
+        if axis is None:
+            return shards[name]
+        dtype = plan.compute.dtype if name.endswith(".kernel") else "float32"
+        return _all_gather(shards[name], axis, dtype)
+
+    weights = {name: gather(name) for name in shards}  # the compiler drops gathers that go unused
+
+    def checkpointed_block(layer: int) -> Callable[..., Any]:
+        """Activation checkpointing (remat): the backward pass computes the block again."""
+
+        def block(*arguments: Any, **keywords: Any) -> Any:
+            # Gathering in here lets the block's whole weights be freed after the forward pass.
+            gathered = {n: gather(n) for n in shards if n.startswith(f"blocks.{layer}.")}
+            model = bind(plan.model, weights | gathered, plan.compute)
+            return model.blocks[layer](*arguments, **keywords)
+
+        return jax.checkpoint(block)
+
+    model = bind(plan.model, weights, plan.compute)
+    if plan.remat:
+        for layer in range(len(model.blocks)):
+            model.blocks[layer] = checkpointed_block(layer)  # type: ignore[assignment]
+    return model
+
+
+def _all_gather(shard: Float[Array, "..."], axis: int, dtype: str) -> Float[Array, "..."]:
+    """FSDP's gather of one weight. It travels as `dtype`, and its gradient is summed in float32."""
+
+    @jax.custom_gradient
+    def gather(shard: Array) -> tuple[Array, Callable[[Array], Array]]:
+        def backward(grad: Array) -> Array:
+            # Without the barrier, a TPU's compiler moves this sum out of the loop over
+            # micro-batches, and each device then holds a whole gradient.
+            return jax.lax.optimization_barrier(_reduce_scatter(grad.astype(jnp.float32), axis))
+
+        return jax.lax.all_gather(shard.astype(dtype), AXIS, axis=axis, tiled=True), backward
+
+    return gather(shard)
+
+
+def _reduce_scatter(grad: Float[Array, "..."], axis: int) -> Float[Array, "..."]:
+    return jax.lax.psum_scatter(grad, AXIS, scatter_dimension=axis, tiled=True)

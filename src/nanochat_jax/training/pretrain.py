@@ -1,7 +1,7 @@
 """Pretraining: prepared text in, a base model out."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,19 @@ import numpy as np
 
 from nanochat_jax.config import PretrainConfig
 from nanochat_jax.data.mixture import MixedRows, Mixture
+from nanochat_jax.data.packing import Batch, Rows
 from nanochat_jax.model.architectures import load_architecture
-from nanochat_jax.model.params import init_params
+from nanochat_jax.model.params import Params, flops_per_token, init_params
 from nanochat_jax.runs.folder import Run
+from nanochat_jax.runs.start import finished_result
+from nanochat_jax.runtime.console import say
 from nanochat_jax.runtime.devices import select_devices
-from nanochat_jax.training.parallel import Rig
-from nanochat_jax.training.recipe import pretraining_recipe
-from nanochat_jax.training.setup import TrainState
-from nanochat_jax.training.supervised import EPOCHS_WORTH_A_WARNING, Job, run_job
+from nanochat_jax.training.plan import DevicePlan, TrainState
+from nanochat_jax.training.recipe import EPOCHS_WORTH_A_WARNING, pretraining_schedule
+from nanochat_jax.training.schedules import Schedule
+from nanochat_jax.training.step import next_token_loss
+from nanochat_jax.training.trainer import Metrics, Stage, set_up, train
+from nanochat_jax.training.validation import TextValidation
 
 
 def pretrain(
@@ -30,34 +35,79 @@ def pretrain(
     mixture = Mixture.open([data] if isinstance(data, str | Path) else data)
     tokenizer = mixture.tokenizer
     model = load_architecture(config.model).resolve(tokenizer.vocab_size)
-    select_devices(config.device)
-    recipe = pretraining_recipe(model, config.train)
-
-    def first_state(_: Run, rig: Rig) -> TrainState:
-        return rig.fresh_state(functools.partial(init_params, model), np.uint32(config.seed))
+    select_devices(config.device)  # starts JAX, which must come before any other use of it
+    schedule = pretraining_schedule(model, config.train)
+    rows = MixedRows(mixture, model.context, config.seed)
+    held_out = {
+        name: part.data.val for name, part in zip(mixture.names, mixture.parts, strict=True)
+    }
 
     warnings = []
-    passes = mixture.passes(recipe.steps * recipe.batch_tokens)
+    passes = mixture.passes(schedule.steps * schedule.batch_tokens)
     if passes > EPOCHS_WORTH_A_WARNING:
         warnings.append(
             f"The horizon takes {passes:,.1f} passes over a set of training tokens, so the data "
             "repeats. Prepare more text, or lower --train.tokens."
         )
-    job = Job(
-        model=model,
-        recipe=recipe,
-        tokenizer=tokenizer,
-        rows=MixedRows(mixture, model.context, config.seed),
-        val={name: part.data.val for name, part in zip(mixture.names, mixture.parts, strict=True)},
-        first_state=first_state,
-        sample_prompt=[tokenizer.control.bos],
-        identity={
-            "stage": "pretrain",
-            "train": asdict(config.train),
-            "data_fingerprint": mixture.fingerprint,
-        },
-        data=mixture.describe(),
-        synthetic=mixture.is_synthetic,
-        warnings=warnings,
+
+    settings = {
+        "stage": "pretrain",
+        "train": asdict(config.train),
+        "data_fingerprint": mixture.fingerprint,
+        "model": asdict(model),
+        "seed": config.seed,
+    }
+    record = {
+        "recipe": asdict(schedule),
+        "data": mixture.describe(),
+        "synthetic": mixture.is_synthetic,
+        "flops_per_token": flops_per_token(model),
+    }
+    with set_up(out, config, tokenizer, settings, record) as (run, plan):
+        if result := finished_result(run):
+            return result
+        announce(run)
+
+        def random_state() -> TrainState:
+            return plan.new_state(functools.partial(init_params, model), np.uint32(config.seed))
+
+        prompt = [tokenizer.control.bos]
+        validation = TextValidation(run, plan, tokenizer, held_out, prompt, config.monitor)
+        stage = next_token_stage(plan, rows, validation, random_state, warnings)
+        return run.finish(train(run, plan, stage, config.monitor, config.system.skip_bad_steps))
+
+
+def next_token_stage(
+    plan: DevicePlan,
+    rows: Rows | MixedRows,
+    validation: TextValidation,
+    initial_state: Callable[[], TrainState],
+    warnings: list[str],
+) -> Stage:
+    """Next-token prediction on an endless sequence of packed rows. SFT uses this too."""
+    own_rows = plan.placement.own_rows(plan.rows)
+
+    def get_batch(steps_done: int, _: Params) -> tuple[Batch, Metrics]:
+        # A batch depends on the seed and the step alone, so a checkpoint needs no loader state.
+        first = steps_done * plan.rows
+        return rows.between(first + own_rows.start, first + own_rows.stop), {}
+
+    return Stage(
+        get_batch=get_batch,
+        loss=next_token_loss,
+        validate=validation.validate,
+        initial_state=initial_state,
+        epochs=lambda steps_done: rows.epochs(steps_done * plan.rows),
+        progress="loss {loss:.3f} | {tokens_per_second:,.0f} tokens/s | epoch {epoch:.2f}",
+        warnings=warnings + validation.warnings,
     )
-    return run_job(job, out, config)
+
+
+def announce(run: Run) -> None:
+    schedule = Schedule.of(run)
+    tokens = "tokens of synthetic text" if run.is_synthetic else "tokens"
+    say(
+        f"Plan: {schedule.steps:,} steps of {schedule.batch_tokens:,} {tokens}.\n"
+        f"Optimizer: {schedule.optimizer} by the {schedule.rule} rule; "
+        f"rates × {schedule.lr_scale:.3g}, decay {schedule.weight_decay:.3g}."
+    )

@@ -1,96 +1,54 @@
-"""The depth dial: from a model and a horizon to the batch, the rates and their schedules."""
+"""The recipe: rules that derive a stage's `Schedule` from the model and the user's settings.
+
+The horizon is the number of tokens that a run trains on. From it, pretraining derives the batch
+size, the learning rates and the weight decay by one of two rules:
+
+- The `upstream` rule is nanochat's, which was tuned at depth 12 and scales from there.
+- The `small` rule is for short horizons, where upstream's leaves too few steps and too much weight
+  decay. Beyond the horizons that it was tuned at, it approaches upstream's by power laws.
+"""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
-from nanochat_jax.config import ModelConfig, OptimizerName, RlConfig, SftConfig, TrainConfig
+from nanochat_jax.config import (
+    FinetuneConfig,
+    ModelConfig,
+    RolloutConfig,
+    TrainConfig,
+)
 from nanochat_jax.errors import require
 from nanochat_jax.model.params import flops_per_token, scaling_parameters
-from nanochat_jax.training.optim import ADAPTER_ADAM, learning_rates, rl_rates
+from nanochat_jax.training.optim import ADAPTER_ADAM, learning_rates, rl_learning_rates
+from nanochat_jax.training.schedules import Schedule
 
-# nanochat tuned these at depth 12, and scales from there.
-REFERENCE_DEPTH, REFERENCE_WIDTH = 12, 768
-REFERENCE_MATRICES = 12 * 12 * REFERENCE_WIDTH**2 + 6 * 12 * 6  # and six value gates
+Number = TypeVar("Number", int, float)
+
+# The upstream rule's reference model, and the values that were tuned on it.
+REFERENCE_DEPTH = 12
+REFERENCE_WIDTH = 768
+REFERENCE_MATRICES = 12 * 12 * REFERENCE_WIDTH**2 + 6 * 12 * 6  # the layers, and six value gates
 REFERENCE_BATCH = 2**19
 REFERENCE_DECAY = 0.28
 BATCH_EXPONENT = 0.383
 
-# The small rule, for horizons at which the dial leaves too few steps and too much decay.
-# Past the horizons that it was tuned at, it goes by power laws to the dial's values at depth 12.
-SMALL_TUNED_TOKENS = 3_000_000
-DEEP_LEAST_TOKENS = 100_000_000  # with fewer, the dial's decay would erase even a deep model
-SMALL_BATCH = 2048  # at that horizon, with the table's own rates. Below it they fall as √batch
+# The small rule.
+SMALL_TUNED_TOKENS = 3_000_000  # the longest horizon that it was tuned at
+SMALL_BATCH = 2048  # at that horizon. With smaller batches, the learning rates fall as √batch
 SMALL_BATCH_EXPONENT = 2 / 3
 SMALL_LEAST_BATCH = 128
 SMALL_DECAY = 0.15
+DEEP_LEAST_TOKENS = 100_000_000  # with fewer, upstream's weight decay would erase even a deep model
 
 PLAIN_ADAM_DECAY = 0.1
-SCALAR_GROUPS = ("resid_scales", "x0_scales", "smear_backout")
+SFT_LR_SCALE = 0.8
 RL_LR_SCALE = 0.05
-ADAPTER_RATES = {"adapter": ADAPTER_ADAM.rate}
+SFT_ADAPTER_RATES = {"adapter": ADAPTER_ADAM.rate}
 RL_ADAPTER_RATES = {"adapter": 0.006}
+EPOCHS_WORTH_A_WARNING = 2
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """Everything that steers the optimizer, with nothing left to derive. A run stores it."""
-
-    rule: str
-    optimizer: OptimizerName
-    steps: int
-    batch_tokens: int
-    lr_scale: float
-    rates: dict[str, float]
-    weight_decay: float
-    warmup_steps: int
-    decay_steps: int
-    final_lr: float
-    momentum_warmup_steps: int
-    peak_momentum: float
-    final_momentum: float
-    first_momentum: float = 0.85
-    # A fresh model's output doesn't depend on most of its scalars. Their first gradient is only
-    # rounding, which Adam would scale up to a full update that differs from device to device.
-    scalars_wait: bool = False
-
-    def at(self, step: int) -> dict[str, Any]:
-        """The optimizer's arguments for a step, counted from 0."""
-        multiplier = self.lr_multiplier(step)
-        waiting = dict.fromkeys(SCALAR_GROUPS if self.scalars_wait and step == 0 else (), 0.0)
-        return {
-            "rates": {group: rate * multiplier for group, rate in self.rates.items()} | waiting,
-            "momentum": self.momentum(step),
-            "weight_decay": self.weight_decay * (1 + math.cos(math.pi * step / self.steps)) / 2,
-        }
-
-    def lr_multiplier(self, step: int) -> float:
-        if step < self.warmup_steps:
-            return (step + 1) / self.warmup_steps
-        return _between(1.0, self.final_lr, self._decayed(step))
-
-    def momentum(self, step: int) -> float:
-        if step < self.momentum_warmup_steps:
-            share = step / self.momentum_warmup_steps
-            return _between(self.first_momentum, self.peak_momentum, share)
-        return _between(self.peak_momentum, self.final_momentum, self._decayed(step))
-
-    def _decayed(self, step: int) -> float:
-        return max(0, step - (self.steps - self.decay_steps)) / max(1, self.decay_steps)
-
-
-def horizon_and_batch(model: ModelConfig, train: TrainConfig) -> tuple[int, int]:
-    """Both in tokens."""
-    # A horizon in steps has no size in tokens before there is a batch, so the dial's stands in.
-    horizon = train.tokens or int(train.tokens_per_parameter * scaling_parameters(model))
-    if train.flops:
-        horizon = int(train.flops / flops_per_token(model))
-    batch = train.batch_tokens or _derive_batch(model, train, max(1, horizon))
-    require_whole_rows(batch, model)
-    return train.steps * batch if train.steps else horizon, batch
-
-
-def pretraining_recipe(model: ModelConfig, train: TrainConfig) -> Recipe:
+def pretraining_schedule(model: ModelConfig, train: TrainConfig) -> Schedule:
     horizon, batch = horizon_and_batch(model, train)
     steps = horizon // batch
     require(
@@ -98,36 +56,24 @@ def pretraining_recipe(model: ModelConfig, train: TrainConfig) -> Recipe:
         f"The horizon of {horizon:,} tokens is less than one batch of {batch:,}. "
         "Lengthen it, or lower train.batch_tokens.",
     )
+    lr_scale, weight_decay = _derive_lr_scale_and_decay(model, train, horizon, batch)
+    lr_scale = _given_or(train.lr_scale, lr_scale)
 
-    rule, way = rule_for(model, train, horizon), _way_to_dial(model, train, horizon)
-    if rule == "small" and way < 1:
-        at_dial = math.sqrt(batch / _small_batch(horizon, way))
-        tuned = math.sqrt(min(1, batch / SMALL_BATCH))
-        lr_scale = _power_law(tuned, at_dial, way)
-        decay = _power_law(SMALL_DECAY, REFERENCE_DECAY * at_dial, way)
-    else:
-        lr_scale = math.sqrt(batch / REFERENCE_BATCH)
-        decay = REFERENCE_DECAY * lr_scale * _reference_horizon(model, train) / horizon
-    if train.optimizer == "adamw":
-        lr_scale, decay = 1.0, PLAIN_ADAM_DECAY
-    lr_scale = _given(train.lr_scale, lr_scale)
-
-    # Both warm-ups end before the decay starts. Upstream's don't, so its short runs never decay.
-    decay_steps = round(train.decay_fraction * steps)
-    warmup_steps = _given(train.warmup_steps, min(40, steps // 10))
+    warmup_steps = _given_or(train.warmup_steps, min(40, steps // 10))
     require(
         warmup_steps <= steps,
         f"train.warmup_steps ({warmup_steps}) is more than the run's {steps} steps. Lower it.",
     )
-    decay_steps = min(decay_steps, steps - warmup_steps)
-    return Recipe(
-        rule=rule,
+    # Both warm-ups end before the decay starts. Upstream's don't, so its short runs never decay.
+    decay_steps = min(round(train.decay_fraction * steps), steps - warmup_steps)
+    return Schedule(
+        rule=rule_for(model, train, horizon),
         optimizer=train.optimizer,
         steps=steps,
         batch_tokens=batch,
         lr_scale=lr_scale,
         rates=learning_rates(train.optimizer, model.width, lr_scale),
-        weight_decay=_given(train.weight_decay, decay),
+        weight_decay=_given_or(train.weight_decay, weight_decay),
         warmup_steps=warmup_steps,
         decay_steps=decay_steps,
         final_lr=train.final_lr,
@@ -138,26 +84,32 @@ def pretraining_recipe(model: ModelConfig, train: TrainConfig) -> Recipe:
     )
 
 
-def finetuning_recipe(
-    model: ModelConfig, config: SftConfig, earlier: Recipe, epoch_rows: int
-) -> Recipe:
-    train, is_adapter = config.train, config.lora.rank > 0
-    batch = train.batch_tokens or earlier.batch_tokens
+def sft_schedule(
+    model: ModelConfig,
+    train: FinetuneConfig,
+    pretraining: Schedule,
+    rows_per_epoch: int,
+    is_lora: bool = False,
+) -> Schedule:
+    """By default one epoch, with pretraining's batch size. The second half decays to 0."""
+    batch = train.batch_tokens or pretraining.batch_tokens
     require_whole_rows(batch, model)
-    steps = train.steps or math.ceil(epoch_rows * model.context / batch)
-    # Upstream takes 0.8 of the table. A small run never trained that fast, so it takes 0.8 of
-    # its own rates.
-    follows_table = earlier.rule == "upstream" and earlier.optimizer == "muon"
-    derived = 0.8 * (1.0 if follows_table else earlier.lr_scale)
-    lr_scale = _given(train.lr_scale, 1.0 if is_adapter else derived)
-    table = ADAPTER_RATES if is_adapter else learning_rates(earlier.optimizer, model.width, 1.0)
-    return Recipe(
-        rule=earlier.rule,
-        optimizer="adamw" if is_adapter else earlier.optimizer,
+    steps = train.steps or math.ceil(rows_per_epoch * model.context / batch)
+    if is_lora:
+        lr_scale = 1.0
+    elif pretraining.rule == "upstream" and pretraining.optimizer == "muon":
+        lr_scale = SFT_LR_SCALE  # of the unscaled rates, as upstream does
+    else:  # this model never trained that fast, so it takes a share of its own rates
+        lr_scale = SFT_LR_SCALE * pretraining.lr_scale
+    lr_scale = _given_or(train.lr_scale, lr_scale)
+    rates = SFT_ADAPTER_RATES if is_lora else learning_rates(pretraining.optimizer, model.width, 1)
+    return Schedule(
+        rule=pretraining.rule,
+        optimizer="adamw" if is_lora else pretraining.optimizer,
         steps=steps,
         batch_tokens=batch,
         lr_scale=lr_scale,
-        rates={group: rate * lr_scale for group, rate in table.items()},
+        rates={group: rate * lr_scale for group, rate in rates.items()},
         weight_decay=0.0,
         warmup_steps=0,
         decay_steps=steps // 2,
@@ -168,19 +120,25 @@ def finetuning_recipe(
     )
 
 
-def rl_recipe(
-    model: ModelConfig, config: RlConfig, earlier: Recipe, problems: int, batch_tokens: int
-) -> Recipe:
-    steps = config.train.steps or max(1, problems // config.train.prompts)
-    lr_scale, is_adapter = _given(config.train.lr_scale, RL_LR_SCALE), config.lora.rank > 0
-    table = RL_ADAPTER_RATES if is_adapter else rl_rates(earlier.optimizer, model.width)
-    return Recipe(
-        rule=earlier.rule,
-        optimizer="adamw" if is_adapter else earlier.optimizer,
+def rl_schedule(
+    model: ModelConfig,
+    train: RolloutConfig,
+    pretraining: Schedule,
+    problems: int,
+    batch_tokens: int,
+    is_lora: bool = False,
+) -> Schedule:
+    """By default one epoch over the problems. The learning rates decay to 0 from the start."""
+    steps = train.steps or max(1, problems // train.prompts)
+    lr_scale = _given_or(train.lr_scale, RL_LR_SCALE)
+    rates = RL_ADAPTER_RATES if is_lora else rl_learning_rates(pretraining.optimizer, model.width)
+    return Schedule(
+        rule=pretraining.rule,
+        optimizer="adamw" if is_lora else pretraining.optimizer,
         steps=steps,
         batch_tokens=batch_tokens,
         lr_scale=lr_scale,
-        rates={group: rate * lr_scale for group, rate in table.items()},
+        rates={group: rate * lr_scale for group, rate in rates.items()},
         weight_decay=0.0,
         warmup_steps=0,
         decay_steps=steps,
@@ -191,39 +149,26 @@ def rl_recipe(
     )
 
 
+def horizon_and_batch(model: ModelConfig, train: TrainConfig) -> tuple[int, int]:
+    """The tokens in a whole pretraining run, and those in one of its steps."""
+    if train.flops:
+        horizon = int(train.flops / flops_per_token(model))
+    elif train.tokens:
+        horizon = train.tokens
+    else:  # also for a horizon in steps, which has no size in tokens until there is a batch
+        horizon = int(train.tokens_per_parameter * scaling_parameters(model))
+    batch = train.batch_tokens or _derive_batch(model, train, max(1, horizon))
+    require_whole_rows(batch, model)
+    if train.steps:
+        horizon = train.steps * batch
+    return horizon, batch
+
+
 def rule_for(model: ModelConfig, train: TrainConfig, horizon: int) -> str:
     if train.rule != "auto":
         return train.rule
     is_deep = model.depth >= REFERENCE_DEPTH and horizon >= DEEP_LEAST_TOKENS
-    return "upstream" if is_deep or _way_to_dial(model, train, horizon) == 1 else "small"
-
-
-def _way_to_dial(model: ModelConfig, train: TrainConfig, horizon: int) -> float:
-    """From 0, where the small rule was tuned, to 1 at depth 12's horizon, on a log scale."""
-    whole = math.log(max(2, _reference_horizon(model, train) / SMALL_TUNED_TOKENS))
-    return min(1, math.log(max(1, horizon / SMALL_TUNED_TOKENS)) / whole)
-
-
-def _small_batch(horizon: int, way: float) -> float:
-    tuned = SMALL_BATCH * min(1, horizon / SMALL_TUNED_TOKENS) ** SMALL_BATCH_EXPONENT
-    return _power_law(max(tuned, SMALL_LEAST_BATCH), REFERENCE_BATCH, way)
-
-
-def _derive_batch(model: ModelConfig, train: TrainConfig, horizon: int) -> int:
-    ideal = REFERENCE_BATCH * (horizon / _reference_horizon(model, train)) ** BATCH_EXPONENT
-    rows = max(1, round(2 ** round(math.log2(ideal)) / model.context))
-    way = _way_to_dial(model, train, horizon)
-    if rule_for(model, train, horizon) == "small" and way < 1:
-        # Whole octaves would put steps into a sweep's curves, and any count wouldn't divide well.
-        wanted = _small_batch(horizon, way) / model.context
-        counts = (first * 2**power for first in (1, 3) for power in range(rows.bit_length() + 1))
-        rows = min(rows, min(counts, key=lambda count: abs(math.log(count / wanted))))
-    return rows * model.context
-
-
-def _reference_horizon(model: ModelConfig, train: TrainConfig) -> float:
-    head = REFERENCE_WIDTH * ModelConfig(vocab_size=model.vocab_size).padded_vocab_size
-    return train.tokens_per_parameter * (REFERENCE_MATRICES + head)
+    return "upstream" if is_deep or _blend(model, train, horizon) == 1 else "small"
 
 
 def require_whole_rows(batch: int, model: ModelConfig, section: str = "train") -> None:
@@ -235,13 +180,58 @@ def require_whole_rows(batch: int, model: ModelConfig, section: str = "train") -
     )
 
 
-def _given(value: Any, derived: Any) -> Any:
-    return derived if value is None else value
+def _derive_batch(model: ModelConfig, train: TrainConfig, horizon: int) -> int:
+    ideal = REFERENCE_BATCH * (horizon / _reference_horizon(model, train)) ** BATCH_EXPONENT
+    power_of_two = 2 ** round(math.log2(ideal))
+    rows = max(1, round(power_of_two / model.context))
+    blend = _blend(model, train, horizon)
+    if rule_for(model, train, horizon) == "small" and blend < 1:
+        # The choices are 1, 2, 3, 4, 6, 8, 12, … rows. Powers of two alone would put jumps into a
+        # sweep's curves, and other numbers wouldn't divide well among devices.
+        ideal_rows = _small_batch(horizon, blend) / model.context
+        choices = [odd * 2**power for odd in (1, 3) for power in range(rows.bit_length() + 1)]
+        nearest = min(choices, key=lambda count: abs(math.log(count / ideal_rows)))
+        rows = min(rows, nearest)
+    return rows * model.context
 
 
-def _between(start: float, end: float, share: float) -> float:
-    return start + (end - start) * share
+def _derive_lr_scale_and_decay(
+    model: ModelConfig, train: TrainConfig, horizon: int, batch: int
+) -> tuple[float, float]:
+    if train.optimizer == "adamw":
+        return 1.0, PLAIN_ADAM_DECAY
+    blend = _blend(model, train, horizon)
+    if rule_for(model, train, horizon) == "small" and blend < 1:
+        small_scale = math.sqrt(min(1, batch / SMALL_BATCH))
+        upstream_scale = math.sqrt(batch / _small_batch(horizon, blend))
+        return (
+            _power_law(small_scale, upstream_scale, blend),
+            _power_law(SMALL_DECAY, REFERENCE_DECAY * upstream_scale, blend),
+        )
+    lr_scale = math.sqrt(batch / REFERENCE_BATCH)
+    return lr_scale, REFERENCE_DECAY * lr_scale * _reference_horizon(model, train) / horizon
 
 
-def _power_law(start: float, end: float, share: float) -> float:
-    return start * (end / start) ** share
+def _small_batch(horizon: int, blend: float) -> float:
+    tuned = SMALL_BATCH * min(1, horizon / SMALL_TUNED_TOKENS) ** SMALL_BATCH_EXPONENT
+    return _power_law(max(tuned, SMALL_LEAST_BATCH), REFERENCE_BATCH, blend)
+
+
+def _blend(model: ModelConfig, train: TrainConfig, horizon: int) -> float:
+    """Where a horizon lies between the small rule's (0) and the reference's (1), on a log scale."""
+    whole_way = math.log(max(2, _reference_horizon(model, train) / SMALL_TUNED_TOKENS))
+    return min(1, math.log(max(1, horizon / SMALL_TUNED_TOKENS)) / whole_way)
+
+
+def _reference_horizon(model: ModelConfig, train: TrainConfig) -> float:
+    """The horizon that the reference model would get, with this model's vocabulary."""
+    head = REFERENCE_WIDTH * ModelConfig(vocab_size=model.vocab_size).padded_vocab_size
+    return train.tokens_per_parameter * (REFERENCE_MATRICES + head)
+
+
+def _given_or(given: Number | None, derived: Number) -> Number:
+    return derived if given is None else given
+
+
+def _power_law(start: float, end: float, blend: float) -> float:
+    return start * (end / start) ** blend

@@ -1,18 +1,25 @@
-"""Supervised fine-tuning: a run and conversations in, a chat model out."""
+"""Supervised fine-tuning (SFT): a run and conversations in, a chat model out.
+
+It is next-token prediction, as in pretraining, but only the assistant's tokens are targets.
+"""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from nanochat_jax.config import SftConfig
 from nanochat_jax.data.packing import Documents, Rows
 from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.model.params import flops_per_token
+from nanochat_jax.runs.start import finished_result
 from nanochat_jax.runtime.console import say
 from nanochat_jax.tasks.chat_data import describe, load_chat_data
-from nanochat_jax.training.finetuning import Origin
-from nanochat_jax.training.recipe import finetuning_recipe
-from nanochat_jax.training.supervised import EPOCHS_WORTH_A_WARNING, Job, run_job
+from nanochat_jax.training.finetuning import InitCheckpoint
+from nanochat_jax.training.pretrain import announce, next_token_stage
+from nanochat_jax.training.recipe import EPOCHS_WORTH_A_WARNING, sft_schedule
+from nanochat_jax.training.trainer import set_up, train
+from nanochat_jax.training.validation import TextValidation
 
 
 def sft(
@@ -28,41 +35,59 @@ def sft(
 
     Each of `data` is a task, a file, a folder or the preset "nanochat", with "=WEIGHT" or without.
     """
-    origin = Origin.open(init, architecture)
-    model, tokenizer = origin.run.model, Tokenizer.load(init)
+    checkpoint = InitCheckpoint.open(init, architecture)
+    model = checkpoint.run.model
+    tokenizer = Tokenizer.load(init)
     conversations = load_chat_data(data, val, tokenizer, model.context, task_data)
     say(describe(conversations.counts))
     rows = Rows(conversations.train, model.context, config.seed)
-    warnings = conversations.warnings + origin.warnings
-    epoch_rows = rows.rows_in_first_epoch()
-    recipe = finetuning_recipe(model, config, origin.pretraining, epoch_rows)
-    passes = recipe.steps * recipe.batch_tokens / (epoch_rows * model.context)
+    rows_per_epoch = rows.rows_in_first_epoch()
+    schedule = sft_schedule(
+        model, config.train, checkpoint.pretraining, rows_per_epoch, is_lora=config.lora.rank > 0
+    )
+
+    warnings = conversations.warnings + checkpoint.warnings
+    passes = schedule.steps * schedule.batch_tokens / (rows_per_epoch * model.context)
     if passes > EPOCHS_WORTH_A_WARNING:
         warnings.append(
             f"The conversations repeat {passes:,.1f} times. Bring more, or lower --train.steps."
         )
-    job = Job(
-        model=model,
-        recipe=recipe,
-        tokenizer=tokenizer,
-        rows=rows,
-        val=conversations.val,
-        first_state=origin.first_state,
-        origin=origin,
-        sample_prompt=_first_prompt(next(iter(conversations.val.values()))),
-        identity={
-            "stage": "sft",
-            "train": asdict(config.train),
-            "data_fingerprint": conversations.fingerprint,
-            **origin.identity(config.lora),
-        },
-        data=conversations.counts,
-        synthetic=origin.run.is_synthetic,
-        warnings=warnings,
-    )
-    return run_job(job, out, config)
+
+    settings = {
+        "stage": "sft",
+        "train": asdict(config.train),
+        "data_fingerprint": conversations.fingerprint,
+        **checkpoint.settings(config.lora),
+        "model": asdict(model),
+        "seed": config.seed,
+    }
+    record = {
+        "recipe": asdict(schedule),
+        "data": conversations.counts,
+        "synthetic": checkpoint.run.is_synthetic,
+        "flops_per_token": flops_per_token(model),
+        "pretraining": asdict(checkpoint.pretraining),
+    }
+    with set_up(out, config, tokenizer, settings, record) as (run, plan):
+        if result := finished_result(run):
+            return result
+        announce(run)
+
+        prompt = _first_prompt(next(iter(conversations.val.values())))
+        validation = TextValidation(run, plan, tokenizer, conversations.val, prompt, config.monitor)
+        stage = next_token_stage(
+            plan, rows, validation, lambda: checkpoint.initial_state(run, plan), warnings
+        )
+        stage = replace(
+            stage,
+            starting_weights=lambda: checkpoint.weights(plan.placement),
+            frozen=checkpoint.frozen_weights(run, plan.placement),
+        )
+        result = train(run, plan, stage, config.monitor, config.system.skip_bad_steps)
+        return run.finish(result | {"data": run.description["data"]})
 
 
 def _first_prompt(conversations: Documents) -> list[int]:
+    """The tokens of the first conversation, up to the assistant's first reply."""
     assert conversations.supervised is not None
     return conversations.tokens[: conversations.supervised.argmax()].tolist()

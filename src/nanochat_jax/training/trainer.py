@@ -1,200 +1,327 @@
-"""The one training loop. A stage brings batches and a loss; this steps, logs, saves and resumes."""
+"""The one trainer: set up, restore, step, log, validate, save.
 
-import functools
+Pretraining, SFT and GRPO all go through it. Each calls `set_up` to open its run folder, and then
+`train` with a `Stage`, which supplies the batches, the loss and the validation.
+
+Five objects carry everything:
+
+- the `Run` is the folder, with its metrics and checkpoints;
+- the `Stage` says what to learn;
+- the `Schedule` gives the number of steps, and the learning rates at each;
+- the `DevicePlan` says how a step is spread over the devices;
+- the `TrainState` holds the weights and the optimizer's state.
+"""
+
 import math
+import signal
+import statistics
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import jax
 
-from nanochat_jax.config import Monitoring
+from nanochat_jax.config import Monitoring, PretrainConfig, RlConfig, SftConfig
+from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import Diverged, Interrupted
+from nanochat_jax.inference.trained import restore_weights
+from nanochat_jax.model.lora import merged
 from nanochat_jax.model.params import Params
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import Run
+from nanochat_jax.runs.start import open_run
 from nanochat_jax.runtime import hosts
-from nanochat_jax.runtime.console import say
-from nanochat_jax.training import nans
-from nanochat_jax.training.memory import naming_cures
-from nanochat_jax.training.nans import Fault, Replayer, first_not_finite
-from nanochat_jax.training.parallel import Rig
+from nanochat_jax.runtime.console import Progress, duration, say, say_notes
+from nanochat_jax.training import memory, nans, results
+from nanochat_jax.training.parallel import shard_batch
+from nanochat_jax.training.plan import DevicePlan, TrainState, plan_devices
 from nanochat_jax.training.probes import Prober
-from nanochat_jax.training.recipe import Recipe
-from nanochat_jax.training.setup import TrainState
-from nanochat_jax.training.signals import deferred_signals
-from nanochat_jax.training.step import Loss, put_rows
-from nanochat_jax.training.stepper import Stepper
+from nanochat_jax.training.schedules import Schedule
+from nanochat_jax.training.step import CompiledStep, Loss
 
-LOWER_RATES = "If the rates are at fault, lower --train.lr-scale, with a new --out."
+RECENT_STEPS = 10  # the progress line averages over this many
 
-
-class Feed(NamedTuple):
-    batch: Any  # arrays of this host's own rows
-    facts: dict[str, float]  # logged with the step
+Metrics = dict[str, float]
 
 
 @dataclass(frozen=True)
 class Stage:
-    recipe: Recipe
-    rig: Rig
+    """What differs between pretraining, SFT and GRPO."""
+
+    # Takes the number of steps done, and returns this host's rows of the next batch, with any
+    # metrics about them. It is given the current weights only if the stage is on-policy.
+    get_batch: Callable[[int, Params], tuple[Any, Metrics]]
     loss: Loss
-    feed: Callable[[int, Params], Feed]  # for a step, counted from 0, and if on policy the weights
-    first_state: Callable[[], TrainState]
-    frozen: Params = field(default_factory=dict)
-    updates: int = 1  # on each batch
-    is_on_policy: bool = False  # a batch needs the weights, so it can't be fetched ahead
+    # Takes the number of steps done and the weights, and returns what to log.
+    validate: Callable[[int, Params], dict[str, Any]]
+    initial_state: Callable[[], TrainState]
+    epochs: Callable[[int], float]  # the passes over the data after so many steps
+    progress: str  # a format string over the metrics, for the progress line
+    warnings: list[str]
+    # For fine-tuning: the weights that the run starts from, which are validated first.
+    starting_weights: Callable[[], Params] | None = None
+    frozen: Params = field(default_factory=dict)  # for LoRA: the weights that don't train
+    updates_per_batch: int = 1
+    is_on_policy: bool = False  # the model writes its own batches, as in RL
 
 
-class Update(NamedTuple):
-    step: int  # how many are done
-    params: Params  # with the frozen ones. Valid until the next step, which consumes them
-    metrics: dict[str, float]
+@contextmanager
+def set_up(
+    out: Path,
+    config: PretrainConfig | SftConfig | RlConfig,
+    tokenizer: Tokenizer,
+    settings: dict[str, Any],
+    record: dict[str, Any],
+    batch_shape: tuple[int, int] | None = None,
+    reserved_bytes: int = 0,
+    split_cpu: bool = True,
+) -> Iterator[tuple[Run, DevicePlan]]:
+    """Plans the devices, and creates the run folder `out` or reopens it.
 
-
-def train(run: Run, stage: Stage, monitor: Monitoring, most_skips: int = 0) -> Iterator[Update]:
-    """Yields after each step, from the last checkpoint on. It saves the last step before it ends.
-
-    A step's checkpoint follows its yield, so what the caller logs then is never lost or repeated.
+    `settings` and `record` are stored in run.json. A resumed run must have the same `settings`,
+    and it keeps the `record` that it began with. The last three arguments go to `plan_devices`.
     """
-    loop, steps = _Loop(run, stage, monitor), stage.recipe.steps
-    if loop.done == steps:
-        return
-    with naming_cures(lambda: loop.stepper.setup, monitor.probes):
-        loop.start()
-        with deferred_signals() as received:
-            while loop.done < steps:
-                if metrics := loop.step(most_skips):
-                    yield Update(loop.done, stage.frozen | loop.state.params, metrics)
-                # A signal may reach just one host, and their clocks differ.
-                is_due = time.monotonic() - loop.saved_at >= monitor.checkpoint_seconds
-                if any(hosts.gather(is_due or bool(received))) or loop.done == steps:
-                    loop.save()
-                    if stop := max(hosts.gather(max(received, default=0))):
-                        saved = f"Stopped and saved at step {loop.done:,}."
-                        raise Interrupted(f"{saved} The same command resumes.", stop)
 
-
-def restore_state(run: Run, step: int, like: TrainState) -> TrainState:
-    return TrainState(*(checkpoints.restore(run, step, *item) for item in like._asdict().items()))
-
-
-class _Loop:
-    def __init__(self, run: Run, stage: Stage, monitor: Monitoring) -> None:
-        self._run, self._stage, self._monitor = run, stage, monitor
-        self.done = self._saved = hosts.on_first(lambda: checkpoints.resuming_step(run))
-        # A compilation at the checkpoint's step came after it, and is about to be repeated.
-        run.keep_metrics(
-            lambda r: r["kind"] != "final" and r["step"] + (r["kind"] == "compile") <= self.done
+    def plan_for(run: Run) -> DevicePlan:
+        schedule, context = Schedule.of(run), run.model.context
+        return plan_devices(
+            run.model,
+            schedule.optimizer,
+            batch_shape or (schedule.batch_tokens // context, context),
+            config.system,
+            config.device,
+            lora_rank=run.lora.rank,
+            reserved_bytes=reserved_bytes,
+            split_cpu=split_cpu,
         )
-        self.stepper = Stepper(run, stage.rig, stage.recipe, stage.loss, stage.frozen)
 
-    def start(self) -> None:
-        stage = self._stage
+    # Planning comes first, so that settings that can't work are refused before there is a folder.
+    plan = plan_for(Run(out, settings | record))
+    with open_run(out, settings, record, config.system.bucket, config.monitor.log) as run:
+        if run.description["recipe"] != record["recipe"]:
+            plan = plan_for(run)  # another release began the run, and derived another schedule
+        if not run.result():
+            results.store_model_files(run, tokenizer)
+        yield run, plan
 
-        def warm_up() -> None:
-            self._ahead: Feed | None = self._fetch(self.done)  # not timed: sampling compiles too
-            self.stepper.prepare(self._ahead.batch, self.done)
 
-        if self.done:
-            say(f"Resuming from step {self.done:,} of {stage.recipe.steps:,}.")
-            self.state = restore_state(self._run, self.done, stage.rig.state)
-            warm_up()
-        elif stage.is_on_policy or jax.process_count() > 1:
-            self.state = stage.first_state()
-            warm_up()
-        else:  # making new weights is mostly compiling, which can go on beside the step's
-            with ThreadPoolExecutor(1) as pool:
-                made = pool.submit(stage.first_state)
-                warm_up()
-            self.state = made.result()
-        self.saved_at = time.monotonic()
+def train(
+    run: Run, plan: DevicePlan, stage: Stage, monitor: Monitoring, most_skips: int
+) -> dict[str, Any]:
+    """Trains from the run's last checkpoint to its last step, and returns its result.
 
-    def step(self, most_skips: int) -> dict[str, float] | None:
-        """Its metrics, or None if it was left out."""
-        stage, recipe, step = self._stage, self._stage.recipe, self.done + 1
-        started = time.perf_counter()
-        batch, facts = self._ahead or self._fetch(self.done)
-        is_probed = self._monitor.is_probed(step, recipe.steps)
-        before = self._prober.before(self.state.params, stage.frozen, batch) if is_probed else None
-        measured: list[dict[str, Any]] = []
-        for _ in range(stage.updates):
-            jax.block_until_ready(measured)  # CPU devices deadlock with many steps in flight
-            self.state, on_device = self.stepper(self.state, batch, self.done)
-            grad_norms = on_device.pop("grad_norms")
-            measured.append(on_device)
-        # While the device works.
-        self._ahead = self._fetch(step) if step < recipe.steps and not stage.is_on_policy else None
-        metrics = _means(measured := jax.device_get(measured)) | facts
-        if not _is_finite(metrics):
-            self._leave_out(batch, metrics, most_skips, is_untouched=not _is_finite(measured[0]))
-            return None
+    Up to `most_skips` steps whose loss or gradient isn't finite are left out.
+    """
+    schedule = Schedule.of(run)
+    warnings = stage.warnings + plan.warnings
+    say_notes(warnings)
+    if stage.starting_weights and not results.first_validation(run):
+        run.log("val", 0, **stage.validate(0, stage.starting_weights()))
 
-        self.done = step
-        metrics["lr_multiplier"] = recipe.lr_multiplier(step - 1)
-        metrics["seconds"] = time.perf_counter() - started - (before.seconds if before else 0)
-        if mfu := stage.rig.mfu(metrics["seconds"] / stage.updates):
-            metrics["mfu"] = mfu
-        self._run.log("train", step, tokens=step * recipe.batch_tokens, **metrics)
-        if before:
-            self._run.log(
-                "probes", step, **self._prober.after(before, self.state.params, grad_norms)
-            )
-        return metrics
+    saved_step = hosts.on_first(lambda: checkpoints.resuming_step(run))
+    _forget_metrics_after(run, saved_step)
+    if saved_step < schedule.steps:
+        train_step = CompiledStep(run, plan, schedule, stage.loss, stage.frozen)
+        with memory.explain_out_of_memory(lambda: train_step.plan, monitor.probes):
+            _loop(run, stage, schedule, train_step, monitor, saved_step, most_skips)
 
-    def save(self) -> None:
-        if name := first_not_finite(self.state._asdict()):
-            raise Diverged(
-                f"Training diverged by step {self.done:,}. {Fault('weights', name).sentence()}\n"
-                f"That wasn't saved. {LOWER_RATES}"
-            )
-        checkpoints.save(self._run, self.done, self.state._asdict(), self._monitor.keep_checkpoints)
-        self._saved, self.saved_at = self.done, time.monotonic()
+    # The closing validation reads the last checkpoint, so it measures what users will load.
+    weights = restore_weights(run, schedule.steps, plan.placement)
+    validation = stage.validate(schedule.steps, weights)
+    run.log("final", schedule.steps, **validation)
+    epochs = stage.epochs(schedule.steps)
+    return results.collect(run, plan, validation, epochs, stage.updates_per_batch, warnings)
 
-    def _fetch(self, step: int) -> Feed:
-        stage, rig = self._stage, self._stage.rig
-        params = stage.frozen | self.state.params if stage.is_on_policy else {}
-        batch, facts = stage.feed(step, params)
-        return Feed(put_rows(batch, rig.work.rows, rig.placement), facts)
 
-    def _leave_out(
-        self, batch: Any, metrics: dict[str, float], most_skips: int, is_untouched: bool
-    ) -> None:
-        """Or ends the run. `is_untouched`: no earlier update on this batch has been made."""
-        run, step = self._run, self.done + 1
-        skips = sum(record["kind"] == "skipped" for record in run.metrics())
-        is_usable = not first_not_finite(self.state._asdict())
-        is_end = skips >= most_skips or not is_usable
-        if is_end and is_usable and is_untouched and self.done > self._saved:
-            self.save()  # before the replay, which may run out of memory
-        weights = self.state.params, self._stage.frozen
-        cause = nans.explain(run, step, self._replayer, *weights, batch)
-        if is_end:
-            saved = f"Step {self._saved:,} is saved" if self._saved else "Nothing is saved yet"
-            onward = f" To go on without this batch, add --system.skip-bad-steps {skips + 1}."
-            raise Diverged(
-                f"Training diverged at step {step:,}: loss {metrics['loss']:.4g}, gradient norm "
-                f"{metrics['grad_norm']:.4g}. {cause}\n{saved}.{onward * is_usable} {LOWER_RATES}"
-            )
-        say(f"{cause}\nLeaving step {step:,} out: {skips + 1} of the {most_skips} that may be.")
-        run.log("skipped", step)
-        self.done = step
+def _loop(
+    run: Run,
+    stage: Stage,
+    schedule: Schedule,
+    train_step: CompiledStep,
+    monitor: Monitoring,
+    saved_step: int,
+    most_skips: int,
+) -> None:
+    """Takes the steps after `saved_step`. Steps count from 1: after step 5, five are done."""
+    # Restore the state or make a new one, and compile the step.
+    state, next_batch = _start(run, stage, train_step, saved_step)
+    plan = train_step.plan
+    prober = Prober(plan)
+    replayer = nans.Replayer(plan, stage.loss)
+    validate_every = monitor.validation_interval(schedule.steps)
+    recent: deque[Metrics] = deque(maxlen=RECENT_STEPS)
+    saved_at = time.monotonic()
 
-    @functools.cached_property
-    def _prober(self) -> Prober:
-        return Prober(self._stage.rig.work.model, self.stepper.setup)
+    with Progress() as progress, _deferred_signals() as signals:
+        for step in range(saved_step + 1, schedule.steps + 1):
+            is_last = step == schedule.steps
+            started = time.perf_counter()
+            batch, batch_metrics = next_batch or _fetch_batch(stage, plan, step - 1, state)
+            probes = None
+            if monitor.is_probed(step, schedule.steps):
+                probes = prober.before_step(state.params, stage.frozen, batch)
 
-    @functools.cached_property
-    def _replayer(self) -> Replayer:
-        return Replayer(self._stage.rig.work.model, self._stage.loss, self.stepper.setup)
+            # Step. JAX returns at once, so the host fetches a batch while the devices work.
+            updates: list[dict[str, Any]] = []
+            for _ in range(stage.updates_per_batch):
+                jax.block_until_ready(updates)  # CPU devices deadlock with many steps in flight
+                state, update = train_step(state, batch, step - 1)
+                grad_norms = update.pop("grad_norms")
+                updates.append(update)
+            next_batch = None
+            if not is_last and not stage.is_on_policy:
+                next_batch = _fetch_batch(stage, plan, step)
+            updates = jax.device_get(updates)
+            metrics = _mean_over_updates(updates) | batch_metrics
+
+            if _is_finite(metrics):
+                # Log.
+                seconds = time.perf_counter() - started - (probes.seconds if probes else 0)
+                metrics["lr_multiplier"] = schedule.lr_multiplier(step - 1)
+                metrics["seconds"] = seconds
+                if mfu := plan.mfu(seconds / stage.updates_per_batch):
+                    metrics["mfu"] = mfu
+                run.log("train", step, tokens=step * schedule.batch_tokens, **metrics)
+                if probes:
+                    run.log("probes", step, **prober.after_step(probes, state.params, grad_norms))
+                recent.append(metrics)
+                progress.show(_progress_line(stage, schedule, step, recent))
+
+                # Validate. The last step's validation follows its checkpoint, in `train`.
+                if validate_every and step % validate_every == 0 and not is_last:
+                    validation = stage.validate(step, merged(stage.frozen | state.params))
+                    run.log("val", step, **validation)
+            else:
+                # An update that isn't finite leaves the state as it was. Skip the batch, or stop.
+                skips = len(results.skipped_steps(run))
+                is_usable = not nans.first_not_finite(state._asdict())
+                must_stop = skips >= most_skips or not is_usable
+                is_unchanged = not _is_finite(updates[0])
+                if must_stop and is_usable and is_unchanged and step - 1 > saved_step:
+                    saved_step = step - 1  # saved before the replay, which may run out of memory
+                    _save(run, saved_step, state, monitor.keep_checkpoints)
+                cause = replayer.explain(run, step, state.params, stage.frozen, batch)
+                if must_stop:
+                    raise nans.diverged(step, metrics, cause, saved_step, skips, is_usable)
+                say(cause)
+                say(f"Leaving step {step:,} out: {skips + 1} of the {most_skips} that may be.")
+                run.log("skipped", step)
+
+            # Save. The hosts decide together: their clocks differ, and a signal may reach just one.
+            is_due = time.monotonic() - saved_at >= monitor.checkpoint_seconds
+            if any(hosts.gather(is_due or bool(signals))) or is_last:
+                _save(run, step, state, monitor.keep_checkpoints)
+                saved_step, saved_at = step, time.monotonic()
+                if signal_number := max(hosts.gather(max(signals, default=0))):
+                    message = f"Stopped and saved at step {step:,}. The same command resumes."
+                    raise Interrupted(message, signal_number)
+
+
+def _start(
+    run: Run, stage: Stage, train_step: CompiledStep, saved_step: int
+) -> tuple[TrainState, tuple[Any, Metrics] | None]:
+    """Returns the state and the batch to begin with, and compiles the step for that batch."""
+    plan = train_step.plan
+    if saved_step:
+        say(f"Resuming from step {saved_step:,} of {run.steps:,}.")
+        state = restore_state(run, saved_step, plan.state)
+    elif stage.is_on_policy or jax.process_count() > 1:
+        state = stage.initial_state()
+    else:
+        # Making new weights is mostly compiling, which can go on while the step compiles.
+        with ThreadPoolExecutor(1) as pool:
+            new_state = pool.submit(stage.initial_state)
+            batch, metrics = _fetch_batch(stage, plan, 0)
+            train_step.compile(batch, 0)
+        return new_state.result(), (batch, metrics)
+    batch, metrics = _fetch_batch(stage, plan, saved_step, state)
+    train_step.compile(batch, saved_step)
+    return state, (batch, metrics)
+
+
+def restore_state(run: Run, step: int, shapes: TrainState) -> TrainState:
+    """Reads a checkpoint into arrays that are sharded as `shapes` says."""
+    return TrainState(
+        params=checkpoints.restore(run, step, "params", shapes.params),
+        optimizer=checkpoints.restore(run, step, "optimizer", shapes.optimizer),
+    )
+
+
+def _save(run: Run, step: int, state: TrainState, keep: int) -> None:
+    if name := nans.first_not_finite(state._asdict()):
+        cause = nans.Fault("weights", name).sentence()
+        raise Diverged(
+            f"Training diverged by step {step:,}. {cause}\nThat wasn't saved. {nans.LOWER_RATES}"
+        )
+    checkpoints.save(run, step, state._asdict(), keep)
+
+
+def _fetch_batch(
+    stage: Stage, plan: DevicePlan, steps_done: int, state: TrainState | None = None
+) -> tuple[Any, Metrics]:
+    """Gets a batch from the stage, and puts it on the devices."""
+    weights = merged(stage.frozen | state.params) if state and stage.is_on_policy else {}
+    rows, metrics = stage.get_batch(steps_done, weights)
+    return shard_batch(plan, rows), metrics
+
+
+def _forget_metrics_after(run: Run, saved_step: int) -> None:
+    """Drops what was logged after the checkpoint, since that work is about to be repeated."""
+
+    def is_kept(record: dict[str, Any]) -> bool:
+        if record["kind"] == "compile":  # logged before the next step, so after the checkpoint
+            return record["step"] < saved_step
+        return record["kind"] != "final" and record["step"] <= saved_step
+
+    run.keep_metrics(is_kept)
+
+
+def _mean_over_updates(updates: list[dict[str, Any]]) -> Metrics:
+    means = {}
+    for name in updates[0]:
+        means[name] = sum(update[name].item() for update in updates) / len(updates)
+    return means | {"targets": int(means["targets"])}
 
 
 def _is_finite(metrics: dict[str, Any]) -> bool:
     return math.isfinite(metrics["loss"] + metrics["grad_norm"])
 
 
-def _means(updates: list[dict[str, Any]]) -> dict[str, float]:
-    means = {name: sum(one[name].item() for one in updates) / len(updates) for name in updates[0]}
-    return means | {"targets": int(means["targets"])}
+def _progress_line(stage: Stage, schedule: Schedule, step: int, recent: Sequence[Metrics]) -> str:
+    means = {name: statistics.fmean(metrics[name] for metrics in recent) for name in recent[-1]}
+    speed = schedule.batch_tokens / means["seconds"]
+    parts = [
+        f"step {step:,}/{schedule.steps:,}",
+        stage.progress.format(**means, tokens_per_second=speed, epoch=stage.epochs(step)),
+    ]
+    if "mfu" in means:
+        parts.append(f"MFU {means['mfu']:.1%}")
+    parts.append(f"{duration(means['seconds'] * (schedule.steps - step))} left")
+    return " | ".join(parts)
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Collects Ctrl-C and SIGTERM, so that the step can end and be saved. A second Ctrl-C stops."""
+    received: list[int] = []
+
+    def collect(number: int, frame: object) -> None:
+        if received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous_handlers[number] = signal.signal(number, collect)
+    try:
+        yield received
+    finally:
+        for number, handler in previous_handlers.items():
+            signal.signal(number, handler)
