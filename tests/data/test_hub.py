@@ -2,8 +2,10 @@
 
 import hashlib
 import io
+import logging
 import re
 import threading
+import time
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -19,6 +21,7 @@ from nanochat_jax.data.prepare import prepare
 from nanochat_jax.data.sources import TINYSTORIES, TINYSTORIES_TRAIN, TINYSTORIES_VALID, choose_text
 from nanochat_jax.errors import UserError
 from nanochat_jax.evals import core
+from nanochat_jax.runtime import console
 from nanochat_jax.tasks.catalogue import open_task
 
 TRAIN = [f"Story {n} of the café.\nThe end." for n in range(300)]
@@ -42,6 +45,8 @@ FILES = {
     f"{STORIES}-valid.txt": "\n<|endoftext|>\n".join(VALID).encode(),
     **{f"{SHARDS}_{n:05d}.parquet": shard(n) for n in (0, 1, 2, 6542)},
 }
+CONTENT = FILES[f"{STORIES}-train.txt"]
+CHUNK = 1000  # bytes, in place of the 10 MB that arrive or are lost together
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -50,21 +55,37 @@ class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.released.wait()
         self.server.tokens.add(self.headers["Authorization"])
-        content = FILES[self.path]
-        facts = {"X-Linked-Size": len(content), "X-Linked-ETag": f'"{self.server.version}"'}
+        fault = self.server.faults.pop(0) if self.server.faults else self.server.refusal
+        if fault == "silence":
+            return self.rfile.read()  # until the client gives up
+        if fault:
+            wait = {"Retry-After": 90} if fault == 429 else {}
+            return self.answer(fault, wait | {"Content-Length": 0})
+        facts = {
+            "X-Linked-Size": len(FILES[self.path]),
+            "X-Linked-ETag": f'"{self.server.version}"',
+            "X-Repo-Commit": "c" * 40,
+        }
         location = f"http://localhost:{self.server.server_port}/bytes{self.path}"
-        self.answer(self.server.refusal or 302, facts | {"Location": location, "Content-Length": 0})
+        self.answer(302, facts | {"Location": location, "Content-Length": 0})
 
     def do_GET(self):
         if not self.path.startswith("/bytes"):
             return self.do_HEAD()
         content = FILES[self.path.removeprefix("/bytes")]
-        first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+        first, last = re.findall(r"(\d+)-(\d*)", self.headers["Range"] or "0-")[0]
+        first, last = int(first), int(last or len(content) - 1)
         self.server.starts.append(first)
-        if self.server.knows_ranges:
-            content = content[first : last + 1]
-        self.answer(206 if self.server.knows_ranges else 200, {"Content-Length": len(content)})
-        self.wfile.write(content[: self.server.breaks_after])
+        if self.headers["Range"] and self.server.knows_ranges:
+            status, content = 206, content[first : last + 1]
+        else:
+            status, first = 200, 0
+        self.answer(status, {"Content-Length": len(content)})
+        # The line drops once at each of `drops`, and always at `breaks_at`.
+        end = self.server.breaks_at
+        if self.server.drops and self.server.drops[0] < first + len(content):
+            end = self.server.drops.pop(0)
+        self.wfile.write(content if end is None else content[: end - first])
 
     def answer(self, status, headers):
         self.send_response(status)
@@ -79,7 +100,8 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    vars(server).update(refusal=None, breaks_after=None, knows_ranges=True, starts=[], version="v1")
+    vars(server).update(refusal=None, faults=[], breaks_at=None, drops=[], knows_ranges=True)
+    vars(server).update(starts=[], waits=[], version="v1")
     server.released, server.tokens = threading.Event(), set()
     server.released.set()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -89,11 +111,34 @@ def server(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "ENDPOINT", address)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
-    monkeypatch.setattr(hub, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", CHUNK)
+    monkeypatch.setattr(hub, "RANGE_BYTES", CHUNK)
+    monkeypatch.setattr(time, "sleep", server.waits.append)
     yield server
     server.released.set()
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture(params=["whole", "part", "elsewhere"])
+def download(request, server, tmp_path):
+    """Each of the three ways to download. It returns whether the right bytes arrived."""
+
+    def is_right():
+        if request.param == "elsewhere":
+            url = f"http://127.0.0.1:{server.server_port}{STORIES}-train.txt"
+            return hub.fetch(url, tmp_path / "file").read_bytes() == CONTENT
+        size = 9500 if request.param == "part" else None
+        return hub.download(TINYSTORIES, TINYSTORIES_TRAIN, size).read_bytes() == CONTENT[:size]
+
+    return is_right
+
+
+@pytest.fixture
+def messages(capsys, monkeypatch):
+    """Returns the lines on standard error, with those that huggingface_hub logs."""
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "handlers", [logging.lastResort])
+    return lambda: capsys.readouterr().err.splitlines()
 
 
 def test_all_of_tinystories_then_from_the_cache(server, tmp_path):
@@ -124,15 +169,36 @@ def test_a_bad_part_is_refused(tmp_path, spec):
         prepare([spec], tmp_path / "d")
 
 
+@pytest.mark.parametrize("knows_ranges", [True, False])
+def test_the_right_bytes_arrive(server, download, knows_ranges):
+    server.knows_ranges = knows_ranges
+    assert download() and not server.waits
+
+
 @pytest.mark.parametrize(("version", "start"), [("v1", 3000), ("v2", 0)])
-def test_a_broken_download_goes_on_unless_the_file_changed(server, version, start):
-    server.breaks_after = 1000
+def test_a_broken_part_goes_on_unless_the_file_changed(server, version, start):
+    server.breaks_at = 3500
     with pytest.raises(hub.HubUnavailable, match="Can't get all of"):
-        hub.download(TINYSTORIES, TINYSTORIES_TRAIN)
-    server.breaks_after, server.version = None, version
-    path = hub.download(TINYSTORIES, TINYSTORIES_TRAIN)
-    assert path.read_bytes() == FILES[f"{STORIES}-train.txt"]
-    assert server.starts == [0, 1000, 2000, start]
+        hub.download(TINYSTORIES, TINYSTORIES_TRAIN, 9500)
+    assert server.starts[:5] == [0, 1000, 2000, 3000, 3000]
+    server.breaks_at, server.version, server.starts = None, version, []
+    assert hub.download(TINYSTORIES, TINYSTORIES_TRAIN, 9500).read_bytes() == CONTENT[:9500]
+    assert server.starts[0] == start
+
+
+def test_a_download_that_stays_broken_is_one_message_and_is_not_kept(server, download, messages):
+    server.breaks_at = 3500
+    with pytest.raises(hub.HubUnavailable, match="Can't get all of"):
+        download()
+    assert not messages() and not logging.lastResort.filters
+    server.breaks_at = None
+    assert download()
+
+
+def test_a_line_that_drops_four_times_goes_on_where_it_stopped(server, download):
+    server.drops = [1500, 3500, 5500, 7500]
+    assert download() and not server.drops
+    assert server.starts == sorted(server.starts) and server.starts.count(0) == 1
 
 
 @pytest.mark.parametrize(
@@ -141,41 +207,61 @@ def test_a_broken_download_goes_on_unless_the_file_changed(server, version, star
     ids=["large", "in git"],
 )
 def test_a_download_is_held_to_the_hubs_hash(server, hashed):
-    content = FILES[f"{STORIES}-train.txt"]
-    server.version = hashed(content + b"!").hexdigest()
+    server.version = hashed(CONTENT + b"!").hexdigest()
     with pytest.raises(hub.HubUnavailable, match="arrived damaged"):
         hub.download(TINYSTORIES, TINYSTORIES_TRAIN)
     assert server.starts == [0, 0, 0]
-    server.version = hashed(content).hexdigest()
+    server.version = hashed(CONTENT).hexdigest()
     spoilt = f"{TINYSTORIES_TRAIN}.{server.version[:16]}.partial"
     (hub.cache_for(TINYSTORIES) / spoilt).write_bytes(b"rot")
-    assert hub.download(TINYSTORIES, TINYSTORIES_TRAIN).read_bytes() == content
-    assert server.starts[3:] == [3, 0]
+    assert hub.download(TINYSTORIES, TINYSTORIES_TRAIN).read_bytes() == CONTENT
+    assert (server.starts[3], server.starts[-1]) == (3, 0)
 
 
-def test_a_busy_hub_is_asked_again(server, monkeypatch):
-    def answer(handler, status, headers):
-        server.refusal = None
-        own(handler, status, headers)
-
-    server.refusal, own = 503, Hub.answer
-    monkeypatch.setattr(Hub, "answer", answer)
-    found = hub.download(TINYSTORIES, TINYSTORIES_VALID)
-    assert found.read_bytes() == FILES[f"{STORIES}-valid.txt"]
+@pytest.mark.parametrize("status", [503, 429])
+def test_a_busy_hub_is_asked_again_when_it_says(server, download, status):
+    server.faults = [status] * 4 + [None] + [status] * 4  # for the file's size, then for its bytes
+    assert download() and not server.faults
+    assert status != 429 or min(server.waits) >= 90
 
 
-def test_the_demo_takes_tinystories_when_it_can(server, tmp_path):
+def test_a_slow_hub_is_waited_for(server, download, monkeypatch):
+    monkeypatch.setattr(hub, "IMPATIENT_SECONDS", 0)
+    monkeypatch.setattr(hub, "TIMEOUT_SECONDS", 0.3)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.3)
+    server.faults = ["silence", None, "silence"]
+    assert download() and not server.faults
+
+
+def test_progress_is_shown_in_a_log(server, download, messages, monkeypatch):
+    monkeypatch.setattr(console, "LOG_SECONDS", 0)
+    assert download()
+    assert set(messages()) == {f"Downloading {TINYSTORIES_TRAIN}: 0 of 0 MB"}
+
+
+def test_offline_only_the_cache_is_used(server, monkeypatch, messages):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(hub.HubUnavailable, match=r"OfflineModeIsEnabled.*Check the network"):
+        hub.download(TINYSTORIES, TINYSTORIES_TRAIN)
+    assert not server.waits and not messages()
+    (hub.cache_for(TINYSTORIES) / TINYSTORIES_TRAIN).write_bytes(CONTENT)
+    assert hub.download(TINYSTORIES, TINYSTORIES_TRAIN).read_bytes() == CONTENT
+
+
+@pytest.mark.parametrize("faults", [[], [429, 503, 503]])
+def test_the_demo_takes_tinystories_when_it_can(server, tmp_path, faults):
+    server.faults = list(faults)
     assert choose_text(tmp_path, "tinystories:valid") == "tinystories:valid"
 
 
 @pytest.mark.parametrize("fault", ["HTTP 403", "no answer"])
-def test_the_demo_says_in_one_line_when_it_cannot(server, tmp_path, capsys, monkeypatch, fault):
+def test_the_demo_says_in_one_line_when_it_cannot(server, tmp_path, messages, monkeypatch, fault):
     if fault == "no answer":
-        monkeypatch.setattr(hub, "ANSWER_SECONDS", 0.3)
+        monkeypatch.setattr(hub, "IMPATIENT_SECONDS", 0.3)
         server.released.clear()
     server.refusal = 403
     assert choose_text(tmp_path, "tinystories:valid") == "synthetic"
-    [line] = capsys.readouterr().err.splitlines()
+    [line] = messages()
     assert fault in line and "synthetic" in line and TINYSTORIES_VALID in line
 
 
