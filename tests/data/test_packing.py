@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nanochat_jax.data import packing
-from nanochat_jax.data.packing import NO_TARGET, Documents, Piece, Rows, pack
+from nanochat_jax.data.packing import NO_TARGET, Documents, Rows, Span, pack
 
 BOS = 10**6
 
@@ -20,17 +20,17 @@ def documents_of(lengths):
 
 
 def rows_of(documents, context):
-    tape = pack(documents, context)
-    return [list(tape.row(index)) for index in range(len(tape))]
+    packed = pack(documents, context)
+    return [list(packed.row(index)) for index in range(len(packed))]
 
 
 def test_best_fit_takes_the_longest_that_fits():
-    rows = rows_of([Piece(0, length) for length in (2, 5, 3, 7, 4, 6, 3)], 10)
+    rows = rows_of([Span(0, length) for length in (2, 5, 3, 7, 4, 6, 3)], 10)
     assert [[piece.length for piece in row] for row in rows] == [[7, 3], [6, 4], [5, 3, 2]]
 
 
 def test_a_long_document_goes_on_in_other_rows():
-    rows = rows_of([Piece(0, 25), Piece(25, 4)], 10)
+    rows = rows_of([Span(0, 25), Span(25, 4)], 10)
     assert rows == [[(0, 10)], [(10, 10)], [(20, 5), (25, 4)]]
 
 

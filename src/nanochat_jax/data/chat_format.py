@@ -1,4 +1,13 @@
-"""The chat format: messages to token ids, with a mask of what the assistant must learn."""
+"""The chat template: turns messages into token ids, with a loss mask for SFT.
+
+The format is nanochat's. After one BOS token, the turns follow each other like this:
+
+    <|user_start|>What is 6 * 7?<|user_end|>
+    <|assistant_start|><|python_start|>6*7<|python_end|><|output_start|>42<|output_end|>
+    That is 42.<|assistant_end|>
+
+A system message has no tokens of its own. Its text goes before the user's first message.
+"""
 
 import bisect
 from collections.abc import Sequence
@@ -20,11 +29,11 @@ PART_TYPES = {
 
 class Rendered(NamedTuple):
     ids: list[int]
-    supervised: list[bool]
+    supervised: list[bool]  # the loss mask: True for each token that the model is to learn
 
 
 def render(messages: Sequence[Message], tokenizer: Tokenizer) -> Rendered:
-    """Supervises the assistant's text, its tool calls and its end token, and nothing else."""
+    """Encodes a conversation, and supervises only the assistant's text, calls and end token."""
     control = tokenizer.control
     rendered = Rendered([control.bos], [False])
 
@@ -32,55 +41,61 @@ def render(messages: Sequence[Message], tokenizer: Tokenizer) -> Rendered:
         rendered.ids.extend(ids)
         rendered.supervised.extend([supervised] * len(ids))
 
-    preamble = ""
+    system_text = ""
     for message in messages:
         if message["role"] == "system":
-            preamble += _text(message) + "\n\n"
+            system_text += _text(message) + "\n\n"
         elif message["role"] == "user":
-            ids = tokenizer.encode(preamble + _text(message))
+            ids = tokenizer.encode(system_text + _text(message))
             add([control.user_start, *ids, control.user_end], False)
-            preamble = ""
+            system_text = ""
         else:
             add([control.assistant_start], False)
-            counts = message.get("weight") != 0  # OpenAI's mark for a reply that is only context
+            # A weight of 0 is OpenAI's mark for a reply that is only context.
+            is_learned = message.get("weight") != 0
             for part in parts_of(message):
                 ids = tokenizer.encode(part["text"])
                 if part["type"] == "python":
                     ids = [control.python_start, *ids, control.python_end]
                 elif part["type"] == "python_output":
                     ids = [control.output_start, *ids, control.output_end]
-                add(ids, counts and part["type"] != "python_output")
-            add([control.assistant_end], counts)
+                add(ids, is_learned and part["type"] != "python_output")
+            add([control.assistant_end], is_learned)
     return rendered
 
 
 def chat_prompt(
     messages: Sequence[Message], tokenizer: Tokenizer, context: int
 ) -> tuple[list[int], int]:
-    """The ids that ask for a reply, and how many old messages were dropped to fit the context."""
+    """Returns the ids that ask for a reply, and how many old messages were dropped to fit."""
     check_messages(messages, "messages")
     if messages[-1]["role"] != "user":
         raise UserError("messages: the last one must be the user's.")
     system = [message for message in messages if message["role"] == "system"]
     turns = messages[len(system) :]
+    # Old messages are dropped in whole exchanges, so these are the places to start from.
     starts = [place for place, turn in enumerate(turns) if turn["role"] == "user" or place == 0]
 
-    def prompt(start: int) -> list[int]:
-        return [
-            *render([*system, *turns[start:]], tokenizer).ids,
-            tokenizer.control.assistant_start,
-        ]
+    def prompt_from(start: int) -> list[int]:
+        ids = render([*system, *turns[start:]], tokenizer).ids
+        return [*ids, tokenizer.control.assistant_start]
 
-    if (length := len(prompt(starts[-1]))) > context:
+    def fits(start: int) -> bool:
+        return len(prompt_from(start)) <= context
+
+    shortest = len(prompt_from(starts[-1]))
+    if shortest > context:
+        subject = "The last message with the system message" if system else "The last message"
         raise PromptTooLong(
-            f"The last message{' with the system message' * bool(system)} makes a prompt of "
-            f"{length:,} tokens, and the model's context is {context:,}. Shorten it."
+            f"{subject} makes a prompt of {shortest:,} tokens, "
+            f"and the model's context is {context:,}. Shorten it."
         )
-    start = starts[bisect.bisect_left(starts, True, key=lambda at: len(prompt(at)) <= context)]
-    return prompt(start), start
+    start = starts[bisect.bisect_left(starts, True, key=fits)]  # the earliest that fits
+    return prompt_from(start), start
 
 
 def check_messages(messages: Sequence[Any], place: str) -> None:
+    """Refuses a conversation that can't be rendered. `place` says where it came from."""
     previous = None
     for number, message in enumerate(messages, 1):
         where = f"{place}, message {number}"
@@ -93,6 +108,7 @@ def check_messages(messages: Sequence[Any], place: str) -> None:
 
 
 def check_message(message: Any, where: str) -> None:
+    """Refuses a message with an unknown role, or content that its role may not have."""
     role = message.get("role") if isinstance(message, dict) else None
     if not isinstance(role, str) or role not in PART_TYPES:
         raise UserError(f"{where}: the role must be system, user or assistant, not {role!r}.")
@@ -108,6 +124,7 @@ def check_message(message: Any, where: str) -> None:
 
 
 def parts_of(message: Message) -> list[dict[str, str]]:
+    """Returns a message's content as a list of parts, even if it is plain text."""
     content = message["content"]
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 

@@ -1,4 +1,8 @@
-"""Several sets of prepared data as one, each with its share of the training rows."""
+"""A data mixture: several sets of prepared data as one, each with its share of the training rows.
+
+Pretraining always reads a `Mixture`, which often has just one part. `MixedRows` gives its batches.
+It draws nothing at random to choose a set, so a batch stays a function of (seed, step).
+"""
 
 import hashlib
 import math
@@ -17,9 +21,11 @@ from nanochat_jax.errors import UserError, require
 
 
 class Part(NamedTuple):
+    """One set of a mixture."""
+
     folder: Path
     data: PreparedData
-    share: Fraction
+    share: Fraction  # of the training rows. The shares add up to exactly 1
 
     @property
     def fingerprint(self) -> str:
@@ -28,26 +34,34 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Mixture:
+    """Sets of prepared data that have the same tokenizer."""
+
     parts: list[Part]
 
     @classmethod
     def open(cls, sets: Sequence[str | Path]) -> Self:
-        """Each set is DIR, or DIR=WEIGHT. One of weight 0 is only validated on."""
+        """Opens sets that are given as DIR or DIR=WEIGHT. One of weight 0 is only validated on."""
         require(bool(sets), "Name a folder of prepared data with --data.")
-        weighted = [split_weight(str(text)) for text in sets]
+        weighted = [split_weight(str(spec)) for spec in sets]
         total = sum(weight for _, weight in weighted)
         require(total > 0, "Every set of the mixture has weight 0. Give one of them more.")
-        parts = [Part(Path(n), PreparedData.open(Path(n)), w / total) for n, w in weighted]
-        for place, part in enumerate(parts):
+        parts = [
+            Part(Path(folder), PreparedData.open(Path(folder)), weight / total)
+            for folder, weight in weighted
+        ]
+        first = parts[0]
+        fingerprints = set()
+        for part in parts:
             require(
-                part.data.tokenizer.fingerprint == parts[0].data.tokenizer.fingerprint,
-                f"{part.folder} and {parts[0].folder} have different tokenizers, so they can't "
-                f"be mixed. Prepare the first again with --tokenizer {parts[0].folder}.",
+                part.data.tokenizer.fingerprint == first.data.tokenizer.fingerprint,
+                f"{part.folder} and {first.folder} have different tokenizers, so they can't "
+                f"be mixed. Prepare the first again with --tokenizer {first.folder}.",
             )
             require(
-                all(part.fingerprint != other.fingerprint for other in parts[:place]),
+                part.fingerprint not in fingerprints,
                 f"The data in {part.folder} is in the mixture twice. Name it once, with a weight.",
             )
+            fingerprints.add(part.fingerprint)
         return cls(parts)
 
     @property
@@ -56,10 +70,12 @@ class Mixture:
 
     @property
     def is_synthetic(self) -> bool:
+        """Whether any of the text that is trained on is synthetic."""
         return any(part.data.manifest["synthetic"] for part in self.parts if part.share)
 
     @property
     def fingerprint(self) -> str:
+        """A hash of the data and the shares, whatever the order and the places of the folders."""
         if len(self.parts) == 1:
             return self.parts[0].fingerprint
         text = " ".join(sorted(f"{part.fingerprint}={part.share}" for part in self.parts))
@@ -67,61 +83,92 @@ class Mixture:
 
     @property
     def val_bytes(self) -> int:
-        """Tells validation texts apart, whatever the tokenizer."""
+        """The size of the validation text, which tells two apart whatever their tokenizers."""
         return sum(part.data.manifest["val"]["bytes"] for part in self.parts)
 
     @property
     def names(self) -> list[str]:
         """The folders' names, or their paths where two names are the same."""
         names = [part.folder.resolve().name for part in self.parts]
-        return names if len(set(names)) == len(names) else [str(p.folder) for p in self.parts]
+        if len(set(names)) == len(names):
+            return names
+        return [str(part.folder) for part in self.parts]
 
     def passes(self, tokens: int) -> float:
-        """How often training on this many tokens goes over the set that it repeats the most."""
-        return max(float(tokens * p.share / p.data.manifest["train"]["tokens"]) for p in self.parts)
+        """Returns how many epochs training on this many tokens makes of the most repeated set."""
+        return max(
+            float(tokens * part.share / part.data.manifest["train"]["tokens"])
+            for part in self.parts
+        )
 
     def describe(self) -> dict[str, Any]:
-        sets = [{k: p.data.manifest[k] for k in ("sources", "train", "val")} for p in self.parts]
-        if len(sets) == 1:
-            return sets[0]
-        shares = ({"share": float(part.share)} for part in self.parts)
-        return {"sets": {n: a | b for n, a, b in zip(self.names, sets, shares, strict=True)}}
+        """Returns what a run records of its data: the sources and sizes of each set."""
+        if len(self.parts) == 1:
+            return _sources_and_sizes(self.parts[0])
+        sets = {}
+        for name, part in zip(self.names, self.parts, strict=True):
+            sets[name] = _sources_and_sizes(part) | {"share": float(part.share)}
+        return {"sets": sets}
 
 
 class MixedRows:
-    """Takes the sets' rows in turn, so that any stretch of rows has nearly the exact shares."""
+    """The training rows of a mixture. Any stretch of them has nearly the exact shares."""
 
     def __init__(self, mixture: Mixture, context: int, seed: int) -> None:
-        used = sorted((p for p in mixture.parts if p.share), key=lambda part: part.fingerprint)
-        self._rows = [Rows(part.data.train, context, seed) for part in used]
-        # Each set's share of the rows that the sets before it left.
-        self._shares = [p.share / sum(q.share for q in used[i:]) for i, p in enumerate(used)]
+        parts = [part for part in mixture.parts if part.share]
+        parts.sort(key=lambda part: part.fingerprint)  # the order of --data doesn't matter
+        self._sets = [Rows(part.data.train, context, seed) for part in parts]
+        self._shares = [part.share for part in parts]
 
     def between(self, first: int, end: int) -> Batch:
-        starts, ends = self._taken(first), self._taken(end)
-        parts = [s.between(*span) for s, *span in zip(self._rows, starts, ends, strict=True)]
-        return Batch(*map(np.concatenate, zip(*parts, strict=True)))
+        """Returns the rows from number `first` up to `end`, with those of each set together."""
+        firsts, ends = self._rows_from_each_set(first), self._rows_from_each_set(end)
+        batches = [
+            rows.between(set_first, set_end)
+            for rows, set_first, set_end in zip(self._sets, firsts, ends, strict=True)
+        ]
+        return Batch(
+            inputs=np.concatenate([batch.inputs for batch in batches]),
+            targets=np.concatenate([batch.targets for batch in batches]),
+        )
 
     def epochs(self, rows: int) -> float:
-        """The passes over the set that is repeated the most."""
-        return max(s.epochs(n) for s, n in zip(self._rows, self._taken(rows), strict=True) if n)
+        """Returns how many passes the first `rows` rows make over the most repeated set."""
+        counts = self._rows_from_each_set(rows)
+        return max(
+            set_rows.epochs(count)
+            for set_rows, count in zip(self._sets, counts, strict=True)
+            if count
+        )
 
-    def _taken(self, rows: int) -> list[int]:
-        """How many of the first `rows` rows come from each set."""
-        counts: list[int] = []
+    def _rows_from_each_set(self, rows: int) -> list[int]:
+        """Returns how many of the first `rows` rows come from each set.
+
+        Each set takes its share, rounded, of the rows that the sets before it left. So the counts
+        add up to `rows`, and none ever falls as `rows` grows.
+        """
+        counts = []
+        rows_left, share_left = rows, Fraction(1)
         for share in self._shares:
-            counts.append(math.floor((rows - sum(counts)) * share + Fraction(1, 2)))
+            count = math.floor(rows_left * share / share_left + Fraction(1, 2))
+            counts.append(count)
+            rows_left -= count
+            share_left -= share
         return counts
 
 
-def split_weight(text: str) -> tuple[str, Fraction]:
-    """Reads NAME=WEIGHT, or a name alone."""
-    folder, _, weight = text.rpartition("=")
-    if not folder or Path(text).exists():
-        return text, Fraction(1)
+def split_weight(spec: str) -> tuple[str, Fraction]:
+    """Splits NAME=WEIGHT in two. A name alone, or a path that exists, has the weight 1."""
+    name, _, weight = spec.rpartition("=")
+    if not name or Path(spec).exists():
+        return spec, Fraction(1)
     try:
         if 0 <= float(weight) < math.inf:
-            return folder, Fraction(str(float(weight)))
+            return name, Fraction(str(float(weight)))  # by way of text, so that 0.1 is 1/10
     except ValueError:
         pass
-    raise UserError(f"The weight in {text} must be a number, 0 or more, as in {folder}=0.25.")
+    raise UserError(f"The weight in {spec} must be a number, 0 or more, as in {name}=0.25.")
+
+
+def _sources_and_sizes(part: Part) -> dict[str, Any]:
+    return {key: part.data.manifest[key] for key in ("sources", "train", "val")}

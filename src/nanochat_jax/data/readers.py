@@ -1,6 +1,9 @@
-"""Documents and records from users' files, one at a time."""
+"""Reads documents and records from users' files, one at a time.
 
-import contextlib
+Plain text and JSON are read here, and CSV and parquet by `tables.py`. A record comes with its
+place, such as "a.jsonl, line 3", so that a message can point to it.
+"""
+
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -16,7 +19,7 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
 RECORD_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet")
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
-WRAPPERS = {"data", "rows", "records", "items", "examples", "documents"}
+WRAPPERS = {"data", "rows", "records", "items", "examples", "documents"}  # as in {"data": [...]}
 READ_CHARACTERS = 2**20
 
 
@@ -25,16 +28,18 @@ def list_files(
     suffixes: Sequence[str] = RECORD_SUFFIXES + TEXT_SUFFIXES,
     held_out: Sequence[Path] = (),
 ) -> tuple[list[Path], list[str]]:
-    """The files to read, in a fixed order, and a note on each kind that a folder leaves out."""
+    """Returns the files to read, in a fixed order, and notes on what a folder leaves out."""
     if source.is_file():
         return [source], []
     if not source.is_dir():
         raise UserError(f"{source} is neither a file nor a folder. Check the path.")
-    files, notes = list(_walk(source, set())), []
+    files = list(_walk(source, set()))
     readable = [path for path in files if _suffix(path) in suffixes]
     if not readable:
         raise UserError(f"{source} holds no file that ends in {', '.join(suffixes)}.")
-    if unknown := [path for path in files if _suffix(path) not in suffixes]:
+    notes = []
+    unknown = [path for path in files if _suffix(path) not in suffixes]
+    if unknown:
         notes.append(
             f"Left out {len(unknown):,} files of other kinds in {source}, such as "
             f"{unknown[0].name}. Name such a file to have it read."
@@ -46,20 +51,11 @@ def list_files(
     return kept, notes
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """In name order. It follows links, but enters no folder twice."""
-    seen.add(folder.resolve())
-    for path in sorted(entry for entry in folder.iterdir() if entry.name[0] != "."):
-        if not path.exists():
-            raise UserError(f"{path} is a link to nothing. Mend it or remove it.")
-        if path.is_file():
-            yield path
-        elif path.is_dir() and path.resolve() not in seen:
-            yield from _walk(path, seen)
-
-
 def read_documents(path: Path, column: str = "text", separator: str = END_OF_TEXT) -> Iterator[str]:
-    """A record is one document, whatever it spells, and "" if null. Only plain text is split."""
+    """Yields the documents of a file. Only plain text is split at the `separator`.
+
+    A record is one document, whatever it spells, and a null record is an empty one.
+    """
     if _suffix(path) not in RECORD_SUFFIXES:
         yield from _split_text(path, separator)
         return
@@ -80,32 +76,56 @@ def read_documents(path: Path, column: str = "text", separator: str = END_OF_TEX
 def read_records(
     path: Path, column: str | None = None, known: Sequence[str] = ()
 ) -> Iterator[Record]:
-    """The rows of a JSON Lines, JSON, CSV or parquet file. A table gives `column`, or all."""
+    """Yields the records of a JSON Lines, JSON, CSV or parquet file, each with its place.
+
+    A table gives only `column`, or else all. The `known` names help to find a CSV file's header.
+    """
     if _suffix(path) == ".parquet":
         return parquet_records(path, column)
     if _suffix(path) in TABLE_SUFFIXES:
-        return csv_records(path, column, known, "\t,;|" if _suffix(path) == ".tsv" else ",;\t|")
+        delimiters = "\t,;|" if _suffix(path) == ".tsv" else ",;\t|"  # the likeliest first
+        return csv_records(path, column, known, delimiters)
     return _json_records(path)
 
 
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Yields a folder's files in name order. It follows links, but enters no folder twice."""
+    seen.add(folder.resolve())
+    for path in sorted(entry for entry in folder.iterdir() if entry.name[0] != "."):
+        if not path.exists():
+            raise UserError(f"{path} is a link to nothing. Mend it or remove it.")
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in seen:
+            yield from _walk(path, seen)
+
+
 def _suffix(path: Path) -> str:
+    """Returns a file's suffix in lower case, looking past any .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _split_text(path: Path, separator: str) -> Iterator[str]:
-    """The line breaks around a separator belong to it. A file without one is kept as it is."""
+    """Yields the documents of a plain text file.
+
+    The line breaks around a separator belong to it. A file without one is kept as it is.
+    """
     with open_text(path) as file:
         pending, was_split = "", False
         # Reading as much again as is pending keeps one huge document linear in time.
         while chunk := file.read(max(READ_CHARACTERS, min(len(pending), LONGEST_TEXT // 8))):
-            *whole, pending = (pending + chunk).split(separator) if separator else [pending + chunk]
-            if max(map(len, [*whole, pending])) > LONGEST_TEXT:
+            pending += chunk
+            pieces = pending.split(separator) if separator else [pending]
+            if max(map(len, pieces)) > LONGEST_TEXT:
                 raise UserError(
                     f"{path} has a document of over {LONGEST_TEXT:,} characters. "
                     r"Split it with --separator, such as '\n\n' for paragraphs."
                 )
-            was_split = was_split or bool(whole)
-            yield from (text.strip("\n") for text in whole if text.strip())
+            pending = pieces.pop()  # it may go on in the next chunk
+            for text in pieces:
+                was_split = True
+                if text.strip():
+                    yield text.strip("\n")
     if not was_split:
         yield pending
     elif pending.strip():
@@ -113,34 +133,39 @@ def _split_text(path: Path, separator: str) -> Iterator[str]:
 
 
 def _json_records(path: Path) -> Iterator[Record]:
+    """Yields the records of JSON Lines, or the items of a file that is one JSON value."""
     is_json = _suffix(path) == ".json"
     with open_text(path) as file:
-        numbered = (
-            (number, line) for number, line in enumerate(lines_of(file, path), 1) if line.strip()
-        )
-        for number, line in numbered:
+        for number, line in enumerate(lines_of(file, path), 1):
+            if not line.strip():
+                continue
             if (is_json and _starts_one_value(line)) or line.strip() == "[":
                 rest = rest_of(file, path, LONGEST_TEXT, "Save it as JSON Lines.")
-                whole = _unwrapped(_parse_json(line + rest, path, number))
-                items = whole if isinstance(whole, list) else [whole]
-                yield from ((f"{path}, item {n}", item) for n, item in enumerate(items, 1))
+                value = _unwrapped(_parse_json(line + rest, path, number))
+                items = value if isinstance(value, list) else [value]
+                for item_number, item in enumerate(items, 1):
+                    yield f"{path}, item {item_number}", item
                 return
             yield f"{path}, line {number}", _parse_json(line.rstrip("\n"), path, number)
 
 
 def _unwrapped(value: Any) -> Any:
-    """As in {"data": [...]}."""
-    is_wrapper = isinstance(value, dict) and len(value) == 1 and value.keys() <= WRAPPERS
-    return next(iter(value.values())) if is_wrapper else value
+    """Returns what a wrapper such as {"data": [...]} holds, and any other value as it is."""
+    if isinstance(value, dict) and len(value) == 1 and value.keys() <= WRAPPERS:
+        [content] = value.values()
+        return content
+    return value
 
 
 def _starts_one_value(line: str) -> bool:
     """Tells a list or an indented object from JSON Lines, which people also name .json."""
-    if wrapped := re.match(r'\s*\{\s*"(\w+)"\s*:\s*\[', line):
-        with contextlib.suppress(ValueError, RecursionError):
-            return isinstance(_unwrapped(json.loads(line)), list)
-        return wrapped[1] in WRAPPERS
-    return line.lstrip()[0] == "[" or line.strip() == "{"
+    key_of_a_list = re.match(r'\s*\{\s*"(\w+)"\s*:\s*\[', line)
+    if not key_of_a_list:
+        return line.lstrip()[0] == "[" or line.strip() == "{"
+    try:
+        return isinstance(_unwrapped(json.loads(line)), list)
+    except (ValueError, RecursionError):  # the value goes on in later lines
+        return key_of_a_list[1] in WRAPPERS
 
 
 def _parse_json(text: str, path: Path, first_line: int) -> Any:

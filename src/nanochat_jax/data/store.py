@@ -1,4 +1,9 @@
-"""Prepared data on disk: for each split, a flat file of token ids and one of document offsets."""
+"""Prepared data on disk: how it is opened, checked for damage and written.
+
+A folder holds the manifest data.json, tokenizer.json, and two flat files for each split.
+SPLIT.tokens has the token ids of all documents end to end, and SPLIT.offsets says where each
+document's BOS token is. Both are memory-mapped, so the data may be larger than memory.
+"""
 
 import hashlib
 import itertools
@@ -21,24 +26,15 @@ FORMAT_VERSION = 1
 MANIFEST = "data.json"
 SPLITS = ("train", "val")
 OFFSET_TYPE = np.dtype("<i8")
-ALWAYS_VERIFIED_BYTES = 2**28
-BLOCK = 2**20
+ALWAYS_VERIFIED_BYTES = 2**28  # data up to this size is checked each time that it is opened
+BLOCK = 2**20  # bytes or offsets that are checked at a time
 _verified: set[bytes] = set()  # a sweep opens its data once for each variant
-
-
-def token_type(tokenizer: Tokenizer) -> np.dtype:
-    return np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")
-
-
-@dataclass
-class SplitSize:
-    documents: int = 0
-    bytes: int = 0
-    tokens: int = 0  # with one bos for each document
 
 
 @dataclass(frozen=True)
 class PreparedData:
+    """A folder that `prepare` has finished."""
+
     manifest: dict[str, Any]
     tokenizer: Tokenizer
     train: Documents
@@ -46,6 +42,7 @@ class PreparedData:
 
     @classmethod
     def open(cls, folder: Path) -> Self:
+        """Maps the files into memory, and checks that they are undamaged."""
         if not (folder / MANIFEST).is_file():
             raise UserError(
                 f"{folder} holds no finished prepared data. "
@@ -53,46 +50,63 @@ class PreparedData:
             )
         manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION, "fingerprint", *SPLITS)
         tokenizer = Tokenizer.load(folder)
-        train, val = (
-            Documents(
-                _map(folder / f"{split}.tokens", token_type(tokenizer), manifest[split]["tokens"]),
-                _map(folder / f"{split}.offsets", OFFSET_TYPE, manifest[split]["documents"]),
-            )
-            for split in SPLITS
-        )
+        train = _map_split(folder, "train", manifest["train"], tokenizer)
+        val = _map_split(folder, "val", manifest["val"], tokenizer)
         data = cls(manifest, tokenizer, train, val)
         _verify(folder, data)
         return data
 
     def val_texts(self) -> list[str]:
-        spans = itertools.pairwise(self.val.offsets.tolist())
-        return [self.tokenizer.decode(self.val.tokens[a + 1 : b].tolist()) for a, b in spans]
+        """Returns the validation documents as text."""
+        return [
+            self.tokenizer.decode(self.val.tokens[bos + 1 : end].tolist())
+            for bos, end in itertools.pairwise(self.val.offsets.tolist())
+        ]
+
+
+def _map_split(folder: Path, split: str, size: dict[str, int], tokenizer: Tokenizer) -> Documents:
+    return Documents(
+        tokens=_map_file(folder / f"{split}.tokens", token_type(tokenizer), size["tokens"]),
+        offsets=_map_file(folder / f"{split}.offsets", OFFSET_TYPE, size["documents"]),
+    )
+
+
+def _map_file(path: Path, dtype: np.dtype, count: int) -> Integer[np.ndarray, "count+1"]:
+    if not path.is_file() or path.stat().st_size != (count + 1) * dtype.itemsize:
+        raise UserError(f"{path} is missing or cut short. Prepare the data again in a new folder.")
+    return np.asarray(np.memmap(path, dtype, mode="r"))
 
 
 def _verify(folder: Path, data: PreparedData) -> None:
-    """Large data is read through only once on a machine, while its files keep their times."""
+    """Checks the tokens against the manifest's fingerprint, and the offsets against the tokens.
+
+    Large data is read through only once on a machine, while its files keep their times.
+    """
     files = [folder / f"{split}.{kind}" for split in SPLITS for kind in ("tokens", "offsets")]
-    facts = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
-    named = repr([facts, data.tokenizer.fingerprint, data.manifest["fingerprint"]]).encode()
-    passed = cache_folder() / "verified" / hashlib.sha256(named).hexdigest()
+    stats = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    identity = repr([stats, data.tokenizer.fingerprint, data.manifest["fingerprint"]]).encode()
+    marker = cache_folder() / "verified" / hashlib.sha256(identity).hexdigest()
     is_large = data.train.tokens.nbytes > ALWAYS_VERIFIED_BYTES
-    if named in _verified or (is_large and passed.exists()):
+    if identity in _verified or (is_large and marker.exists()):
         return
     cure = "Restore it from a copy, or prepare the data again in a new folder."
     if fingerprint(folder, data.tokenizer) != data.manifest["fingerprint"]:
         raise UserError(f"The tokens or the tokenizer in {folder} are damaged. {cure}")
     for split, documents in zip(SPLITS, (data.train, data.val), strict=True):
-        if not _are_starts(documents, data.tokenizer.control.bos):
+        if not _offsets_are_right(documents, data.tokenizer.control.bos):
             raise UserError(f"{folder / split}.offsets is damaged. {cure}")
-    _verified.add(named)
+    _verified.add(identity)
     if is_large:
         with suppress(OSError):
-            passed.parent.mkdir(parents=True, exist_ok=True)
-            passed.touch()
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
 
 
-def _are_starts(documents: Documents, bos: int) -> bool:
-    """There is one offset for each bos, so these are the only ones that can pass."""
+def _offsets_are_right(documents: Documents, bos: int) -> bool:
+    """Tells whether the offsets rise, and each points at a BOS token.
+
+    There are as many offsets as BOS tokens, so only the right ones can pass.
+    """
     for first in range(0, len(documents), BLOCK):
         offsets = documents.offsets[first : first + BLOCK + 1]
         is_inside = offsets.min() >= 0 and offsets.max() < len(documents.tokens)
@@ -103,10 +117,11 @@ def _are_starts(documents: Documents, bos: int) -> bool:
     return True
 
 
-def _map(path: Path, dtype: np.dtype, count: int) -> Integer[np.ndarray, "count+1"]:
-    if not path.is_file() or path.stat().st_size != (count + 1) * dtype.itemsize:
-        raise UserError(f"{path} is missing or cut short. Prepare the data again in a new folder.")
-    return np.asarray(np.memmap(path, dtype, mode="r"))
+@dataclass
+class SplitSize:
+    documents: int = 0
+    bytes: int = 0
+    tokens: int = 0  # with one BOS token for each document
 
 
 class SplitWriter:
@@ -118,15 +133,16 @@ class SplitWriter:
         self._bos = np.array(tokenizer.control.bos, self._type).tobytes()
         self._tokens = (folder / f"{split}.tokens").open("ab")
         self._offsets = (folder / f"{split}.offsets").open("ab")
-        for file, kept in (
+        for file, committed_bytes in (
             (self._tokens, size.tokens * self._type.itemsize),
             (self._offsets, size.documents * OFFSET_TYPE.itemsize),
         ):
-            if file.tell() < kept:
+            if file.tell() < committed_bytes:
                 raise UserError(f"{file.name} is cut short. Prepare the data in a new folder.")
-            file.truncate(kept)
+            file.truncate(committed_bytes)
 
     def add(self, ids: Integer[np.ndarray, "tokens"], text_bytes: int) -> None:
+        """Appends a document's ids, after a BOS token."""
         self._start_document()
         self._tokens.write(ids.astype(self._type).tobytes())
         self.size.documents += 1
@@ -134,13 +150,15 @@ class SplitWriter:
         self.size.tokens += 1 + len(ids)
 
     def commit(self) -> dict[str, int]:
+        """Makes sure that all that was added is on the disk, and returns the size."""
         for file in (self._tokens, self._offsets):
             file.flush()
             os.fsync(file.fileno())
         return asdict(self.size)
 
     def finish(self) -> dict[str, int]:
-        self._start_document()  # the bos and the offset that close the last one
+        """Ends the split, and returns its size."""
+        self._start_document()  # the BOS token and the offset that close the last one
         return self.commit()
 
     def close(self) -> None:
@@ -153,12 +171,19 @@ class SplitWriter:
 
 
 def fingerprint(folder: Path, tokenizer: Tokenizer) -> str:
+    """Hashes the tokenizer and all the tokens. A run records this to know its data again."""
     digest = hashlib.sha256(tokenizer.fingerprint.encode())
     for split in SPLITS:
-        own, path = hashlib.sha256(), folder / f"{split}.tokens"
+        path = folder / f"{split}.tokens"
+        split_digest = hashlib.sha256()
         with path.open("rb") as file, Progress() as progress:
             while block := file.read(BLOCK):
-                own.update(block)
+                split_digest.update(block)
                 progress.show(f"Checking {path}: {file.tell() / 1e6:,.0f} MB")
-        digest.update(own.digest())
+        digest.update(split_digest.digest())
     return digest.hexdigest()[:16]
+
+
+def token_type(tokenizer: Tokenizer) -> np.dtype:
+    """Returns the smallest unsigned type that holds every id, little-endian."""
+    return np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")

@@ -5,7 +5,7 @@ The templates are model-written. Whatever is made from these stories is labelled
 
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 GIRLS = "Mia Lily Anna Sara Zoe Emma Nora Ruby Ivy Ella Maya Rosa Lucy Amy Kira Tess".split()
 BOYS = "Tom Ben Max Sam Leo Jack Omar Finn Noah Theo Ravi Hugo Tim Eli Kai Milo".split()
@@ -140,20 +140,26 @@ ENDING = (
 
 
 def synthetic_stories(count: int, seed: int = 0) -> Iterator[str]:
+    """Yields `count` stories, which are the same for the same seed."""
     rng = random.Random(seed)
     return (_story(rng) for _ in range(count))
 
 
 def _story(rng: random.Random) -> str:
     hero, friend = rng.sample(GIRLS + BOYS, 2)
-    child, he, him, his = (
-        ("girl", "she", "her", "her") if hero in GIRLS else ("boy", "he", "him", "his")
-    )
+    if hero in GIRLS:
+        child, he, him, his = "girl", "she", "her", "her"
+    else:
+        child, he, him, his = "boy", "he", "him", "his"
     words = {kind: rng.choice(options.split()) for kind, options in WORDS.items()}
     words |= {"hero": hero, "friend": friend, "child": child, "he": he, "him": him, "his": his}
     words |= {"He": he.title(), "His": his.title()}
-    opening, outing, *plot, ending = (
-        re.sub(r"\[(.*?)\]", lambda m: rng.choice(m[1].split("|")), rng.choice(beat))
-        for beat in (OPENING, OUTING, *rng.choice(PLOTS), ENDING)
-    )
+    beats = (OPENING, OUTING, *rng.choice(PLOTS), ENDING)
+    opening, outing, *plot, ending = [_line(beat, rng) for beat in beats]
     return f"{opening} {outing}\n{' '.join(plot)}\n{ending}".format(**words)
+
+
+def _line(beat: Sequence[str], rng: random.Random) -> str:
+    """Draws one of a beat's lines, and makes each [a|b] choice in it."""
+    line = rng.choice(beat)
+    return re.sub(r"\[(.*?)\]", lambda choice: rng.choice(choice[1].split("|")), line)

@@ -1,4 +1,9 @@
-"""Text to token ids and back, by BPE or as plain bytes. Text never becomes a control token."""
+"""The tokenizer: text to token ids and back, by byte-level BPE or as plain bytes.
+
+As in nanochat, rustbpe trains the BPE (byte pair encoding) and tiktoken encodes with it. The
+vocabulary ends with nine special tokens, here called control tokens: the BOS (beginning of
+sequence) token, and those of the chat format. Text never becomes one, even if it spells its name.
+"""
 
 import base64
 import codecs
@@ -18,7 +23,8 @@ from nanochat_jax.files.text import is_unicode
 
 FORMAT_VERSION = 1
 
-# nanochat's: GPT-4's pattern, with digits in groups of at most two.
+# Pre-tokenization: text is split by this pattern first, and no token spans two of the pieces.
+# It is nanochat's, which is GPT-4's with digits in groups of at most two.
 SPLIT_PATTERN = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,2}"
     r"| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
@@ -26,22 +32,22 @@ SPLIT_PATTERN = (
 # rustbpe and tiktoken overflow their regex stack on about a million spaces in a row, and
 # tiktoken takes 50 bytes for each letter of a word. So such runs are cut into blocks.
 RUN_BLOCK = 2**16
-FEW_CHARACTERS = 8
-TRAINING_PIECE = 10_000
-JOINT = "\ufdd0"  # a noncharacter, which stands between texts that are encoded in one call
+RUN_DISTINCT_CHARACTERS = 8  # a block with no more kinds of character than this is a run
+TRAINING_PIECE_CHARACTERS = 10_000  # the trainer is handed a long document in such pieces
+TEXT_SEPARATOR = "\ufdd0"  # a noncharacter, put between texts that are encoded in one call
 
 
 class Control(NamedTuple):
     """The ids of the control tokens, which follow the ordinary ones in this order."""
 
-    bos: int
+    bos: int  # starts every document, and so also ends the one before
     user_start: int
     user_end: int
     assistant_start: int
     assistant_end: int
-    python_start: int
+    python_start: int  # a call to the calculator
     python_end: int
-    output_start: int
+    output_start: int  # the calculator's answer
     output_end: int
 
 
@@ -50,25 +56,39 @@ SMALLEST_BPE = 256 + CONTROL_COUNT
 
 
 class Tokenizer:
+    """A vocabulary, and the means to encode and decode with it.
+
+    `tokens` are the bytes of the ordinary tokens in the order of their ids, which is also the order
+    of BPE's merges. Without a split `pattern` there are no merges, and each byte is its own id.
+    """
+
     def __init__(self, tokens: Sequence[bytes], pattern: str | None) -> None:
-        """`tokens` in the order of their ids. Without a `pattern`, each byte is its own id."""
-        self.tokens, self.pattern = list(tokens), pattern
+        self.tokens = list(tokens)
+        self.pattern = pattern
         self.vocab_size = len(tokens) + CONTROL_COUNT
         self.control = Control(*range(len(tokens), self.vocab_size))
         self._spellings = self.tokens + [f"<|{name}|>".encode() for name in Control._fields]
 
     @classmethod
     def for_bytes(cls) -> Self:
-        """Exactly 256 ids: UTF-8 never uses 0xF7 to 0xFF, so the control tokens take those."""
+        """Returns the tokenizer of plain bytes, which has exactly 256 ids.
+
+        UTF-8 never uses 0xF7 to 0xFF, so the control tokens take those.
+        """
         return cls([bytes([value]) for value in range(256 - CONTROL_COUNT)], None)
 
     @classmethod
     def checked(cls, tokens: list[bytes], pattern: str | None) -> Self:
-        """From another program's files. One that can't encode every text is a ValueError."""
+        """Builds a tokenizer from another program's files.
+
+        Raises ValueError if it couldn't encode every text.
+        """
         if tokens == cls.for_bytes().tokens:
             return cls.for_bytes()
-        if not pattern or not {bytes([value]) for value in range(256)} <= set(tokens):
-            raise ValueError("some bytes have no token" if pattern else "it has no split pattern")
+        if not pattern:
+            raise ValueError("it has no split pattern")
+        if not {bytes([value]) for value in range(256)} <= set(tokens):
+            raise ValueError("some bytes have no token")
         tokenizer = cls(tokens, pattern)
         tokenizer.encode("a")  # compiles the pattern
         return tokenizer
@@ -79,18 +99,20 @@ class Tokenizer:
         import rustbpe
 
         pieces = (
-            text[start : start + TRAINING_PIECE]
+            text[start : start + TRAINING_PIECE_CHARACTERS]
             for text in texts
-            for start in range(0, len(text), TRAINING_PIECE)
+            for start in range(0, len(text), TRAINING_PIECE_CHARACTERS)
         )
         trainer = rustbpe.Tokenizer()
         trainer.train_from_iterator(pieces, vocab_size - CONTROL_COUNT, pattern=SPLIT_PATTERN)
         ranked = sorted(trainer.get_mergeable_ranks(), key=lambda pair: pair[1])
         # Two merges can spell the same bytes, and the encoder can use only the first.
-        return cls(list(dict.fromkeys(bytes(token) for token, _ in ranked)), SPLIT_PATTERN)
+        distinct = dict.fromkeys(bytes(token) for token, _ in ranked)
+        return cls(list(distinct), SPLIT_PATTERN)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
+        """Reads the tokenizer of a run or of prepared data."""
         path = folder / TOKENIZER_NAME
         if not path.is_file():
             raise UserError(
@@ -104,46 +126,57 @@ class Tokenizer:
         return cls(tokens, stored["pattern"])
 
     def save(self, folder: Path) -> None:
+        """Writes tokenizer.json into a folder, with the tokens in base64."""
         tokens = [base64.b64encode(token).decode() for token in self.tokens]
         content = {"pattern": self.pattern, "control": self.control._asdict(), "tokens": tokens}
         write_versioned(folder / TOKENIZER_NAME, FORMAT_VERSION, content)
 
     def encode(self, text: str) -> list[int]:
+        """Returns the token ids of a text, with no BOS token before them."""
         if not is_unicode(text):
             raise UserError("The text isn't valid Unicode. Pass it as UTF-8.")
         return self.encode_array(text).tolist()
 
     def encode_array(self, text: str) -> Integer[np.ndarray, "tokens"]:
+        """Does what `encode` does, for a text that is known to be valid, into an array."""
         if self.pattern is None:
             return np.frombuffer(text.encode(), np.uint8)
-        encode = functools.partial(self._bpe.encode_to_numpy, disallowed_special=())
-        return np.concatenate([encode(piece) for piece in _cut_endless_runs(text)])
+        pieces = _cut_long_runs(text)
+        return np.concatenate(
+            [self._bpe.encode_to_numpy(piece, disallowed_special=()) for piece in pieces]
+        )
 
     def encode_many(self, texts: Sequence[str]) -> list[Integer[np.ndarray, "tokens"]]:
-        """In one call where it can, during which other threads run."""
-        if self.pattern is None or any(JOINT in t or len(t) > RUN_BLOCK for t in texts):
+        """Encodes several texts, if possible in one call of tiktoken's, which releases the GIL."""
+        can_join = all(TEXT_SEPARATOR not in text and len(text) <= RUN_BLOCK for text in texts)
+        if self.pattern is None or not can_join:
             return [self.encode_array(text) for text in texts]
-        ids = self._bpe.encode_to_numpy(JOINT.join(["", *texts]), allowed_special={JOINT})
-        joints = [*np.flatnonzero(ids == self.vocab_size).tolist(), len(ids)]
-        return [ids[start + 1 : end] for start, end in itertools.pairwise(joints)]
+        joined = TEXT_SEPARATOR.join(["", *texts])  # with a separator before each text
+        ids = self._bpe.encode_to_numpy(joined, allowed_special={TEXT_SEPARATOR})
+        separators = np.flatnonzero(ids == self.vocab_size).tolist()
+        return [ids[start + 1 : end] for start, end in itertools.pairwise([*separators, len(ids)])]
 
     def decode(self, ids: Iterable[int]) -> str:
+        """Returns the text of token ids. Bytes that aren't valid UTF-8 become U+FFFD."""
         return b"".join(map(self.spelling, ids)).decode(errors="replace")
 
     def spelling(self, token: int) -> bytes:
+        """Returns a token's bytes. A control token is spelled by its name, as in <|bos|>."""
         return self._spellings[token]
 
     @functools.cached_property
     def byte_lengths(self) -> Int[np.ndarray, "vocab"]:
-        """How many bytes of text each id stands for: 0 for a control token."""
+        """How many bytes of text each id stands for, for bits per byte. A control token has 0."""
         return np.array([len(token) for token in self.tokens] + [0] * CONTROL_COUNT)
 
     @functools.cached_property
     def fingerprint(self) -> str:
+        """A hash that is the same for two tokenizers if they encode alike."""
         return hashlib.sha256(repr((self.pattern, self.tokens)).encode()).hexdigest()[:16]
 
     @functools.cached_property
     def _bpe(self) -> Any:
+        """tiktoken's encoder. Its one special token is the separator, just past our ids."""
         import tiktoken
 
         ranks = {token: rank for rank, token in enumerate(self.tokens)}
@@ -151,7 +184,7 @@ class Tokenizer:
             "nanochat",
             pat_str=str(self.pattern),
             mergeable_ranks=ranks,
-            special_tokens={JOINT: self.vocab_size},
+            special_tokens={TEXT_SEPARATOR: self.vocab_size},
         )
 
 
@@ -163,21 +196,28 @@ class StreamDecoder:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token: int) -> str:
+        """Returns the text that this token completes, which may be empty."""
         return self._utf8.decode(self._tokenizer.spelling(token))
 
     def finish(self) -> str:
+        """Returns what is still held back, as U+FFFD."""
         return self._utf8.decode(b"", final=True)
 
 
-def _cut_endless_runs(text: str) -> Iterator[str]:
-    cuts = [
-        end
-        for end in range(RUN_BLOCK, len(text), RUN_BLOCK)
-        if _is_one_run(text[end - RUN_BLOCK : end])
-    ]
-    return (text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)]))
+def _cut_long_runs(text: str) -> Iterator[str]:
+    """Yields the text in pieces, with a cut after each block that is one long run."""
+    start = 0
+    for end in range(RUN_BLOCK, len(text), RUN_BLOCK):
+        if _is_one_run(text[end - RUN_BLOCK : end]):
+            yield text[start:end]
+            start = end
+    yield text[start:]
 
 
 def _is_one_run(block: str) -> bool:
-    is_repetitive = all(len(set(part)) <= FEW_CHARACTERS for part in (block[:256], block))
+    """Tells whether the split pattern might take a whole block as one piece."""
+    is_repetitive = (
+        len(set(block[:256])) <= RUN_DISTINCT_CHARACTERS  # rules out ordinary text quickly
+        and len(set(block)) <= RUN_DISTINCT_CHARACTERS
+    )
     return is_repetitive or block.isspace() or block.isalpha()

@@ -1,4 +1,7 @@
-"""Upstream's tokenizer.pkl, a pickled tiktoken.Encoding. Reading one runs nothing in it."""
+"""Reads and writes upstream nanochat's tokenizer.pkl, which is a pickled tiktoken.Encoding.
+
+A pickle can run code as it is loaded. Here it only ever reaches a stand-in class, so it can't.
+"""
 
 import pickle
 from pathlib import Path
@@ -10,35 +13,20 @@ from nanochat_jax.errors import UserError
 NAME = "tokenizer.pkl"
 
 
-class _Fields:
-    """Stands in for the Encoding. It only keeps what it is handed."""
-
-    state: Any = None
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
-        # A pickle can call only what this returns. A new class each time, as it could alter one.
-        if (module, name) != ("tiktoken.core", "Encoding"):
-            raise pickle.UnpicklingError(f"it names {module}.{name}, which was not run")
-        return type("Encoding", (_Fields,), {})
-
-
-def find_pickle(path: Path) -> Path | None:
-    """The file itself, or the one in upstream's folder or in that folder's tokenizer/."""
-    candidates = [path] * (path.suffix == ".pkl") + [path / NAME, path / "tokenizer" / NAME]
-    return next((file for file in candidates if file.is_file()), None)
-
-
 def named_tokenizer(choice: str | Path) -> Tokenizer:
-    """That of "bytes", of upstream's file or folder, of a run or of prepared data."""
+    """Loads what --tokenizer names: "bytes", upstream's file or folder, a run or prepared data."""
     if choice == "bytes":
         return Tokenizer.for_bytes()
     pickled = find_pickle(Path(choice))
     return read_pickled_tokenizer(pickled) if pickled else Tokenizer.load(Path(choice))
+
+
+def find_pickle(path: Path) -> Path | None:
+    """Returns the file itself, or the one in upstream's folder or in that folder's tokenizer/."""
+    candidates = [path / NAME, path / "tokenizer" / NAME]
+    if path.suffix == ".pkl":
+        candidates.insert(0, path)
+    return next((file for file in candidates if file.is_file()), None)
 
 
 def write_pickled_tokenizer(tokenizer: Tokenizer, path: Path) -> None:
@@ -63,16 +51,39 @@ def read_pickled_tokenizer(path: Path) -> Tokenizer:
             ) from None
 
 
+class _EncodingStandIn:
+    """Stands in for the Encoding. It only keeps what it is handed."""
+
+    state: Any = None
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        # A pickle can call only what this returns. A new class each time, as it could alter one.
+        if (module, name) != ("tiktoken.core", "Encoding"):
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which was not run")
+        return type("Encoding", (_EncodingStandIn,), {})
+
+
 def _as_tokenizer(loaded: Any) -> Tokenizer:
+    """Builds a tokenizer from what was unpickled. Raises ValueError if it isn't nanochat's."""
     match loaded:
-        case _Fields(
-            state={"pat_str": str(pattern), "mergeable_ranks": dict(ranks), "special_tokens": own}
+        case _EncodingStandIn(
+            state={
+                "pat_str": str(pattern),
+                "mergeable_ranks": dict(ranks),
+                "special_tokens": special_tokens,
+            }
         ):
             tokens = sorted(ranks, key=ranks.__getitem__)
         case _:
             raise ValueError("it holds no tiktoken encoding")
     if [ranks[token] for token in tokens if type(token) is bytes] != list(range(len(tokens))):
         raise ValueError("its tokens aren't bytes that are numbered from 0")
-    if own != {f"<|{name}|>": id for id, name in enumerate(Control._fields, len(tokens))}:
+    control = {f"<|{name}|>": len(tokens) + place for place, name in enumerate(Control._fields)}
+    if special_tokens != control:
         raise ValueError("its control tokens aren't nanochat's nine")
     return Tokenizer.checked(tokens, pattern)

@@ -1,4 +1,8 @@
-"""Our own files and folders: versioned, locked, and written so that a crash leaves them whole."""
+"""Reads and writes our own files and folders, so that a crash leaves them whole.
+
+A file is written atomically, a JSON file carries the version of its format, and an output folder
+is locked while a command writes to it.
+"""
 
 import json
 import os
@@ -17,10 +21,12 @@ UNFINISHED_SUFFIX = ".writing"
 
 
 def cache_folder() -> Path:
+    """Returns the folder for what can be made again, such as compiled programs."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nanochat-jax"
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    """Writes a file so that a reader finds the old content or the new, and never a part."""
     unfinished = path.with_name(path.name + UNFINISHED_SUFFIX)
     with writing_to(path), unfinished.open("wb") as file:
         file.write(content.encode() if isinstance(content, str) else content)
@@ -31,23 +37,25 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 @contextmanager
 def writing_to(place: os.PathLike[str]) -> Iterator[None]:
-    """A full or forbidden disk becomes an OSError with a path, whichever library met it."""
+    """Turns a full or forbidden disk into an OSError with a path, whichever library met it."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        if not (number := disk_error_number(error)) or getattr(error, "filename", None):
+        number = disk_error_number(error)
+        if not number or getattr(error, "filename", None):
             raise
         raise OSError(number, os.strerror(number), os.fspath(place)) from error
 
 
 def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:
+    """Writes a JSON object atomically, with the version of its format."""
     write_atomically(path, json.dumps({"format_version": version} | content, indent=1) + "\n")
 
 
 def read_versioned(path: Path, newest_version: int, *keys: str) -> dict[str, Any]:
-    """It must have the `keys`."""
+    """Reads what `write_versioned` wrote, unless it is too new or lacks one of the `keys`."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
         is_newer = content["format_version"] > newest_version
@@ -89,7 +97,7 @@ def claim_folder(folder: Path, *markers: str, wait: bool = False) -> Iterator[No
 
 @contextmanager
 def claim_for_stages(folder: Path, summary: str, version: int) -> Iterator[None]:
-    """The folder of a job of several stages, which its `summary` marks from the start."""
+    """Locks the folder of a job of several stages, and marks it with its `summary` file."""
     with claim_folder(folder, summary):
         if (folder / summary).exists():
             read_versioned(folder / summary, version)
@@ -99,12 +107,12 @@ def claim_for_stages(folder: Path, summary: str, version: int) -> Iterator[None]
 
 
 def differences(stored: dict[str, Any], asked: dict[str, Any], prefix: str = "") -> list[str]:
-    """One phrase for each setting in `asked` that a folder was made with another value of."""
-    found = []
+    """Returns a phrase for each setting in `asked` that has another value in `stored`."""
+    phrases = []
     for key, value in asked.items():
         before = stored.get(key)
         if isinstance(value, dict) and isinstance(before, dict):
-            found += differences(before, value, f"{prefix}{key}.")
+            phrases += differences(before, value, f"{prefix}{key}.")
         elif before != value:
-            found.append(f"{prefix}{key} was {before} and is now {value}")
-    return found
+            phrases.append(f"{prefix}{key} was {before} and is now {value}")
+    return phrases

@@ -1,4 +1,4 @@
-"""Reading users' text files, however they were saved."""
+"""Reads users' text files, whatever their encoding, with a clear message for a bad one."""
 
 import codecs
 import gzip
@@ -14,7 +14,7 @@ from nanochat_jax.errors import UserError
 LONGEST_TEXT = 2**30  # characters of a document, a line or a JSON list
 
 # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -31,7 +31,7 @@ def open_text(path: Path, newline: str | None = None) -> Iterator[IO[str]]:
         with _open_bytes(path) as binary:
             start = binary.read(64)
             binary.seek(0)
-            encoding = next((e for m, e in _MARKS.items() if start.startswith(m)), "utf-8-sig")
+            encoding = _encoding_of(start)
             if encoding == "utf-8-sig" and start.count(0) > len(start) // 3:
                 raise UserError(f"{path} is binary, or UTF-16 without a mark. Save it as UTF-8.")
             yield io.TextIOWrapper(binary, encoding, newline=newline)
@@ -46,6 +46,7 @@ def open_text(path: Path, newline: str | None = None) -> Iterator[IO[str]]:
 
 
 def lines_of(file: IO[str], path: Path) -> Iterator[str]:
+    """Yields a file's lines, and refuses one that is too long before it fills the memory."""
     for number, line in enumerate(iter(lambda: file.readline(LONGEST_TEXT + 1), ""), 1):
         if len(line) > LONGEST_TEXT:
             raise UserError(
@@ -55,9 +56,27 @@ def lines_of(file: IO[str], path: Path) -> Iterator[str]:
 
 
 def rest_of(file: IO[str], path: Path, most: int, cure: str = "Is it the right file?") -> str:
-    if len(text := file.read(most + 1)) > most:
+    """Reads to the end of a file, and refuses more than `most` characters."""
+    text = file.read(most + 1)
+    if len(text) > most:
         raise UserError(f"{path} is read whole, and has over {most:,} characters. {cure}")
     return text
+
+
+def is_unicode(text: str) -> bool:
+    """Tells whether a text has a UTF-8 form. One with half a surrogate pair has none."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _encoding_of(start: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if start.startswith(mark):
+            return encoding
+    return "utf-8-sig"  # with its mark or without
 
 
 def _open_bytes(path: Path) -> Any:
@@ -68,13 +87,7 @@ def _open_bytes(path: Path) -> Any:
 
 def _first_undecodable_line(path: Path) -> int:
     with io.TextIOWrapper(_open_bytes(path), "utf-8", errors="surrogateescape") as lines:
-        return next((n for n, line in enumerate(lines, 1) if not is_unicode(line)), 1)
-
-
-def is_unicode(text: str) -> bool:
-    """False for text with half a surrogate pair, which has no UTF-8 form."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
+        for number, line in enumerate(lines, 1):
+            if not is_unicode(line):
+                return number
+    return 1

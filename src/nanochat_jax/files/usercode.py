@@ -1,4 +1,4 @@
-"""Running a Python file that the user has named, such as an architecture or a reward function."""
+"""Runs a Python file that the user has named, such as an architecture or a reward function."""
 
 import hashlib
 import sys
@@ -14,9 +14,13 @@ from nanochat_jax.errors import UserError, first_line
 
 
 def run_source(source: bytes, path: Path) -> dict[str, Any]:
-    """The names that it defines. These very bytes are run, not a second reading or a .pyc."""
+    """Runs a file's source as a module, and returns the names that it defines.
+
+    These very bytes are run, and not a second reading of the file or a .pyc.
+    """
     module = types.ModuleType(f"user_{hashlib.sha256(source).hexdigest()}")
-    module.__file__, sys.modules[module.__name__] = str(path), module
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
     with blamed_on(path):
         exec(compile(source, path, "exec"), vars(module))
     return vars(module)
