@@ -1,4 +1,8 @@
-"""The whole job at a size that two CPU cores finish in minutes."""
+"""`nanochat demo`: the whole job, at a size that two CPU cores finish in minutes.
+
+It prepares the text, pretrains, fine-tunes on conversations that it makes from the same text, and
+then measures how well the model answers requests that it was never trained on.
+"""
 
 import json
 import random
@@ -35,8 +39,7 @@ from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import Completion, complete
 from nanochat_jax.inference.trained import TrainedModel, load
 from nanochat_jax.runtime.console import duration, printable, say
-from nanochat_jax.tasks import generated, rewards
-from nanochat_jax.tasks import stories as skills
+from nanochat_jax.tasks import generated, rewards, skills
 from nanochat_jax.tasks.stories import StoryTask, Subject, mention_rates, passages
 from nanochat_jax.tasks.task import Problem, exchange
 from nanochat_jax.training.pretrain import pretrain
@@ -46,12 +49,13 @@ FORMAT_VERSION = 1
 REPORT = "demo.json"
 DEFAULT_TEXT = "tinystories:valid"
 VOCAB_SIZE = 2048
-# Two layers learn the most in these few minutes. The tables hold two thirds of the weights.
+# Two layers learn the most in these few minutes. Embedding tables hold two thirds of the weights.
 MODEL = ModelConfig(depth=2, width=128, heads=2, context=256, window_pattern="L")
 BATCH_TOKENS = 2048
 PRETRAIN_STEPS = 400
 SFT_STEPS = 900
 STORY_SHARE = 0.4  # of the conversations
+SHORT_EXCHANGE_WEIGHTS = {"sentence": 12, "sum": 36, "small talk": 2, "spelling": 2, "counting": 2}
 HELD_OUT_SUMS = 200
 REQUEST_TOKENS = 26  # room in a row for the request and the control tokens
 
@@ -67,37 +71,40 @@ def demo(
     if data:
         open_source(data)  # refuse before the folder exists
     with claim_for_stages(out, REPORT, FORMAT_VERSION):
-        write_versioned(out / REPORT, FORMAT_VERSION, _run(out, data, scale, device))
+        report = _run_stages(out, data, scale, device)
+        write_versioned(out / REPORT, FORMAT_VERSION, report)
     return read_versioned(out / REPORT, FORMAT_VERSION)
 
 
-def _run(out: Path, data: str | None, scale: float, device: Device) -> dict[str, Any]:
+def _run_stages(out: Path, data: str | None, scale: float, device: Device) -> dict[str, Any]:
     started = time.monotonic()
-    pretrain_steps, sft_steps = (max(1, round(scale * n)) for n in (PRETRAIN_STEPS, SFT_STEPS))
+    pretrain_steps = max(1, round(scale * PRETRAIN_STEPS))
+    sft_steps = max(1, round(scale * SFT_STEPS))
 
     say("== 1 of 4: preparing the text")
     source = data or choose_text(out / "data", DEFAULT_TEXT)
-    say(summary(prepare([source], out / "data", vocab_size=VOCAB_SIZE)))
+    manifest = prepare([source], out / "data", vocab_size=VOCAB_SIZE)
+    say(summary(manifest))
 
     say("\n== 2 of 4: pretraining")
     train = TrainConfig(steps=pretrain_steps, batch_tokens=BATCH_TOKENS)
     monitor = MonitorConfig(val_every=200, val_tokens=8192, checkpoint_seconds=60)
-    base = PretrainConfig(model=MODEL, train=train, monitor=monitor, device=device)
-    pretrain(out / "data", out / "base", base)
+    base_config = PretrainConfig(model=MODEL, train=train, monitor=monitor, device=device)
+    pretrain(out / "data", out / "base", base_config)
 
     say("\n== 3 of 4: fine-tuning on conversations made from the text")
     prepared = store.PreparedData.open(out / "data")
     texts = passages(prepared.train, prepared.tokenizer, MODEL.context - REQUEST_TOKENS)
     require(bool(texts), f"{data} holds only white space. Give the demo some text.")
-    task, conversations = StoryTask(texts), out / "conversations.jsonl"
-    if not conversations.exists():
-        made = _conversations(task, prepared.tokenizer, sft_steps * BATCH_TOKENS)
+    task = StoryTask(texts)
+    conversations_file = out / "conversations.jsonl"
+    if not conversations_file.exists():
+        conversations = _conversations(task, prepared.tokenizer, sft_steps * BATCH_TOKENS)
         label = {"synthetic": True} if prepared.manifest["synthetic"] else {}
-        write_atomically(
-            conversations, "".join(json.dumps({"messages": m} | label) + "\n" for m in made)
-        )
-    chat = SftConfig(train=FinetuneConfig(steps=sft_steps), monitor=monitor, device=device)
-    sft(out / "base", [conversations], out / "chat", chat)
+        lines = [json.dumps({"messages": messages} | label) + "\n" for messages in conversations]
+        write_atomically(conversations_file, "".join(lines))
+    chat_config = SftConfig(train=FinetuneConfig(steps=sft_steps), monitor=monitor, device=device)
+    sft(out / "base", [conversations_file], out / "chat", chat_config)
 
     say("\n== 4 of 4: talking to the model")
     model = load(out / "chat", device)
@@ -112,26 +119,34 @@ def _run(out: Path, data: str | None, scale: float, device: Device) -> dict[str,
 
 
 def _conversations(task: StoryTask, tokenizer: Tokenizer, tokens: int) -> Iterator[list[Message]]:
-    """Most tokens are stories. Short exchanges teach more per token about heeding a request."""
-    rng, words = random.Random(0), task.things + task.names or ["story"]
+    """Yields conversations that each fit the context, until they come to this many tokens.
+
+    Most tokens are stories. Short exchanges teach more per token about heeding a request.
+    """
+    rng = random.Random(0)
+    words_to_spell = (task.things + task.names) or ["story"]
     sums = generated.draw(generated.arithmetic, is_held_out=False)
 
-    def short() -> list[Message]:
-        kinds = (
-            lambda: exchange(*task.sentence(rng)),
-            lambda: next(sums)[1].messages,
-            lambda: skills.small_talk(rng),
-            lambda: skills.spelling(words, rng),
-            lambda: skills.counting(rng),
-        )
-        return rng.choices(kinds, weights=(12, 36, 2, 2, 2))[0]()
+    def short_exchange() -> list[Message]:
+        [kind] = rng.choices(list(SHORT_EXCHANGE_WEIGHTS), list(SHORT_EXCHANGE_WEIGHTS.values()))
+        if kind == "sentence":
+            return exchange(*task.sentence(rng))
+        if kind == "sum":
+            _, problem = next(sums)
+            return problem.messages
+        if kind == "small talk":
+            return skills.small_talk(rng)
+        if kind == "spelling":
+            return skills.spelling(words_to_spell, rng)
+        return skills.counting(rng)
 
     while tokens > 0:
         if rng.random() < STORY_SHARE:
             exchanges = [exchange(*task.story(rng))]
-            exchanges.insert(rng.randrange(2), short())
+            exchanges.insert(rng.randrange(2), short_exchange())
         else:
-            exchanges = [short() for _ in range(rng.randint(1, 3))]
+            exchanges = [short_exchange() for _ in range(rng.randint(1, 3))]
+        # The whole conversation has one BOS token, and not one for each exchange.
         sizes = [len(render(pair, tokenizer).ids) - 1 for pair in exchanges]
         while 1 + sum(sizes) > MODEL.context:
             shortest = sizes.index(min(sizes))
@@ -142,23 +157,34 @@ def _conversations(task: StoryTask, tokenizer: Tokenizer, tokens: int) -> Iterat
 
 
 def _try_out(model: TrainedModel, task: StoryTask) -> dict[str, Any]:
+    """Asks for held-out stories and sums, and returns the scores and a short transcript."""
     engine = Engine(model, EngineConfig(rows=16))
+    context = model.config.context
 
     def ask(requests: list[str]) -> list[Completion]:
-        asked = ([{"role": "user", "content": request}] for request in requests)
-        prompts = [chat_prompt(m, model.tokenizer, model.config.context)[0] for m in asked]
-        sampling = Sampling(max_tokens=model.config.context, seed=0)
-        return complete(engine, prompts, sampling, tools=True)
+        prompts = []
+        for request in requests:
+            ids, _ = chat_prompt([{"role": "user", "content": request}], model.tokenizer, context)
+            prompts.append(ids)
+        return complete(engine, prompts, Sampling(max_tokens=context, seed=0), tools=True)
 
     subjects = task.held_out()
     random.Random(0).shuffle(subjects)
-    stories = [reply.text for reply in ask([subject.request() for subject in subjects])]
+    story_requests = [subject.request() for subject in subjects]
+    stories = [reply.text for reply in ask(story_requests)]
     sums = generated.held_out(generated.arithmetic, HELD_OUT_SUMS)
     questions = [problem.prompt[0]["content"] for problem in sums]
-    shown = ["Hello!", "Who are you?", "Count to 7.", *(f"Spell {w}." for w in task.things[:1])]
-    shown += questions[:2] + ([] if subjects else [Subject().request()])
+
+    shown = ["Hello!", "Who are you?", "Count to 7."]
+    if task.things:
+        shown.append(f"Spell {task.things[0]}.")
+    shown += questions[:2]
+    if not subjects:
+        shown.append(Subject().request())
     turns = list(zip(shown, map(transcript, ask(shown)), strict=True))
-    turns += [(s.request(), story) for s, story in zip(subjects[:2], stories, strict=False)]
+    turns += zip(story_requests[:2], stories[:2], strict=True)
+
+    calculated = sum(map(is_calculated, ask(questions), sums))
     return {
         "transcript": [{"user": request, "assistant": reply} for request, reply in turns],
         "held_out_requests": len(subjects),
@@ -166,17 +192,18 @@ def _try_out(model: TrainedModel, task: StoryTask) -> dict[str, Any]:
         # Each story against the next request: how often it would match by luck.
         "by_chance": mention_rates(subjects[1:] + subjects[:1], stories),
         "held_out_sums": len(sums),
-        "calculated": sum(map(is_calculated, ask(questions), sums)) / len(sums),
+        "calculated": calculated / len(sums),
     }
 
 
 def is_calculated(reply: Completion, problem: Problem) -> bool:
-    """The calculator gave the answer, and the model passed it on."""
+    """Tells whether the calculator gave the answer, and the model passed it on."""
     result = {"type": "python_output", "text": problem.answer}
     return result in reply.parts and rewards.by_last_number(reply.text, problem) == 1
 
 
 def describe(report: dict[str, Any]) -> str:
+    """Returns the demo's transcript and figures as text for the terminal."""
     speaker = "model (trained on synthetic stories)" if report["synthetic"] else "model"
     lines = [
         f"you: {turn['user']}\n{speaker}: {turn['assistant']}\n" for turn in report["transcript"]
@@ -195,9 +222,8 @@ def describe(report: dict[str, Any]) -> str:
         f"Of {report['held_out_sums']} held-out sums and products, it answered "
         f"{report['calculated']:.0%} rightly by calling the calculator."
     )
-    lines += [
-        f"{key.title()} it knows: {', '.join(report[key])}."
-        for key in ("names", "things")
-        if report[key]
-    ]
+    if report["names"]:
+        lines.append(f"Names it knows: {', '.join(report['names'])}.")
+    if report["things"]:
+        lines.append(f"Things it knows: {', '.join(report['things'])}.")
     return printable("\n".join(lines))

@@ -1,4 +1,8 @@
-"""Upstream's whole recipe: download, tokenizer, pretraining, SFT, and the scores of both."""
+"""`nanochat speedrun`: upstream's whole recipe, from the download to the scores.
+
+It prepares ClimbMix, pretrains, fine-tunes, and runs RL if asked. Each stage leaves an ordinary
+run, which is evaluated before the next stage begins.
+"""
 
 import math
 from collections.abc import Sequence
@@ -39,45 +43,89 @@ def speedrun(
 
     Every stage resumes, so the same call again goes on from wherever it stopped.
     """
-    options, vocab_size = options or EvalOptions(), config.model.vocab_size or DEFAULT_VOCAB_SIZE
+    options = options or EvalOptions()
+    vocab_size = config.model.vocab_size or DEFAULT_VOCAB_SIZE
     select_devices(config.device)
     recipe = pretraining_recipe(load_architecture(config.model).resolve(vocab_size), config.train)
     require_whole_rows(config.sft.batch_tokens or recipe.batch_tokens, config.model, "sft")
     shards = min(math.ceil(recipe.steps * recipe.batch_tokens / SHARD_TOKENS), CLIMBMIX_VAL_SHARD)
-    architecture = Path(own) if (own := config.model.architecture) else None
-    common: dict[str, Any] = {"seed": config.seed, "device": config.device, "system": config.system}
-    files: dict[str, Any] = {"architecture": architecture, "task_data": options.task_data}
+    architecture = Path(config.model.architecture) if config.model.architecture else None
     figures: dict[str, Any] = {}
 
     def score(name: str, result: dict[str, Any]) -> None:
         say(f"\n== Scoring {out / name}")
-        found = evaluate(out / name, (), options, config.device, config.system.dtype, architecture)
-        figures[name] = {"result": result, "eval": found}
+        scores = evaluate(out / name, (), options, config.device, config.system.dtype, architecture)
+        figures[name] = {"result": result, "eval": scores}
         write_versioned(out / SUMMARY, FORMAT_VERSION, figures)
 
     with claim_for_stages(out, SUMMARY, FORMAT_VERSION):
         say("== Fetching the tasks, so that none is found missing after hours of training")
-        plan(expand(default_tasks(True, options) + default_tasks(False, options), options), options)
-        for task, _ in open_mixture(MIXTURE, options.task_data).values():
-            for split in filter(None, (task.train, task.test)):
-                split()
+        _fetch_tasks(options)
 
         say("\n== Preparing the text")
-        say(summary(prepare(data or [f"climbmix:{shards}"], out / "data", vocab_size=vocab_size)))
+        manifest = prepare(data or [f"climbmix:{shards}"], out / "data", vocab_size=vocab_size)
+        say(summary(manifest))
+
         say("\n== Pretraining")
         # The tokenizer's size counts, which on a small text may be less than was asked for.
-        sized = replace(config, model=replace(config.model, vocab_size=0))
-        score("base", pretrain(out / "data", out / "base", sized))
+        base_config = replace(config, model=replace(config.model, vocab_size=0))
+        result = pretrain(out / "data", out / "base", base_config)
+        score("base", result)
+
         say("\n== Fine-tuning")
-        tuning = SftConfig(train=config.sft, monitor=config.monitor, **common)
-        score("chat", sft(out / "base", MIXTURE, out / "chat", tuning, **files))
+        result = sft(
+            out / "base",
+            MIXTURE,
+            out / "chat",
+            _sft_config(config),
+            architecture=architecture,
+            task_data=options.task_data,
+        )
+        score("chat", result)
+
         if with_rl:
             say("\n== Reinforcement learning")
-            shared = {k: v for k, v in vars(config.monitor).items() if k != "val_tokens"}
-            monitor = RlMonitorConfig(
-                **shared, val_problems=options.limit or RlMonitorConfig.val_problems
+            result = rl(
+                out / "chat",
+                RL_TASK,
+                out / "rl",
+                _rl_config(config, options.limit),
+                architecture=architecture,
+                task_data=options.task_data,
             )
-            loss = rl_preset("nanochat").grpo
-            learning = RlConfig(train=config.rl, monitor=monitor, grpo=loss, **common)
-            score("rl", rl(out / "chat", RL_TASK, out / "rl", learning, **files))
+            score("rl", result)
     return figures
+
+
+def _fetch_tasks(options: EvalOptions) -> None:
+    """Downloads whatever evaluation and SFT will need."""
+    names = default_tasks(True, options) + default_tasks(False, options)  # base, then chat
+    plan(expand(names, options), options)
+    for task, _ in open_mixture(MIXTURE, options.task_data).values():
+        for split in (task.train, task.test):
+            if split:
+                split()
+
+
+def _sft_config(config: SpeedrunConfig) -> SftConfig:
+    return SftConfig(
+        train=config.sft,
+        monitor=config.monitor,
+        seed=config.seed,
+        device=config.device,
+        system=config.system,
+    )
+
+
+def _rl_config(config: SpeedrunConfig, val_problems: int | None) -> RlConfig:
+    monitor = dict(vars(config.monitor))
+    del monitor["val_tokens"]  # RL validates on a number of problems
+    monitor["val_problems"] = val_problems or RlMonitorConfig.val_problems
+    return RlConfig(
+        train=config.rl,
+        monitor=RlMonitorConfig(**monitor),
+        grpo=rl_preset("nanochat").grpo,
+        seed=config.seed,
+        device=config.device,
+        system=config.system,
+    )

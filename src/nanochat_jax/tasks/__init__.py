@@ -1,1 +1,1 @@
-"""Conversations to train on, with a way to check a reply."""
+"""Tasks for SFT, RL and evaluation: conversations, with a way to check a reply."""

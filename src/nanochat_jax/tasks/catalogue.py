@@ -1,4 +1,8 @@
-"""What a task's name on the command line stands for."""
+"""Opens the task that a name or a path on the command line stands for.
+
+A name is a published task or a generated one. A path is the user's own task: conversations, or
+prompts with answers. A Python file of the user's may replace any task's reward.
+"""
 
 import math
 import numbers
@@ -23,10 +27,6 @@ FOLDER_VARIABLE = "NANOCHAT_TASK_DATA"
 MOST_GENERATED = 10**7
 
 
-def task_folder(given: Path | None) -> Path | None:
-    return given or (Path(named) if (named := os.environ.get(FOLDER_VARIABLE)) else None)
-
-
 def open_task(
     spec: str | Path,
     task_data: Path | None = None,
@@ -34,8 +34,13 @@ def open_task(
     held_out: Sequence[Path] = (),
     other_names: Iterable[str] = (),
 ) -> Task:
-    """A name wins over a path; write ./gsm8k for a folder of your own."""
-    name, _, count = spec.lower().partition(":") if isinstance(spec, str) else ("", "", "")
+    """Opens a task by its name or its path. A name wins: write ./gsm8k for a folder of your own.
+
+    `other_names` are further names that the caller takes, to be suggested after a misspelling.
+    """
+    name = count = ""  # a Path is never taken for a name
+    if isinstance(spec, str):
+        name, _, count = spec.lower().partition(":")
     if name in GENERATED:
         require(
             not count or (count.isdecimal() and 1 <= int(count) <= MOST_GENERATED),
@@ -54,45 +59,49 @@ def open_task(
 
 
 def scorable(task: Task, problems: Iterable[Problem]) -> list[Problem]:
-    """The problems, once it is sure that a reply to each can be rewarded."""
+    """Returns the problems as a list, once it is sure that a reply to each can be rewarded."""
     require(task.reward is not None, f"{task.name} has no right answers. It is for sft only.")
-    found = list(problems)
-    require(bool(found), f"{task.name} holds no problem. Check the file.")
-    for problem in found:
+    problems = list(problems)
+    require(bool(problems), f"{task.name} holds no problem. Check the file.")
+    for problem in problems:
         require(
             problem.answer is not None or task.reward is not rewards.by_answer,
             f'{problem.place}: there is no "answer" as text or a number. Add one, or a --reward.',
         )
-    return found
-
-
-# A user's own task: conversations, or prompts with answers or with a reward function.
+    return problems
 
 
 def own_task(source: Path, held_out: Sequence[Path] = ()) -> Task:
-    """`held_out` are files that a folder leaves out."""
+    """Opens a user's file or folder of records. A folder leaves out the files in `held_out`."""
     files, notes = list_files(source, RECORD_SUFFIXES, held_out)
 
     def read() -> Iterator[Problem]:
-        for place, record in (row for file in files for row in filled_records(file)):
-            messages, answer = messages_of(record, place), answer_of(record)
-            fields = record if isinstance(record, dict) else {"messages": record}
-            yield Problem(messages, answer and rewards.final_answer(answer), (), fields, place)
+        for file in files:
+            for place, record in filled_records(file):
+                messages = messages_of(record, place)
+                answer = answer_of(record)
+                if answer:
+                    answer = rewards.final_answer(answer)
+                fields = record if isinstance(record, dict) else {"messages": record}
+                yield Problem(messages, answer, record=fields, place=place)
 
-    return Task(source.absolute().name, read, None, rewards.by_answer, warnings=tuple(notes))
+    name = source.absolute().name
+    return Task(name, train=read, test=None, reward=rewards.by_answer, warnings=tuple(notes))
 
 
 def own_reward(path: Path) -> Reward:
-    """Runs a file that defines `reward(reply, record)`."""
+    """Runs a user's file that defines `reward(reply, record)`, and returns that as a reward."""
     require(path.is_file(), f"{path} is not a file. --reward takes one Python file.")
     function = run_source(path.read_bytes(), path).get("reward")
     if not callable(function):
         raise UserError(f"{path} must define `reward(reply, record)`. See examples/reward.py.")
 
     def reward(reply: str, problem: Problem) -> float:
-        generated = {"prompt": problem.prompt[-1]["content"], "answer": problem.answer}
+        record = dict(problem.record)
+        if not record:  # a generated problem was never in a file
+            record = {"prompt": problem.prompt[-1]["content"], "answer": problem.answer}
         with blamed_on(path):
-            value = function(reply, dict(problem.record) or generated)
+            value = function(reply, record)
         require(
             isinstance(value, numbers.Real | np.bool_) and math.isfinite(value),
             f"{path}: `reward` returned {value!r:.80} for the reply {reply!r:.80} to "
@@ -101,3 +110,11 @@ def own_reward(path: Path) -> Reward:
         return float(value)
 
     return reward
+
+
+def task_folder(given: Path | None) -> Path | None:
+    """Returns the folder of task data: the one given, or else the one in the environment."""
+    if given:
+        return given
+    from_environment = os.environ.get(FOLDER_VARIABLE)
+    return Path(from_environment) if from_environment else None

@@ -1,14 +1,19 @@
-"""Weighted tasks as masked documents for SFT, with a count of everything cut or left out."""
+"""The data of SFT: a weighted mixture of tasks, as documents with a loss mask.
+
+Each conversation is rendered by the chat template and cut to the context. Some are held out for
+validation, and the rest are repeated by their task's weight. Whatever is cut or left out is
+counted, for the user to see. `data/packing.py` then makes rows of them, as it does for pretraining.
+"""
 
 import hashlib
-import itertools
+import math
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,13 +34,20 @@ MOST_VAL_CONVERSATIONS = 2000  # of each task
 MOST_WEIGHT = 1000
 COUNTS = ("conversations", "cut", "dropped", "held_out", "supervised_tokens")
 
-Masked = tuple[array, bytes]  # ids, and 1 for each that is supervised
+
+class _Conversation(NamedTuple):
+    """A rendered conversation. There may be a million, so these are not lists."""
+
+    ids: array
+    mask: bytes  # 1 for each token that is supervised
 
 
 @dataclass(frozen=True)
 class ChatData:
+    """What SFT trains and validates on."""
+
     train: Documents
-    val: dict[str, Documents]
+    val: dict[str, Documents]  # by the name of the set
     counts: dict[str, Any]  # in all, and in "sets" for each
     fingerprint: str
     warnings: list[str]
@@ -43,29 +55,12 @@ class ChatData:
 
 @dataclass
 class _Set:
+    """One task's conversations."""
+
     weight: Fraction
-    train: list[Masked] = field(default_factory=list)
-    val: list[Masked] = field(default_factory=list)
+    train: list[_Conversation] = field(default_factory=list)
+    val: list[_Conversation] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
-
-
-def open_mixture(
-    specs: Sequence[str | Path], task_data: Path | None, held_out: Sequence[Path] = ()
-) -> dict[str, tuple[Task, Fraction]]:
-    """Each spec is a task, a file, a folder or a preset, with =WEIGHT or without."""
-    require(bool(specs), "Name at least one task or file of conversations with --data.")
-    found: dict[str, tuple[Task, Fraction]] = {}
-    for spec in specs:
-        name, weight = split_weight(spec) if isinstance(spec, str) else (spec, Fraction(1))
-        require(weight <= MOST_WEIGHT, f"The weight in {spec} must be {MOST_WEIGHT:,} or less.")
-        for part, share in PRESETS.get(str(name), {name: 1}).items():
-            task = open_task(part, task_data, held_out=held_out, other_names=PRESETS)
-            require(bool(task.train), f"{task.name} has nothing to train on. It is for eval only.")
-            labels = itertools.chain(
-                [task.name], (f"{task.name} ({n})" for n in itertools.count(2))
-            )
-            found[next(label for label in labels if label not in found)] = task, weight * share
-    return found
 
 
 def load_chat_data(
@@ -75,127 +70,186 @@ def load_chat_data(
     context: int,
     task_data: Path | None = None,
 ) -> ChatData:
-    """A weight is how often each conversation of a set occurs in an epoch."""
-    tasks = open_mixture(specs, task_data, list_files(val, RECORD_SUFFIXES)[0] if val else ())
-    warnings = [note for task, _ in tasks.values() for note in task.warnings]
-    sets = {name: _Set(weight) for name, (_, weight) in tasks.items()}
+    """Reads and encodes a mixture. A weight is how often each conversation occurs in an epoch.
 
-    def read(name: str, problems: Iterable[Problem]) -> list[Masked]:
-        kept = _read(name, problems, tokenizer, context, sets[name].counts)
-        require(
-            bool(kept),
-            f"No conversation in {name} has an assistant's token within the model's context of "
-            f"{context:,}. Use shorter ones or a longer context, and check that a record looks "
-            f"like {FORMS}.",
-        )
-        return kept
-
-    for name, (task, _) in tasks.items():
+    Validation is on the file or folder `val` if that is given. Otherwise each task gives its test
+    split, or some of its training conversations if it has none.
+    """
+    val_files = list_files(val, RECORD_SUFFIXES)[0] if val else []
+    sets: dict[str, _Set] = {}
+    warnings: list[str] = []
+    for name, (task, weight) in open_mixture(specs, task_data, val_files).items():
         assert task.train
-        sets[name].train = read(name, task.train())
+        warnings += task.warnings
+        part = sets[name] = _Set(weight)
+        part.train = _encode(name, task.train(), tokenizer, context, part.counts)
         if task.test and not val:
-            sets[name].val = _some(read(name, task.test()), MOST_VAL_CONVERSATIONS)
+            test = _encode(name, task.test(), tokenizer, context, part.counts)
+            part.val = _sample(test, MOST_VAL_CONVERSATIONS)
     if val:
-        task, name = own_task(val), f"{val.name} (validation)"
+        task = own_task(val)
         assert task.train
-        sets[name] = _Set(Fraction(0))
-        sets[name].val = read(name, task.train())
-        trained = (_hash(one) for part in sets.values() for one in part.train)
-        warnings += [*task.warnings, *splits.overlap_notes(trained, map(_hash, sets[name].val))]
+        name = f"{val.name} (validation)"
+        val_set = sets[name] = _Set(weight=Fraction(0))
+        val_set.val = _encode(name, task.train(), tokenizer, context, val_set.counts)
+        train_keys = (_key(conversation) for part in sets.values() for conversation in part.train)
+        warnings += task.warnings
+        warnings += splits.overlap_notes(train_keys, map(_key, val_set.val))
     else:
         unsplit = [part for part in sets.values() if not part.val]
         _hold_out(unsplit, tokenizer.control.assistant_start)
     for part in sets.values():
-        whole, rest = divmod(part.weight, 1)
-        part.train = part.train * whole + _some(part.train, -(-rest * len(part.train) // 1))
-    return _gather(sets, tokenizer.control.bos, context, warnings)
+        repeats, fraction = divmod(part.weight, 1)
+        extra = _sample(part.train, math.ceil(fraction * len(part.train)))
+        part.train = part.train * repeats + extra
+    return _combine(sets, tokenizer.control.bos, context, warnings)
+
+
+def open_mixture(
+    specs: Sequence[str | Path], task_data: Path | None, held_out: Sequence[Path] = ()
+) -> dict[str, tuple[Task, Fraction]]:
+    """Returns a mixture's tasks and their weights, each under a name of its own.
+
+    Each spec is a task, a file, a folder or a preset, with =WEIGHT or without.
+    """
+    require(bool(specs), "Name at least one task or file of conversations with --data.")
+    tasks: dict[str, tuple[Task, Fraction]] = {}
+    for spec in specs:
+        name, weight = split_weight(spec) if isinstance(spec, str) else (spec, Fraction(1))
+        require(weight <= MOST_WEIGHT, f"The weight in {spec} must be {MOST_WEIGHT:,} or less.")
+        for member, member_weight in PRESETS.get(str(name), {name: 1}).items():
+            task = open_task(member, task_data, held_out=held_out, other_names=PRESETS)
+            require(bool(task.train), f"{task.name} has nothing to train on. It is for eval only.")
+            label, number = task.name, 1
+            while label in tasks:
+                number += 1
+                label = f"{task.name} ({number})"
+            tasks[label] = task, weight * member_weight
+    return tasks
 
 
 def describe(counts: dict[str, Any]) -> str:
+    """Returns `ChatData.counts` as a table, with a row for each set."""
     rows = [["set", "weight", *(key.replace("_", " ") for key in COUNTS)]]
-    for name, own in counts["sets"].items():
-        rows.append([name, f"{own['weight']:g}", *(f"{own[key]:,}" for key in COUNTS)])
+    for name, figures in counts["sets"].items():
+        rows.append([name, f"{figures['weight']:g}", *(f"{figures[key]:,}" for key in COUNTS)])
     return aligned(rows)
 
 
-def _read(
+def _encode(
     name: str, problems: Iterable[Problem], tokenizer: Tokenizer, context: int, counts: Counter[str]
-) -> list[Masked]:
-    kept = []
+) -> list[_Conversation]:
+    """Renders problems and cuts them to the context. It adds what it did to `counts`."""
+    conversations = []
     with Progress() as progress:
         for problem in problems:
             ids, supervised = render(problem.messages, tokenizer)
             counts["conversations"] += 1
             progress.show(f"Reading {name}: {counts['conversations']:,} conversations")
-            if any(supervised[:context]):
-                counts["cut"] += len(ids) > context
-                kept.append((array("i", ids[:context]), bytes(supervised[:context])))
-            else:
+            mask = bytes(supervised[:context])
+            if not any(mask):
                 counts["dropped"] += 1
-    return kept
+                continue
+            if len(ids) > context:
+                counts["cut"] += 1
+            conversations.append(_Conversation(array("i", ids[:context]), mask))
+    require(
+        bool(conversations),
+        f"No conversation in {name} has an assistant's token within the model's context of "
+        f"{context:,}. Use shorter ones or a longer context, and check that a record looks "
+        f"like {FORMS}.",
+    )
+    return conversations
 
 
-def _hash(conversation: Masked) -> int:
-    return splits.key(conversation[0])
+def _key(conversation: _Conversation) -> int:
+    return splits.key(conversation.ids)
 
 
-def _some(conversations: list[Masked], count: int) -> list[Masked]:
-    """A fixed sample that isn't the start of the file, which may be sorted."""
-    return sorted(conversations, key=_hash)[:count] if count else []
+def _sample(conversations: list[_Conversation], count: int) -> list[_Conversation]:
+    """Returns a fixed sample that isn't the start of the file, which may be sorted."""
+    return sorted(conversations, key=_key)[:count] if count else []
 
 
 def _hold_out(sets: list[_Set], assistant_start: int) -> None:
-    """By the last prompt, as RL does, and on the same side in every set."""
+    """Moves some of each set's training conversations to its validation split.
 
-    def prompt_key(conversation: Masked) -> int:
-        ids = conversation[0]
-        return splits.key(ids[: len(ids) - ids[::-1].index(assistant_start)])
+    They are chosen by their last prompt, as in RL, and a prompt is in the same split in every set.
+    """
 
-    chosen: set[int] = set()
+    def prompt_key(conversation: _Conversation) -> int:
+        ids = conversation.ids
+        reply_length = ids[::-1].index(assistant_start)
+        return splits.key(ids[: len(ids) - reply_length])
+
+    val_keys: set[int] = set()
     for part in sets:
         prompts = set(map(prompt_key, part.train))
-        # With few prompts, one of them would be too much of the set.
-        is_varied = len(prompts) >= min(splits.ONE_IN, len(part.train))
-        chosen |= splits.held_out(prompts if is_varied else map(_hash, part.train))
+        if len(prompts) >= min(splits.HOLD_OUT_ONE_IN, len(part.train)):
+            val_keys |= splits.held_out(prompts)
+        else:  # with few prompts, one of them would be too much of the set
+            val_keys |= splits.held_out(map(_key, part.train))
     for part in sets:
-        marked = [(one, prompt_key(one) in chosen or _hash(one) in chosen) for one in part.train]
-        part.val = [one for one, is_held_out in marked if is_held_out]
-        part.train = [one for one, is_held_out in marked if not is_held_out]
+        conversations = part.train
+        part.train, part.val = [], []
+        for conversation in conversations:
+            if prompt_key(conversation) in val_keys or _key(conversation) in val_keys:
+                part.val.append(conversation)
+            else:
+                part.train.append(conversation)
 
 
-def _gather(sets: dict[str, _Set], bos: int, context: int, warnings: list[str]) -> ChatData:
-    train = [one for part in sets.values() for one in part.train]
+def _combine(sets: dict[str, _Set], bos: int, context: int, warnings: list[str]) -> ChatData:
+    """Puts the training conversations of all sets together, and adds to the `warnings`."""
+    train = [conversation for part in sets.values() for conversation in part.train]
     require(bool(train), "Every set of the mixture has weight 0. Give one of them more.")
+    counts = _counts(sets)
+    of_all = f"of {counts['conversations']:,} conversations"
+    if counts["cut"]:
+        warnings.append(
+            f"{counts['cut']:,} {of_all} were cut at the context of {context:,} tokens."
+        )
+    if counts["dropped"]:
+        warnings.append(
+            f"{counts['dropped']:,} {of_all} were left out, having no reply, "
+            "or none within the context."
+        )
+    val = {name: part.val for name, part in sets.items() if part.val}
+    if not val:
+        val = {next(iter(sets)): train[:1]}
+        warnings.append("There is just one conversation, so validation uses it too.")
+    return ChatData(
+        train=_as_documents(train, bos),
+        val={name: _as_documents(conversations, bos) for name, conversations in val.items()},
+        counts=counts,
+        fingerprint=_fingerprint(train, val),
+        warnings=warnings,
+    )
+
+
+def _counts(sets: dict[str, _Set]) -> dict[str, Any]:
     by_set = {}
     for name, part in sets.items():
         part.counts["held_out"] = len(part.val)
         part.counts["supervised_tokens"] = sum(mask.count(1) for _, mask in part.train)
         by_set[name] = {"weight": float(part.weight)} | {key: part.counts[key] for key in COUNTS}
-    counts: dict[str, Any] = {key: sum(own[key] for own in by_set.values()) for key in COUNTS}
-    total = f"of {counts['conversations']:,} conversations"
-    notes = {
-        "cut": f"{total} were cut at the context of {context:,} tokens.",
-        "dropped": f"{total} were left out, having no reply, or none within the context.",
-    }
-    warnings += [f"{counts[key]:,} {note}" for key, note in notes.items() if counts[key]]
-    val = {name: part.val for name, part in sets.items() if part.val}
-    if not val:
-        val = {next(iter(sets)): train[:1]}
-        warnings.append("There is just one conversation, so validation uses it too.")
+    totals = {key: sum(part.counts[key] for part in sets.values()) for key in COUNTS}
+    return {**totals, "sets": by_set}
+
+
+def _fingerprint(train: list[_Conversation], val: dict[str, list[_Conversation]]) -> str:
     digest = hashlib.sha256()
-    for ids, mask in itertools.chain(train, [(array("i"), b"val")], *val.values()):
+    for ids, mask in train:
         digest.update(ids.tobytes() + mask)
-    return ChatData(
-        _join(train, bos),
-        {name: _join(held_out, bos) for name, held_out in val.items()},
-        counts | {"sets": by_set},
-        digest.hexdigest()[:16],
-        warnings,
-    )
+    digest.update(b"val")
+    for conversations in val.values():
+        for ids, mask in conversations:
+            digest.update(ids.tobytes() + mask)
+    return digest.hexdigest()[:16]
 
 
-def _join(conversations: list[Masked], bos: int) -> Documents:
-    closed = [*conversations, (array("i", [bos]), b"\0")]
+def _as_documents(conversations: list[_Conversation], bos: int) -> Documents:
+    closed = [*conversations, _Conversation(array("i", [bos]), b"\0")]  # a BOS token ends the last
     return Documents(
         tokens=np.frombuffer(b"".join(ids for ids, _ in closed), np.intc),
         offsets=np.cumsum([0, *(len(ids) for ids, _ in conversations)]),

@@ -15,10 +15,13 @@ NEW_USER, NEW_PROCESSES, NEW_NETWORK = 0x10000000, 0x20000000, 0x40000000  # Lin
 
 
 def isolate() -> bool:
-    """Moves to a namespace with no network, where the system allows it."""
+    """Moves to a namespace with no network, and returns whether the system allowed that."""
     unshare = getattr(ctypes.CDLL(None), "unshare", None)
-    wanted = NEW_NETWORK | NEW_PROCESSES
-    if not unshare or (unshare(NEW_USER | wanted) and unshare(wanted)):
+    if not unshare:
+        return False
+    # It returns 0 on success. Only root can do without a new user namespace.
+    namespaces = NEW_NETWORK | NEW_PROCESSES
+    if unshare(NEW_USER | namespaces) != 0 and unshare(namespaces) != 0:
         return False
     # The first child leads the new namespace of processes, and when it ends so do all in there.
     if os.fork():
@@ -28,6 +31,7 @@ def isolate() -> bool:
 
 
 def main() -> None:
+    """Runs the job on standard input. If it ends well, reports which limits held."""
     job = json.load(sys.stdin)
     report = {"network": isolate()}
     # The parent keeps the time. These two end the child should the parent be killed.

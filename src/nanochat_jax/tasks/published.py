@@ -1,4 +1,8 @@
-"""SmolTalk, MMLU, ARC, GSM8K and HumanEval as upstream words them, from the hub or a folder."""
+"""The published tasks: SmolTalk, MMLU, ARC, GSM8K and HumanEval, worded as upstream words them.
+
+A function for each turns a record into a problem, and `DATA_SETS` says where the records are.
+They are read from a folder of task data if there is one, and are downloaded otherwise.
+"""
 
 import functools
 import itertools
@@ -15,7 +19,7 @@ from nanochat_jax.data.records import messages_of
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.runtime.console import say
 from nanochat_jax.tasks import rewards, sandbox
-from nanochat_jax.tasks.task import Problem, Reward, Task, call, exchange
+from nanochat_jax.tasks.task import Problem, Reward, Task, calculator_call, exchange
 
 Record = dict[str, Any]
 
@@ -23,7 +27,10 @@ Record = dict[str, Any]
 def multiple_choice(
     question: str, letters: Sequence[str], choices: Sequence[str], answer: str
 ) -> Problem:
-    """Scores depend on this very wording. A letter follows `=` so as to be the reply's token."""
+    """Words a multiple-choice question. Scores depend on this very wording.
+
+    A letter follows `=` with no space, so that it is the same token as in the reply.
+    """
     options = "".join(f"- {text}={letter}\n" for letter, text in zip(letters, choices, strict=True))
     request = f"Multiple Choice question: {question}\n{options}"
     request += "\nRespond only with the letter of the correct answer."
@@ -32,8 +39,13 @@ def multiple_choice(
     return Problem(exchange(request, answer), answer, tuple(letters))
 
 
+def _smoltalk(record: Record) -> Problem:
+    return Problem(messages_of(record, "its messages"))
+
+
 def _mmlu(record: Record) -> Problem:
-    answer = dict(zip("0123", "ABCD", strict=True)).get(given := str(record["answer"]), given)
+    answer = str(record["answer"])  # the hub's is an index, and a user's may be a letter
+    answer = {"0": "A", "1": "B", "2": "C", "3": "D"}.get(answer, answer)
     return multiple_choice(record["question"], tuple("ABCD"), record["choices"], answer)
 
 
@@ -43,19 +55,24 @@ def _arc(record: Record) -> Problem:
 
 
 def _gsm8k(record: Record) -> Problem:
-    """Each <<expression=result>> becomes a call and its output."""
+    """Turns each <<expression=result>> of the worked answer into a call to the calculator."""
     parts = []
     for place, text in enumerate(re.split(r"<<([^>]+)>>", record["answer"])):
-        if place % 2:
-            parts += call(*text.rsplit("=", 1)) if "=" in text else call(text, "")
-        else:
+        if place % 2 == 0:  # outside the brackets
             parts.append({"type": "text", "text": text})
-    if (answer := rewards.marked_number(record["answer"])) is None:
+        elif "=" in text:
+            expression, result = text.rsplit("=", 1)
+            parts += calculator_call(expression, result)
+        else:
+            parts += calculator_call(text, "")
+    answer = rewards.marked_number(record["answer"])
+    if answer is None:
         raise ValueError(f"no number follows {rewards.MARKER!r}")
     return Problem(exchange(record["question"], parts), answer)
 
 
 def _humaneval(record: Record) -> Problem:
+    """Keeps the record's tests as the problem's answer, for `by_tests` to run."""
     solution = record["prompt"] + record.get("canonical_solution", "")
     checks = f"{record['test']}\ncheck({record['entry_point']})"
     return Problem(exchange(record["prompt"], solution), checks)
@@ -73,9 +90,11 @@ def by_tests(reply: str, problem: Problem) -> float:
 
 @dataclass(frozen=True)
 class DataSet:
+    """Where a published task is, and how to read and score it."""
+
     folder: str  # its name in a folder of task data
-    repo: str
-    subset: str
+    repo: str  # on the hub
+    subset: str  # its folder in that repository
     problem: Callable[[Record], Problem]
     reward: Reward | None
     chance: float = 0.0
@@ -85,23 +104,35 @@ class DataSet:
 
 DATA_SETS = {
     "smoltalk": DataSet(
-        "smoltalk", "HuggingFaceTB/smol-smoltalk", "data",
-        lambda record: Problem(messages_of(record, "its messages")), None, train_shards=4,
+        "smoltalk", "HuggingFaceTB/smol-smoltalk", "data", _smoltalk, reward=None, train_shards=4
     ),
-    "mmlu": DataSet("mmlu", "cais/mmlu", "all", _mmlu, rewards.by_text, 0.25, "auxiliary_train"),
-    "arc-easy": DataSet("arc", "allenai/ai2_arc", "ARC-Easy", _arc, rewards.by_text, 0.25),
+    "mmlu": DataSet(
+        "mmlu",
+        "cais/mmlu",
+        "all",
+        _mmlu,
+        rewards.by_text,
+        chance=0.25,
+        train_split="auxiliary_train",
+    ),
+    "arc-easy": DataSet("arc", "allenai/ai2_arc", "ARC-Easy", _arc, rewards.by_text, chance=0.25),
     "arc-challenge": DataSet(
-        "arc", "allenai/ai2_arc", "ARC-Challenge", _arc, rewards.by_text, 0.25
+        "arc", "allenai/ai2_arc", "ARC-Challenge", _arc, rewards.by_text, chance=0.25
     ),
     "gsm8k": DataSet("gsm8k", "openai/gsm8k", "main", _gsm8k, rewards.by_marked_number),
     "humaneval": DataSet(
-        "humaneval", "openai/openai_humaneval", "openai_humaneval", _humaneval, by_tests,
+        "humaneval",
+        "openai/openai_humaneval",
+        "openai_humaneval",
+        _humaneval,
+        by_tests,
         train_split=None,
     ),
-}  # fmt: skip
+}
 
 
 def published_task(name: str, task_data: Path | None) -> Task:
+    """Returns the task of this name. Nothing is read or downloaded until a split is called."""
     data = DATA_SETS[name]
     read = functools.partial(_read, data, task_data)
     return Task(
@@ -115,13 +146,17 @@ def published_task(name: str, task_data: Path | None) -> Task:
 
 
 def local_folder(task_data: Path | None, name: str, *marks: str) -> Path | None:
-    """`task_data`/`name`, or `task_data` itself if it has that name or one of the `marks`."""
+    """Finds a data set in the folder of task data, or returns None if it must be downloaded.
+
+    It is `task_data`/`name`, or `task_data` itself if that has the name or holds one of `marks`.
+    """
     if task_data is None:
         return None
     require(task_data.is_dir(), f"{task_data} is not a folder. Check --task-data.")
     if (task_data / name).is_dir():
         return task_data / name
-    if task_data.resolve().name.lower() == name or any((task_data / m).exists() for m in marks):
+    has_a_mark = any((task_data / mark).exists() for mark in marks)
+    if task_data.resolve().name.lower() == name or has_a_mark:
         return task_data
     say(f"{task_data} has no folder {name}, so that comes from the download cache or the network.")
     return None
@@ -130,18 +165,22 @@ def local_folder(task_data: Path | None, name: str, *marks: str) -> Path | None:
 def _read(data: DataSet, task_data: Path | None, split: str) -> Iterator[Problem]:
     folder = local_folder(task_data, data.folder)
     files = _files_in(folder, data, split) if folder else _download(data, split)
-    return (_checked(data, *row) for file in files for row in read_records(file))
+    return (
+        _checked_problem(data, place, record)
+        for file in files
+        for place, record in read_records(file)
+    )
 
 
 def _files_in(folder: Path, data: DataSet, split: str) -> list[Path]:
-    """Takes the hub's layout, or files such as test.jsonl."""
+    """Finds a split's files, in the hub's layout or with names such as test.jsonl."""
     # ARC's two subsets share a folder, and must not be taken for each other.
     if (folder / data.subset).is_dir() or data.folder == "arc":
         folder /= data.subset
-    starts = (split, "train") if split == data.train_split else (split, data.folder)
-    files = list_files(folder, RECORD_SUFFIXES)[0]
+    prefixes = (split, "train") if split == data.train_split else (split, data.folder)
+    files, _ = list_files(folder, RECORD_SUFFIXES)
     files = [
-        file for file in files if file.parent == folder and file.name.lower().startswith(starts)
+        file for file in files if file.parent == folder and file.name.lower().startswith(prefixes)
     ]
     require(
         bool(files),
@@ -161,7 +200,7 @@ def _download(data: DataSet, split: str) -> list[Path]:
         raise hub.HubUnavailable(f"{error} {cure}") from None
 
 
-def _checked(data: DataSet, place: str, record: Record) -> Problem:
+def _checked_problem(data: DataSet, place: str, record: Record) -> Problem:
     try:
         problem = data.problem(record)
     except (LookupError, TypeError, ValueError, AttributeError, UserError) as error:

@@ -23,39 +23,50 @@ CHILD = Path(__file__).with_name("confined.py")
 
 
 def runs_to_its_end(program: str) -> bool:
+    """Tells whether a program finishes within the limits, without an error or an early exit."""
     return _run(program) is not None
 
 
 @functools.cache
 def missing_limits() -> list[str]:
-    """What this system can't limit, such as "network"."""
+    """Returns what this system can't limit, such as "network"."""
     require(os.name == "posix", "Model-written code can be run only on Linux or macOS.")
-    if (report := _run("")) is None:
+    report = _run("")
+    if report is None:
         raise UserError("Even an empty program fails in the child process. Leave out humaneval.")
     return [name for name, is_limited in report.items() if not is_limited]
 
 
 def _run(program: str) -> dict[str, bool] | None:
-    """Which limits held, or None if the program didn't reach its end."""
-    proof, (reading, writing) = secrets.token_hex(), os.pipe()
-    job = {"seconds": SECONDS, "memory": MEMORY_BYTES, "output": OUTPUT_BYTES}
+    """Runs a program, and returns which limits held, or None if it didn't reach its end."""
+    # The child sends this back after the program's last line, which an early exit can't do.
+    proof = secrets.token_hex()
+    read_end, write_end = os.pipe()
+    job = {
+        "seconds": SECONDS,
+        "memory": MEMORY_BYTES,
+        "output": OUTPUT_BYTES,
+        "program": program,
+        "proof": proof,
+        "pipe": write_end,
+    }
     with (
-        os.fdopen(reading, "rb", 0) as verdict,
-        os.fdopen(writing, "wb"),
+        os.fdopen(read_end, "rb", 0) as verdict,
+        os.fdopen(write_end, "wb"),
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         tempfile.TemporaryFile() as output,
-        tempfile.TemporaryFile("w+") as sent,
+        tempfile.TemporaryFile("w+") as job_file,
     ):
-        json.dump(job | {"program": program, "proof": proof, "pipe": writing}, sent)
-        sent.seek(0)
+        json.dump(job, job_file)
+        job_file.seek(0)
         child = subprocess.Popen(
             [sys.executable, "-I", "-B", CHILD],
-            stdin=sent,
+            stdin=job_file,
             stdout=output,
             stderr=output,
             cwd=folder,
             env={key: os.environ[key] for key in ("LD_LIBRARY_PATH",) if key in os.environ},
-            pass_fds=[writing],
+            pass_fds=[write_end],
             start_new_session=True,
         )
         try:
@@ -66,7 +77,7 @@ def _run(program: str) -> dict[str, bool] | None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL)
             child.wait()
-        os.set_blocking(reading, False)
+        os.set_blocking(read_end, False)
         try:
             return json.loads(verdict.read(4096) or b"")[proof]
         except (ValueError, LookupError, TypeError):

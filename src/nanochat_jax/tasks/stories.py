@@ -1,4 +1,4 @@
-"""Requests for stories about given names and things, made from whatever text there is.
+"""The demo's requests for stories about given names and things, made from any text.
 
 Everything here is found by counting words, and expects English. Other text gives fewer subjects,
 and at worst only the plain request for a story.
@@ -12,19 +12,16 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nanochat_jax.data.chat_format import Message
 from nanochat_jax.data.packing import Documents
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.tasks.generated import SPELLING, as_typed
-from nanochat_jax.tasks.task import exchange
 
 MOST_NAMES = 24
 MOST_THINGS = 32
 MOST_PASSAGES = 30_000
-ENOUGH_WHOLE_DOCUMENTS = 500
-OPENING_WORDS = 25
-ENOUGH_WITH_NAMES = 30
-HELD_OUT_SHARE = 8  # one pair of a name and a thing in this many is never asked for in training
+ENOUGH_WHOLE_DOCUMENTS = 500  # with fewer, long documents are cut into passages too
+OPENING_WORDS = 25  # a text's subject must appear within these
+ENOUGH_WITH_NAMES = 30  # with this many texts on a thing, those without a name are left out
+HOLD_OUT_ONE_IN = 8  # pairs of a name and a thing, which are never asked for in training
 
 STORY_REQUESTS = (
     "Tell me a story{}.",
@@ -50,101 +47,66 @@ class Subject:
     thing: str | None = None
 
     def request(self, template: str = STORY_REQUESTS[0]) -> str:
-        thing = self.thing and f"{'an' if self.thing[0] in 'aeiou' else 'a'} {self.thing}"
-        about = " and ".join(filter(None, (self.name, thing)))
-        return template.format(f" about {about}" if about else "")
+        """Words the request, as in "Tell me a story about Mia and a kite"."""
+        topics = []
+        if self.name:
+            topics.append(self.name)
+        if self.thing:
+            article = "an" if self.thing[0] in "aeiou" else "a"
+            topics.append(f"{article} {self.thing}")
+        return template.format(f" about {' and '.join(topics)}" if topics else "")
 
     @property
     def is_held_out(self) -> bool:
         key = zlib.crc32(f"{self.name} {self.thing}".encode())
-        return bool(self.name and self.thing) and key % HELD_OUT_SHARE == 0
-
-
-def mentions(text: str, word: str) -> bool:
-    return re.search(rf"\b{word}s?\b", text, re.IGNORECASE) is not None
-
-
-def mention_rates(subjects: list[Subject], stories: list[str]) -> dict[str, float] | None:
-    """The share of the stories that have their subject's name, its thing, and both."""
-    if not subjects:
-        return None
-    pairs = list(zip(subjects, stories, strict=True))
-    names = [mentions(story, str(subject.name)) for subject, story in pairs]
-    things = [mentions(story, str(subject.thing)) for subject, story in pairs]
-    found = {"name": names, "thing": things, "both": list(map(min, names, things))}
-    return {key: sum(hits) / len(hits) for key, hits in found.items()}
-
-
-def passages(documents: Documents, tokenizer: Tokenizer, most_tokens: int) -> list[str]:
-    """The documents that fit, or if those are few, pieces of the others as well."""
-    offsets = documents.offsets[: MOST_PASSAGES + 1].tolist()
-    spans = [(start + 1, end) for start, end in itertools.pairwise(offsets)]
-    whole = [(start, end) for start, end in spans if end - start <= most_tokens]
-    found: list[str] = []
-    for start, end in whole if len(whole) >= ENOUGH_WHOLE_DOCUMENTS else spans:
-        while start < end and len(found) < MOST_PASSAGES:
-            ids = documents.tokens[start : min(end, start + most_tokens)].tolist()
-            if start + len(ids) < end:
-                ids = _up_to_a_break(ids, tokenizer)
-            found.append(tokenizer.decode(ids).strip("\ufffd").strip())
-            start += len(ids)
-    return [passage for passage in found if passage]
-
-
-def _up_to_a_break(ids: list[int], tokenizer: Tokenizer) -> list[int]:
-    for marks in ((b"\n\n",), (b".", b"!", b"?", b"\n")):
-        for end in range(len(ids), len(ids) // 2, -1):
-            if tokenizer.spelling(ids[end - 1]).endswith(marks):
-                return ids[:end]
-    return ids
+        return bool(self.name and self.thing) and key % HOLD_OUT_ONE_IN == 0
 
 
 class StoryTask:
     """Pairs passages, and single sentences of them, with requests that they answer."""
 
     def __init__(self, texts: Sequence[str]) -> None:
-        words = Counter(_WORD.findall(" ".join(texts)))
-        capitals = Counter(w for text in texts for w in set(_MID_SENTENCE_CAPITAL.findall(text)))
-        proper = (w for w, _ in capitals.most_common() if words[w.lower()] * 20 < words[w])
-        self.names = list(itertools.islice(proper, MOST_NAMES))
-        self.things = _most_central(texts, MOST_THINGS)
-        self._alike = _names_by_pronoun(texts, self.names)
+        self.names = _common_names(texts)
+        self.things = _central_things(texts)
+        self._stand_ins = _names_by_pronoun(texts, self.names)
         self._stories = self._by_thing(texts)
-        # Later sentences lean on earlier ones, and make little sense alone.
-        sentences = (s.strip() for text in texts for s in _SENTENCE_END.split(text, 5)[:5])
-        self._sentences = self._by_thing([s for s in sentences if s and '"' not in s] or texts)
+        self._sentences = self._by_thing(_opening_sentences(texts) or texts)
 
     def story(self, rng: random.Random) -> tuple[str, str]:
-        return self._exchange(self._stories, STORY_REQUESTS, rng)
+        """Draws a request for a story, and a story that answers it."""
+        return self._draw(self._stories, STORY_REQUESTS, rng)
 
     def sentence(self, rng: random.Random) -> tuple[str, str]:
-        return self._exchange(self._sentences, SENTENCE_REQUESTS, rng)
+        """Draws a request for a sentence, and a sentence that answers it."""
+        return self._draw(self._sentences, SENTENCE_REQUESTS, rng)
 
     def held_out(self) -> list[Subject]:
-        pairs = itertools.starmap(Subject, itertools.product(self.names, self.things))
-        return [subject for subject in pairs if subject.is_held_out]
+        """Returns the pairs of a name and a thing that training never asks for."""
+        subjects = [Subject(name, thing) for name in self.names for thing in self.things]
+        return [subject for subject in subjects if subject.is_held_out]
 
     def _by_thing(self, texts: Sequence[str]) -> list[list[tuple[Subject, str]]]:
-        """For each thing, the texts that are about it, with a name where there are enough."""
+        """Groups texts by the thing that they are about, with a name where there are enough."""
         names, things = set(self.names), set(self.things)
-        groups = defaultdict(list)
+        by_thing: defaultdict[str | None, list[tuple[Subject, str]]] = defaultdict(list)
         for text in texts:
             words = _WORD.findall(text)
             name = next((word for word in words[:OPENING_WORDS] if word in names), None)
             # A story must come to its thing early and come back to it. A sentence just has it.
-            early = sorted(things.intersection(words[:OPENING_WORDS]))
-            least = 3 if len(words) > 2 * OPENING_WORDS else 1
-            about: list[str | None] = [thing for thing in early if words.count(thing) >= least]
-            for thing in about or [None]:
-                groups[thing].append((Subject(name, thing), text))
-        return [
-            named
-            if len(named := [pair for pair in group if pair[0].name]) >= ENOUGH_WITH_NAMES
-            else group
-            for group in groups.values()
-        ]
+            early_things = sorted(things.intersection(words[:OPENING_WORDS]))
+            least_mentions = 3 if len(words) > 2 * OPENING_WORDS else 1
+            its_things = [thing for thing in early_things if words.count(thing) >= least_mentions]
+            for thing in its_things:
+                by_thing[thing].append((Subject(name, thing), text))
+            if not its_things:
+                by_thing[None].append((Subject(name), text))
+        groups = []
+        for group in by_thing.values():
+            with_names = [(subject, text) for subject, text in group if subject.name]
+            groups.append(with_names if len(with_names) >= ENOUGH_WITH_NAMES else group)
+        return groups
 
-    def _exchange(
+    def _draw(
         self,
         groups: list[list[tuple[Subject, str]]],
         requests: Sequence[str],
@@ -153,73 +115,102 @@ class StoryTask:
         # Drawing the thing first, and swapping the name, teaches rare ones as well as common ones.
         subject, text = rng.choice(rng.choice(groups))
         name, thing = subject.name, subject.thing
-        if name and not mentions(text, other := rng.choice(self._alike[name])):
-            name, text = other, re.sub(rf"\b{name}\b", other, text)
+        if name:
+            new_name = rng.choice(self._stand_ins[name])
+            if not mentions(text, new_name):
+                text = re.sub(rf"\b{name}\b", new_name, text)
+                name = new_name
+        # Most requests give both the name and the thing, some give one, and a few give neither.
         options = [Subject(name, thing)] * 12 + [Subject(name)] * 3 + [Subject(None, thing)] * 4
-        subject = rng.choice([s for s in options if not s.is_held_out] + [Subject()])
-        return subject.request(rng.choice(requests)), text
+        allowed = [option for option in options if not option.is_held_out]
+        asked_for = rng.choice([*allowed, Subject()])
+        return asked_for.request(rng.choice(requests)), text
 
 
-def _most_central(texts: Sequence[str], count: int) -> list[str]:
-    """Nouns that texts come back to, as a story does to its ball or its dog."""
+def passages(documents: Documents, tokenizer: Tokenizer, most_tokens: int) -> list[str]:
+    """Returns the documents that fit as text, and if those are few, pieces of the others too."""
+    offsets = documents.offsets[: MOST_PASSAGES + 1].tolist()
+    spans = [(start + 1, end) for start, end in itertools.pairwise(offsets)]
+    fitting = [(start, end) for start, end in spans if end - start <= most_tokens]
+    if len(fitting) >= ENOUGH_WHOLE_DOCUMENTS:
+        spans = fitting
+    texts: list[str] = []
+    for start, end in spans:
+        while start < end and len(texts) < MOST_PASSAGES:
+            ids = documents.tokens[start : min(end, start + most_tokens)].tolist()
+            if start + len(ids) < end:
+                ids = _up_to_a_break(ids, tokenizer)
+            texts.append(tokenizer.decode(ids).strip("\ufffd").strip())
+            start += len(ids)
+    return [text for text in texts if text]
+
+
+def mentions(text: str, word: str) -> bool:
+    """Tells whether a text has a word or its plural, in any case."""
+    return re.search(rf"\b{word}s?\b", text, re.IGNORECASE) is not None
+
+
+def mention_rates(subjects: list[Subject], stories: list[str]) -> dict[str, float] | None:
+    """Returns the share of the stories that have their subject's name, its thing, and both."""
+    if not subjects:
+        return None
+    hits = {"name": 0, "thing": 0, "both": 0}
+    for subject, story in zip(subjects, stories, strict=True):
+        has_name = mentions(story, str(subject.name))
+        has_thing = mentions(story, str(subject.thing))
+        hits["name"] += has_name
+        hits["thing"] += has_thing
+        hits["both"] += has_name and has_thing
+    return {key: count / len(subjects) for key, count in hits.items()}
+
+
+def _up_to_a_break(ids: list[int], tokenizer: Tokenizer) -> list[int]:
+    """Cuts ids after the last paragraph, or else sentence, that ends in their second half."""
+    for marks in ((b"\n\n",), (b".", b"!", b"?", b"\n")):
+        for end in range(len(ids), len(ids) // 2, -1):
+            if tokenizer.spelling(ids[end - 1]).endswith(marks):
+                return ids[:end]
+    return ids
+
+
+def _opening_sentences(texts: Sequence[str]) -> list[str]:
+    """Returns each text's first five sentences, but for those with speech in them."""
+    # Later sentences lean on earlier ones, and make little sense alone.
+    sentences = [piece.strip() for text in texts for piece in _SENTENCE_END.split(text, 5)[:5]]
+    return [sentence for sentence in sentences if sentence and '"' not in sentence]
+
+
+def _common_names(texts: Sequence[str]) -> list[str]:
+    """Finds the words that many texts capitalise in mid-sentence, and hardly any don't."""
+    occurrences = Counter(_WORD.findall(" ".join(texts)))
+    texts_with: Counter[str] = Counter()
+    for text in texts:
+        texts_with.update(set(_MID_SENTENCE_CAPITAL.findall(text)))
+    names = [
+        word
+        for word, _ in texts_with.most_common()
+        if occurrences[word.lower()] * 20 < occurrences[word]
+    ]
+    return names[:MOST_NAMES]
+
+
+def _central_things(texts: Sequence[str]) -> list[str]:
+    """Finds the nouns that texts come back to, as a story does to its ball or its dog."""
     central: Counter[str] = Counter()
     for text in texts:
-        recurring = Counter(re.findall(r"[Tt]he ([a-z]{3,})", text))
-        central.update(word for word, seen in recurring.items() if seen >= 2)
+        after_the = Counter(re.findall(r"[Tt]he ([a-z]{3,})", text))
+        central.update(word for word, count in after_the.items() if count >= 2)
     # An adjective recurs after "the" as well, but it hardly ever ends a sentence after "a".
     ending = Counter(re.findall(r" an? (?:[a-z]+ )?([a-z]+)[.!]", " ".join(texts)))
-    nouns = (word for word, seen in central.most_common() if ending[word] * 8 > seen)
-    return list(itertools.islice(nouns, count))
+    nouns = [word for word, count in central.most_common() if ending[word] * 8 > count]
+    return nouns[:MOST_THINGS]
 
 
 def _names_by_pronoun(texts: Sequence[str], names: list[str]) -> dict[str, list[str]]:
-    """For each name, those that can stand in for it without making the pronouns wrong."""
+    """Returns, for each name, those that can stand in for it without making the pronouns wrong."""
     leaning: Counter[str] = Counter()
     for name, pronoun in re.findall(r"([A-Z][a-z]+)[^.A-Z]{0,80}\. (She|He) ", " ".join(texts)):
         leaning[name] += 1 if pronoun == "She" else -1
-    return {
-        n: [other for other in names if (leaning[other] > 0) == (leaning[n] > 0)] for n in names
-    }
-
-
-# The demo's greetings and small skills. The wording is model-written.
-
-SMALL_TALK = (
-    (
-        ("Hello", "Hi", "Hey", "Hello there", "Hi there", "Good morning", "Good evening"),
-        "Hello! Ask me for a story.",
-    ),
-    (
-        ("How are you", "How is it going", "How do you do"),
-        "I am well, thank you! Shall I tell a story?",
-    ),
-    (
-        ("Who are you", "What are you", "What is your name"),
-        "I am nanochat, a tiny language model. I tell little stories.",
-    ),
-    (
-        ("What can you do", "Help", "Can you help me"),
-        "I can tell a story about a name or a thing, spell a few words, add and multiply.",
-    ),
-    (("Thank you", "Thanks", "Thanks a lot", "That was nice"), "You are welcome!"),
-    (("Goodbye", "Bye", "Good night", "See you"), "Goodbye! Come back for more stories."),
-)
-COUNTS_UP_TO = 10
-
-
-def small_talk(rng: random.Random) -> list[Message]:
-    openers, reply = rng.choice(SMALL_TALK)
-    opener = rng.choice(openers)
-    mark = "?" if opener.startswith(("How", "Who", "What", "Can")) else rng.choice("!.")
-    return exchange(as_typed(opener + mark, rng), reply)
-
-
-def spelling(words: Sequence[str], rng: random.Random) -> list[Message]:
-    word = rng.choice(words)
-    return exchange(as_typed(rng.choice(SPELLING).format(word), rng), " ".join(word))
-
-
-def counting(rng: random.Random) -> list[Message]:
-    last = rng.randint(2, COUNTS_UP_TO)
-    request = rng.choice(("Count to {}.", "Can you count to {}?")).format(last)
-    return exchange(as_typed(request, rng), ", ".join(map(str, range(1, last + 1))) + ".")
+    with_she = [name for name in names if leaning[name] > 0]
+    with_he = [name for name in names if leaning[name] <= 0]
+    return {name: with_she if name in with_she else with_he for name in names}

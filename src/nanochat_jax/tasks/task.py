@@ -1,4 +1,8 @@
-"""The one interface of SFT, RL and evaluation: problems in two splits, and a reward for a reply."""
+"""What SFT, RL and evaluation all take: a task's problems in two splits, and a reward for a reply.
+
+A task without a test split has some of its prompts held out, by a hash of their token ids. SFT and
+RL both use the rule that is here, so neither trains on the other's validation prompts.
+"""
 
 import zlib
 from array import array
@@ -8,9 +12,14 @@ from typing import Any
 
 from nanochat_jax.data.chat_format import Message
 
+HOLD_OUT_ONE_IN = 20  # prompts
+MOST_HELD_OUT = 500
+
 
 @dataclass(frozen=True)
 class Problem:
+    """One example of a task."""
+
     messages: list[Message]  # a conversation. If it ends with a reply, that is a right one
     answer: str | None = None
     letters: tuple[str, ...] = ()  # of a multiple-choice question
@@ -32,42 +41,43 @@ Reward = Callable[[str, Problem], float]
 
 @dataclass(frozen=True)
 class Task:
+    """A named set of problems. Without a `reward`, it is only for SFT."""
+
     name: str
     train: Split | None
     test: Split | None  # None: part of `train` is held out
     reward: Reward | None = None
-    chance: float = 0.0
+    chance: float = 0.0  # the accuracy of guessing
     longest_reply: int | None = None  # in tokens, where that is known
-    runs_code: bool = False
+    runs_code: bool = False  # the reward runs what the model wrote
     warnings: tuple[str, ...] = ()
 
 
 def exchange(request: str, reply: str | list[dict[str, str]]) -> list[Message]:
+    """Returns a conversation of one request and its reply."""
     return [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
 
 
-def call(expression: str, result: str) -> list[dict[str, str]]:
-    """A use of the calculator, as parts of a reply."""
+def calculator_call(expression: str, result: str) -> list[dict[str, str]]:
+    """Returns a tool call to the calculator and its output, as parts of a reply."""
     return [{"type": "python", "text": expression}, {"type": "python_output", "text": result}]
 
 
-# Which prompts of a file are held out. SFT and RL agree, so neither trains on the other's.
-
-ONE_IN = 20
-MOST_HELD_OUT = 500
-
-
 def key(ids: Sequence[int]) -> int:
-    """A hash, so that copies land on the same side."""
+    """Hashes token ids, so that all copies of a prompt land in the same split."""
     return zlib.crc32(array("i", ids))
 
 
 def held_out(keys: Iterable[int]) -> set[int]:
-    """Never all of them."""
+    """Chooses the keys to validate on: the lowest twentieth, at least one, but never all."""
     distinct = sorted(set(keys))
-    return set(distinct[: min(max(1, len(distinct) // ONE_IN), MOST_HELD_OUT, len(distinct) - 1)])
+    count = max(1, len(distinct) // HOLD_OUT_ONE_IN)
+    return set(distinct[: min(count, MOST_HELD_OUT, len(distinct) - 1)])
 
 
 def overlap_notes(train: Iterable[int], val: Iterable[int]) -> list[str]:
+    """Returns a warning if the two splits have keys in common."""
     shared = len(set(train) & set(val))
-    return [f"{shared:,} of the examples in --val are trained on too."] * bool(shared)
+    if not shared:
+        return []
+    return [f"{shared:,} of the examples in --val are trained on too."]

@@ -1,0 +1,65 @@
+import random
+
+import numpy as np
+
+from nanochat_jax.data import synthetic
+from nanochat_jax.data.packing import Documents
+from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.tasks import skills
+from nanochat_jax.tasks.stories import StoryTask, Subject, mention_rates, mentions, passages
+
+TASK = StoryTask(list(synthetic.synthetic_stories(1500)))
+
+
+def test_names_and_things_are_found_in_the_text():
+    nouns = " ".join(synthetic.WORDS[kind] for kind in ("thing", "animal", "place", "spot")).split()
+    assert len(TASK.names) == 24 and set(TASK.names) <= {*synthetic.GIRLS, *synthetic.BOYS}
+    assert len(TASK.things) > 15 and set(TASK.things) <= set(nouns)
+
+
+def test_every_answer_has_what_was_asked_and_no_request_is_held_out():
+    chance = random.Random(0)
+    held_out = {subject.request("{}") for subject in TASK.held_out()}
+    asked_pairs = set()
+    for request, answer in (make(chance) for make in [TASK.story, TASK.sentence] * 1500):
+        words = [word for word in TASK.names + TASK.things if f" {word}" in request]
+        words = [word for word in words if mentions(request, word)]
+        assert all(mentions(answer, word) for word in words)
+        if len(words) == 2:
+            asked_pairs.add(Subject(*words).request("{}"))
+    assert len(held_out) > 30 and len(asked_pairs) > 300 and not asked_pairs & held_out
+
+
+def test_a_swapped_name_keeps_its_pronouns():
+    chance = random.Random(0)
+    stories = [TASK.story(chance)[1] for _ in range(500)]
+    girls = {name for name in TASK.names for story in stories if f"girl named {name}" in story}
+    assert len(girls) > 5 and girls <= set(synthetic.GIRLS)
+
+
+def test_mention_rates():
+    subjects = [
+        Subject("Tim", "cat"),
+        Subject("Sue", "car"),
+        Subject("Bo", "dog"),
+        Subject("Al", "hat"),
+    ]
+    stories = ["Tim's cats ran.", "Sue had a carrot.", "Bob had a dog.", "Al sat."]
+    assert mention_rates(subjects, stories) == {"name": 0.75, "thing": 0.5, "both": 0.25}
+
+
+def test_one_long_document_becomes_passages_that_end_with_a_sentence():
+    tokenizer, text = Tokenizer.for_bytes(), "One more sentence. " * 50
+    ids = np.array([tokenizer.control.bos, *tokenizer.encode(text), tokenizer.control.bos])
+    found = passages(Documents(ids, np.array([0, len(ids) - 1])), tokenizer, 100)
+    assert " ".join(found) == text.strip()
+    assert all(len(passage) <= 100 and passage.endswith(".") for passage in found)
+
+
+def test_skills_answer_rightly():
+    chance = random.Random(0)
+    for _ in range(50):
+        request, answer = (message["content"] for message in skills.counting(chance))
+        last = int(request.rstrip(".?").split()[-1])
+        assert answer == ", ".join(str(n + 1) for n in range(last)) + "."
+    assert skills.spelling(["frog"], chance)[1]["content"] == "f r o g"
