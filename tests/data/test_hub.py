@@ -53,6 +53,8 @@ class Hub(BaseHTTPRequestHandler):
     """Like the real one, it sends a file's facts with a redirect to where the bytes are."""
 
     def do_HEAD(self):
+        if self.path not in FILES:  # the library asks for things of its own too
+            return self.answer(404, {"Content-Length": 0})
         self.server.released.wait()
         self.server.tokens.add(self.headers["Authorization"])
         fault = self.server.faults.pop(0) if self.server.faults else self.server.refusal

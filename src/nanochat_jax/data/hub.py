@@ -94,7 +94,8 @@ def failing_as(failure: str, cure: str = "") -> Iterator[None]:
     """
 
     def show_as_progress(record: logging.LogRecord) -> bool:
-        if record.levelno != logging.WARNING or not record.name.endswith(("_http", "_download")):
+        is_about_a_transfer = record.name.endswith(("._http", ".file_download"))
+        if record.levelno != logging.WARNING or not is_about_a_transfer:
             return True
         progress.show(" ".join(record.getMessage().split()))
         return False
