@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -31,7 +32,8 @@ def test_a_sum_counts_only_if_the_calculator_gave_what_the_model_says(chat):
 
 @pytest.fixture
 def small_demo(monkeypatch):
-    monkeypatch.setattr(demo, "MODEL", TINY)
+    # The sizes of the speedrun's test, so that the training steps are compiled once for both.
+    monkeypatch.setattr(demo, "MODEL", replace(TINY, depth=1, context=128))
     monkeypatch.setattr(demo, "BATCH_TOKENS", 512)
     monkeypatch.setattr(demo, "VOCAB_SIZE", 300)
     monkeypatch.setattr(demo, "HELD_OUT_SUMS", 10)

@@ -4,6 +4,7 @@ import signal
 from helpers import TINY_FLAGS, at_batch
 
 from nanochat_jax.data.packing import Rows
+from nanochat_jax.inference.engine import Engine
 from nanochat_jax.pipelines import speedrun
 from nanochat_jax.runs.folder import Run
 
@@ -14,6 +15,7 @@ def test_the_whole_recipe_stops_and_resumes(cli, task_data, tmp_path, monkeypatc
     command += ["--train.steps", 10, "--sft.steps", 10, "--monitor.no-samples", "--run-code"]
     command += ["--with-rl", "--rl.steps", 2, "--rl.prompts", 2, "--rl.samples", 2]
     command += ["--rl.max-tokens", 8, "--json"]
+    monkeypatch.setattr(Engine, "warm_up", lambda _: None)  # compile only the shapes that are used
     at_batch(monkeypatch, 5, lambda: signal.raise_signal(signal.SIGINT), Rows)
     assert cli(*command)[0] == 130 and Run.open(tmp_path / "chat").result() is None
 
