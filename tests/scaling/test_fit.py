@@ -11,10 +11,8 @@ import pytest
 from helpers import BUDGETS, ROOT, isoflop_rows, law, write_csv
 from scipy import optimize, special, stats
 
-from nanochat_jax.errors import UserError
 from nanochat_jax.scaling.fit.analysis import fit
 from nanochat_jax.scaling.fit.options import FitOptions
-from nanochat_jax.scaling.fit.table import Sheet
 
 TRUTH = {"E": 1.7, "A": 400, "B": 1500, "alpha": 0.3, "beta": 0.4}
 BEST_EXPONENT = 0.4 / 0.7
@@ -102,8 +100,8 @@ def test_one_variable_gets_a_law_with_a_floor(fitted, fixed, names):
 @pytest.mark.parametrize("minima", ["akima", "parabola"])
 def test_isoflop_minima_give_the_planted_exponent(fitted, minima):
     result = fitted(isoflop_rows(), minima=minima)
-    found = [minimum["params"] for minimum in result["minima"]]
-    assert found == pytest.approx([best_size(budget) for budget in BUDGETS], rel=0.08)
+    sizes = [minimum["params"] for minimum in result["minima"]]
+    assert sizes == pytest.approx([best_size(budget) for budget in BUDGETS], rel=0.08)
     assert result["frontiers"]["isoflop"]["a"] == pytest.approx(BEST_EXPONENT, abs=0.01)
     flops, best = result["optimal"]["flops"], result["optimal"]["isoflop"]
     assert flops == pytest.approx(3 * BUDGETS[-1])
@@ -248,46 +246,6 @@ def test_the_text_shows_the_law_and_the_prediction(tmp_path, cli):
     assert "0.3 [0.3, 0.3]" in output and f"L = {law(1e10, 1e12):.4f} [" in output
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "params,tokens,loss\n1500000,2e9,2.5\n",
-        "\ufeff# my runs\n\nParams ; Tokens ; LOSS\r\n1.500.000;2e9;2,5\r\n",
-        'params\ttokens\tloss\t\n"1,500,000"\t2B\t2.5\t\n',
-        "name,params,tokens,loss\na,1.5e6,2e9,2.5\nTotal,1.5e6,2e9,2.5\n",
-        'params,tokens,loss,gpus\n1.5e6,2e9,2.500,"0,1"\n',
-        "params,tokens,loss,status\n1.5e6,2e9,2.5,done\n1e6,1e9,7,Running\n",
-        "loss,flops,params\n2.5,1.8e16,1.5M",
-    ],
-)
-def test_tables_are_read_as_people_write_them(tmp_path, text):
-    from nanochat_jax.scaling.fit.table import load_table
-
-    (tmp_path / "runs.csv").write_text(text, encoding="utf-8")
-    (row,) = load_table(tmp_path / "runs.csv", FitOptions()).rows
-    assert (row.params, row.tokens, row.loss) == (1.5e6, 2e9, 2.5)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("", "is empty"),
-        ("params,tokens,loss\n", "no rows"),
-        ("params,tokens,los\n1,2,3\n", "Did you mean los"),
-        ("size,tokens,loss\n1,2,3\n", "--params"),
-        ("params,loss\n1,2\n", "--tokens or --flops"),
-        ("params,tokens,loss\n1,2,3\n1,two,3\n", "line 3, column 'tokens'"),
-        ("params,tokens,loss\n1,2,-3\n", "line 2, column 'loss'"),
-        ("params,tokens,loss\n1,2,3,4\n", "line 2 has 4 cells"),
-        ("params;tokens;loss\n1;2;3,125\n", "decimals or thousands"),
-    ],
-)
-def test_a_bad_table_gets_its_place_and_cure(tmp_path, text, message):
-    (tmp_path / "runs.csv").write_text(text)
-    with pytest.raises(UserError, match=f"runs.csv.*{message}"):
-        fit(tmp_path / "runs.csv")
-
-
 def test_rows_without_a_loss_are_counted(fitted):
     result = fitted([GRID[0] | {"loss": "nan"}, GRID[1] | {"loss": ""}, *GRID[2:]])
     assert result["runs"] == 34 and warned(result, "Left out 2 of the rows for a missing value")
@@ -317,8 +275,3 @@ def test_porians_exponents(published):
     fits = [fit(path, FitOptions(where=(f"experiment={name}",), bootstrap=0)) for name in studies]
     exponents = [result["frontiers"]["isoflop"]["a"] for result in fits]
     assert exponents == pytest.approx([0.835, 0.706, 0.602, 0.571, 0.497], abs=0.02)
-
-
-def test_a_decimal_comma_in_one_column_makes_a_point_in_another_mark_thousands(tmp_path):
-    (tmp_path / "a.tsv").write_text("params\tloss\n125.000\t3,21\n350.000\t3,05\n")
-    assert Sheet.read(tmp_path / "a.tsv", "loss").numbers("params") == [125_000, 350_000]

@@ -1,17 +1,23 @@
-"""The rows of a CSV, TSV or parquet file, one at a time."""
+"""Reads the rows of a CSV, TSV or parquet file, one at a time.
+
+`csv_records` and `parquet_records` give the documents and conversations that a model trains on.
+Under the first lies `read_csv`, which finds a file's delimiter and header row. `fit` reads its
+tables of runs with that too.
+"""
 
 import csv
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nanochat_jax.errors import UserError
 from nanochat_jax.files.text import LONGEST_TEXT, lines_of, open_text
 from nanochat_jax.runtime.console import say_once
 
-HEADER_WITHIN = 50  # lines, which leaves room for a title or comments
+DELIMITERS = ",;\t|"  # the likeliest first
+HEADER_WITHIN = 50  # rows, which leaves room for a title or comments
 LONGEST_HEADER = 2**16
 PARQUET_BATCH_ROWS = 256
 PARQUET_BATCH_BYTES = 2**20
@@ -19,110 +25,80 @@ PARQUET_BATCH_BYTES = 2**20
 Record = tuple[str, Any]  # where it stands, for messages, and its value
 
 
-def find_column(names: Sequence[str], column: str, place: str) -> str:
-    if column in names:
-        return column
-    alike = [name for name in names if name.strip().lower() == column.lower()]
-    if len(alike) != 1:
-        raise UserError(
-            f"{place}: there is no {column!r} among {str(list(names))[:200]}. "
-            "Rename the right one, or give its name to the --column of prepare or score."
-        )
-    return alike[0]
+class Csv(NamedTuple):
+    """A CSV file that has been read as far as its header."""
+
+    preamble: list[str]  # the lines above the header
+    delimiter: str
+    header: list[str]
+    rows: Iterator[tuple[int, list[str]]]  # the number of the line that each ends in, and its cells
+
+
+class Candidate(NamedTuple):
+    """A row that might be the header."""
+
+    start: int  # how many lines are above it
+    delimiter: str
+    names: list[str]
 
 
 def csv_records(
     path: Path, column: str | None, known: Sequence[str], delimiters: str
 ) -> Iterator[Record]:
-    """`known` are names by which a header under a title is told."""
+    """Yields each row as a dict of `column` alone, or of all columns if that is None.
+
+    The header may stand under a title if it has `column`, or without that, one of `known`.
+    """
     csv.field_size_limit(LONGEST_TEXT)
     with open_text(path, newline="") as file:
-        lines = lines_of(file, path)
-        top = list(itertools.islice(lines, HEADER_WITHIN)) or [""]
-        skipped = _header_line(top, [column] if column else known, delimiters)
-        if any(line.strip() and not line.lower().startswith("sep=") for line in top[:skipped]):
-            say_once(f"{path}: the header is in line {skipped + 1}. What is above it is left out.")
-        delimiter = _delimiter(top[skipped], delimiters)
-        rows = csv.reader(
-            itertools.chain(top[skipped:], lines),
-            delimiter=delimiter,
-            skipinitialspace=f"{delimiter} " in top[skipped],
-            strict=True,
-        )
-        try:
-            header = next(rows)
-            columns = {name: header.index(name) for name in header}
-            if column is not None:
-                columns = {
-                    column: columns[find_column(header, column, f"{path}, line {skipped + 1}")]
-                }
-            for row in rows:
-                place = f"{path}, line {skipped + rows.line_num}"
-                # Where one column is read, a row of empty cells is counted as an empty document.
-                is_blank = not "".join(row).strip()
-                if len(header) > 1 and is_blank and (column is None or len(row) < 2):
-                    continue
-                row = row or [""]  # under a single column, a blank line is an empty record
-                if delimiter == "\t" and _looks_like_several_rows(row):
-                    raise UserError(
-                        f"{place}: a double quote further up joins several rows into one. "
-                        "Quote that field and write its own quotes twice, or use JSON Lines."
-                    )
-                if len(row) <= max(columns.values(), default=0) or any(row[len(header) :]):
-                    raise UserError(
-                        f"{place}: {len(row)} fields under a header of {len(header)}. "
-                        f"Put text that holds {delimiter!r} or a line break in double quotes."
-                    )
-                yield place, {name: row[index] for name, index in columns.items()}
-        except csv.Error as error:
-            raise UserError(
-                f"{path}, line {skipped + rows.line_num}: not valid CSV ({error}). "
-                "Write a quote inside a quoted field twice."
-            ) from None
+        names = [column] if column else known
+        table = read_csv(lines_of(file, path), path, names, delimiters, holds_text=True)
+        header, header_line = table.header, len(table.preamble) + 1
+        if any(line.strip() and not line.lower().startswith("sep=") for line in table.preamble):
+            say_once(f"{path}: the header is in line {header_line}. What is above it is left out.")
 
+        indices = {name: header.index(name) for name in header}
+        if column is not None:
+            name = find_column(header, column, f"{path}, line {header_line}")
+            indices = {column: indices[name]}
 
-def _header_line(top: list[str], known: Sequence[str], delimiters: str) -> int:
-    """A title has fewer cells than the header, or is one line with a blank one under it.
-
-    Anything else is a header with other names, above a row that happens to hold a known one.
-    """
-    wanted, above = {name.lower() for name in known}, list[int]()
-    for place, line in enumerate(top):
-        if line.startswith(("#", "sep=")):
-            continue
-        row = csv.reader(
-            [line[:LONGEST_HEADER]], delimiter=_delimiter(line, delimiters), skipinitialspace=True
-        )
-        cells = {cell.strip().lower() for cell in next(row, [])} - {""}
-        is_set_apart = above[-1:] == [0] and sum(map(bool, above)) == 1
-        if cells & wanted and (is_set_apart or max(above, default=0) < len(cells)):
-            return place
-        above.append(len(cells))
-    return next((place for place, line in enumerate(top) if line.strip()), 0)
-
-
-def _delimiter(header: str, delimiters: str) -> str:
-    return max(delimiters, key=re.sub(r'"[^"]*"', "", header).count)
-
-
-def _looks_like_several_rows(row: list[str]) -> bool:
-    """TSV is often written without quoting, and then a leading quote swallows what follows."""
-    lines = "\t".join(row).split("\n")
-    return min(len(row), len(lines)) > 1 and all(line.count("\t") == len(row) - 1 for line in lines)
+        for line, row in table.rows:
+            place = f"{path}, line {line}"
+            # Where one column is read, a row of empty cells is counted as an empty document.
+            is_blank = not "".join(row).strip()
+            if len(header) > 1 and is_blank and (column is None or len(row) < 2):
+                continue
+            row = row or [""]  # under a single column, a blank line is an empty record
+            if table.delimiter == "\t" and _looks_like_several_rows(row):
+                raise UserError(
+                    f"{place}: a double quote further up joins several rows into one. "
+                    "Quote that field and write its own quotes twice, or use JSON Lines."
+                )
+            if len(row) <= max(indices.values(), default=0) or any(row[len(header) :]):
+                raise UserError(
+                    f"{place}: {len(row)} fields under a header of {len(header)}. "
+                    f"Put text that holds {table.delimiter!r} or a line break in double quotes."
+                )
+            yield place, {name: row[index] for name, index in indices.items()}
 
 
 def parquet_records(path: Path, column: str | None) -> Iterator[Record]:
+    """Yields each row as a dict of `column` alone, or of all columns if that is None."""
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             names = file.schema_arrow.names
-            names = names if column is None else [find_column(names, column, str(path))]
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            row_bytes = max((g.total_byte_size // max(1, g.num_rows) for g in groups), default=0)
-            rows = max(1, min(PARQUET_BATCH_ROWS, PARQUET_BATCH_BYTES // max(1, row_bytes)))
-            batches = file.iter_batches(batch_size=rows, columns=names, use_threads=False)
+            if column is not None:
+                names = [find_column(names, column, str(path))]
+            # Long rows come in smaller batches, which bounds the memory.
+            row_bytes = 1
+            for index in range(file.num_row_groups):
+                group = file.metadata.row_group(index)
+                row_bytes = max(row_bytes, group.total_byte_size // max(1, group.num_rows))
+            batch_rows = max(1, min(PARQUET_BATCH_ROWS, PARQUET_BATCH_BYTES // row_bytes))
+            batches = file.iter_batches(batch_size=batch_rows, columns=names, use_threads=False)
             records = (record for batch in batches for record in batch.to_pylist())
             for number, record in enumerate(records, 1):
                 yield f"{path}, row {number}", record
@@ -130,3 +106,143 @@ def parquet_records(path: Path, column: str | None) -> Iterator[Record]:
         raise UserError(
             f"{path} can't be read as parquet ({error}). Delete it, and fetch it again."
         ) from None
+
+
+def find_column(names: Sequence[str], column: str, place: str) -> str:
+    """Returns `column` as `names` spells it, which may be in another case or with spaces around."""
+    if column in names:
+        return column
+    matches = [name for name in names if name.strip().lower() == column.lower()]
+    if len(matches) != 1:
+        raise UserError(
+            f"{place}: there is no {column!r} among {str(list(names))[:200]}. "
+            "Rename the right one, or give its name to the --column of prepare or score."
+        )
+    return matches[0]
+
+
+def column_key(name: str) -> str:
+    """Returns what `Val Loss`, `val-loss` and `# val_loss` have in common."""
+    return re.sub(r"[\s_-]+", " ", name).strip("# ").casefold()
+
+
+def read_csv(
+    lines: Iterator[str], path: Path, known: Sequence[str], delimiters: str, *, holds_text: bool
+) -> Csv:
+    """Finds the delimiter and the header, which is the first row with one of the `known` names.
+
+    If no row has one, the likeliest row is the header, and the caller can say what it lacks.
+
+    A file that `holds_text` is streamed and read strictly: its spaces and quotes matter, and a
+    document may look like a header. A table of numbers is small, and is read leniently.
+    """
+    top = list(itertools.islice(lines, HEADER_WITHIN)) if holds_text else list(lines)
+    top = top or [""]
+    start, delimiter = _find_header(top, path, known, delimiters, holds_text)
+    rows = _split_rows(
+        itertools.chain(top[start:], lines),
+        path,
+        delimiter,
+        start=start,
+        skip_spaces=not holds_text or f"{delimiter} " in top[start],
+        strict=holds_text,
+    )
+    _, header = next(rows)
+    return Csv(top[:start], delimiter, header, rows)
+
+
+def _find_header(
+    top: list[str], path: Path, known: Sequence[str], delimiters: str, holds_text: bool
+) -> tuple[int, str]:
+    """Returns the number of lines above the header, and the delimiter."""
+    if holds_text:
+        candidates = _rows_under_a_title(top, delimiters)
+        keys = {name.lower() for name in known}
+    else:
+        candidates = _first_rows(top, path, delimiters)
+        keys = {column_key(name) for name in known}
+
+    widest = Candidate(0, delimiters[0], [])
+    for candidate in candidates:
+        if keys.intersection(candidate.names):
+            return candidate.start, candidate.delimiter
+        if len(candidate.names) > len(widest.names):
+            widest = candidate
+
+    if not holds_text:
+        return widest.start, widest.delimiter
+    start = next((index for index, line in enumerate(top) if line.strip()), 0)
+    return start, _commonest_delimiter(top[start], delimiters)
+
+
+def _rows_under_a_title(top: list[str], delimiters: str) -> Iterator[Candidate]:
+    """Yields the lines that have only comments and a title above them, with names in lower case.
+
+    A title has fewer cells than the header, or is one line with a blank one under it. Anything
+    else is a header with other names, above a row that happens to hold a known one.
+    """
+    widths_above: list[int] = []
+    for start, line in enumerate(top):
+        if line.startswith(("#", "sep=")):
+            continue
+        delimiter = _commonest_delimiter(line, delimiters)
+        reader = csv.reader([line[:LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True)
+        names = {cell.strip().lower() for cell in next(reader, [])} - {""}
+        filled_above = sum(width > 0 for width in widths_above)
+        is_set_apart = filled_above == 1 and widths_above[-1] == 0
+        if is_set_apart or len(names) > max(widths_above, default=0):
+            yield Candidate(start, delimiter, list(names))
+        widths_above.append(len(names))
+
+
+def _first_rows(lines: list[str], path: Path, delimiters: str) -> Iterator[Candidate]:
+    """Yields the first rows that aren't blank, by each delimiter in turn, with names as keys."""
+    for delimiter in delimiters:
+        start = count = 0
+        for end, row in _split_rows(lines, path, delimiter):
+            if "".join(row).strip():
+                yield Candidate(start, delimiter, [column_key(cell) for cell in row])
+                count += 1
+            if count == HEADER_WITHIN:
+                break
+            start = end
+
+
+def _split_rows(
+    lines: Iterable[str],
+    path: Path,
+    delimiter: str,
+    *,
+    start: int = 0,
+    skip_spaces: bool = True,
+    strict: bool = False,
+) -> Iterator[tuple[int, list[str]]]:
+    """Yields each row with the number of its last line. `start` lines came before `lines`."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=skip_spaces, strict=strict)
+    try:
+        for row in reader:
+            yield start + reader.line_num, row
+    except csv.Error as error:
+        place = f"{path}, line {start + reader.line_num}"
+        if strict:
+            raise UserError(
+                f"{place}: not valid CSV ({error}). Write a quote inside a quoted field twice."
+            ) from None
+        # A lenient reader objects only to a field that goes on and on.
+        raise UserError(f"{place}: {error}. Close its quote.") from None
+
+
+def _commonest_delimiter(line: str, delimiters: str) -> str:
+    outside_quotes = re.sub(r'"[^"]*"', "", line)
+    return max(delimiters, key=outside_quotes.count)
+
+
+def _looks_like_several_rows(row: list[str]) -> bool:
+    """Returns whether a row of TSV is really several, which a stray quote has joined.
+
+    TSV is often written without quoting, and then a leading quote swallows what follows.
+    """
+    lines = "\t".join(row).split("\n")
+    if len(row) < 2 or len(lines) < 2:
+        return False
+    return all(line.count("\t") == len(row) - 1 for line in lines)
