@@ -1,4 +1,4 @@
-"""How often do the fit's 95% intervals hold the truth, on planted laws with noise?
+"""Measures how often the fit's 95% intervals hold the truth, on planted laws with noise.
 
 python benchmarks/coverage.py [--laws 200]
 """
@@ -16,28 +16,36 @@ from nanochat_jax.scaling.fit.analysis import fit
 from nanochat_jax.scaling.fit.options import FitOptions
 
 ACCEPTED = (0.90, 0.99)
+QUANTITIES = ["E", "A", "alpha", "B", "beta", "a", "prediction"]
 # The sizes and the horizons of each design's grid.
 DESIGNS = {"64 runs": (8, 8), "25 runs": (5, 5), "16 runs": (4, 4), "8 sizes": (8, 1)}
 
 
 def covered(seed: int, sizes: int, horizons: int, path: Path, draws: int) -> dict[str, bool]:
-    """Plants a law, adds 0.2% to 1% of noise, and fits it from a CSV as a user would."""
+    """Returns whether each interval holds the truth, for one law.
+
+    It plants the law, adds 0.2% to 1% of noise, and fits it from a CSV as a user would.
+    """
     rng = np.random.default_rng(seed)
-    floor, (alpha, beta) = rng.uniform(1, 2.5), rng.uniform(0.25, 0.55, 2)
-    a, b = rng.uniform(1, 3) * 1e6**alpha, rng.uniform(1, 3) * 1e7**beta
+    floor = rng.uniform(1, 2.5)
+    alpha, beta = rng.uniform(0.25, 0.55, 2)
+    a = rng.uniform(1, 3) * 1e6**alpha
+    b = rng.uniform(1, 3) * 1e7**beta
 
     def law(params: float | np.ndarray, tokens: float | np.ndarray) -> float | np.ndarray:
         return floor + a / params**alpha + b / tokens**beta
 
     grid = np.meshgrid(np.geomspace(1e6, 1e9, sizes), np.geomspace(1e7, 1e10, horizons))
     params, tokens = (axis.ravel() for axis in grid)
-    losses = law(params, tokens) * np.exp(rng.normal(0, rng.uniform(0.002, 0.01), len(params)))
+    noise = rng.uniform(0.002, 0.01)
+    losses = law(params, tokens) * np.exp(rng.normal(0, noise, len(params)))
     table = np.column_stack([params, tokens, losses])
     np.savetxt(path, table, delimiter=",", header="params,tokens,loss", comments="")
 
     beyond = (3e9, 3e10 if horizons > 1 else 1e7)
     result = fit(path, FitOptions(predict=beyond, bootstrap=draws))
     intervals = result["intervals"] | {"prediction": result["prediction"]["interval"]}
+    # With one horizon, its term is constant, and so is part of the floor.
     truths = {"E": law(np.inf, np.inf if horizons > 1 else 1e7), "A": a, "alpha": alpha}
     truths["prediction"] = law(*beyond)
     if horizons > 1:
@@ -47,22 +55,33 @@ def covered(seed: int, sizes: int, horizons: int, path: Path, draws: int) -> dic
 
 
 def coverage(laws: int, sizes: int, horizons: int, draws: int = 1000) -> dict[str, float]:
+    """Returns the share of `laws` laws in which each quantity's interval holds the truth."""
     hits: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as folder, Progress() as progress:
+        path = Path(folder, "runs.csv")
         for seed in range(laws):
-            found = covered(seed, sizes, horizons, Path(folder, "runs.csv"), draws)
-            hits.update({name: int(hit) for name, hit in found.items()})
+            for name, is_covered in covered(seed, sizes, horizons, path, draws).items():
+                hits[name] += int(is_covered)
             progress.show(f"{sizes} × {horizons}: law {seed + 1} of {laws}")
     return {name: count / laws for name, count in hits.items()}
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--laws", type=int, default=200)
     laws = parser.parse_args().laws
-    shares = {design: coverage(laws, *grid) for design, grid in DESIGNS.items()}
-    names = ["E", "A", "alpha", "B", "beta", "a", "prediction"]
-    rows = [[d, *(f"{s[n]:.1%}" if n in s else "" for n in names)] for d, s in shares.items()]
-    print(aligned([["", *names], *rows]))
+    table = [["", *QUANTITIES]]
+    all_shares: list[float] = []
+    for design, (sizes, horizons) in DESIGNS.items():
+        shares = coverage(laws, sizes, horizons)
+        cells = [f"{shares[name]:.1%}" if name in shares else "" for name in QUANTITIES]
+        table.append([design, *cells])
+        all_shares += shares.values()
+    print(aligned(table))
     low, high = ACCEPTED
-    sys.exit(not all(low <= share <= high for s in shares.values() for share in s.values()))
+    if not all(low <= share <= high for share in all_shares):
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,5 +1,10 @@
-"""The figures and tables of one or more runs."""
+"""Draws the training curves of one or more runs, and makes the tables that go with them.
 
+Pretraining and SFT are shown by their loss, and RL by its rewards. Runs come in a dict, by the
+name to show.
+"""
+
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +21,7 @@ from nanochat_jax.scaling.fit.bootstrap import Values
 CURVE_POINTS = 120
 DASHES = ["-", "--", ":", "-."]
 AXIS_NAMES = {"steps": "steps", "flops": "training FLOPs", "seconds": "seconds of training"}
+# For each key of a run's result: its column's title, and how it is written.
 SCORES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "parameters": ("parameters", "{:,}".format),
     "tokens": ("tokens", "{:,}".format),
@@ -25,105 +31,8 @@ SCORES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "val_loss": ("validation loss", "{:.4f}".format),
     "val_bpb": ("bits per byte", "{:.4f}".format),
 }
-
-
-def loss_figure(runs: dict[str, Run]) -> Figure | None:
-    """Lines are the training loss, averaged over stretches of steps, and dots are validations."""
-    figure, all_axes = style.panels(3)
-    lines: dict[str, Line2D] = {}
-    for place, (name, run) in enumerate(runs.items()):
-        records = run.metrics()
-        if not (steps := [record for record in records if record["kind"] == "train"]):
-            continue
-        dash, colour = divmod(place, len(style.COLOURS))
-        look: Any = {"color": style.COLOURS[colour], "linestyle": DASHES[dash % len(DASHES)]}
-        losses = np.array([record["loss"] for record in steps])
-        stretches = _stretches(len(steps))
-        means = [losses[stretch].mean() for stretch in stretches]
-        taken = [record["step"] for record in steps]  # some may have been left out
-        checks = [r for r in records if r["kind"] in ("val", "final") and r["step"] > 0]
-        for axes, x in zip(all_axes, _places(run, steps), strict=True):
-            if x is not None:
-                (lines[name],) = axes.plot([x[s].mean() for s in stretches], means, **look)
-                dots = (
-                    np.interp([r["step"] for r in checks], taken, x),
-                    [r["val_loss"] for r in checks],
-                )
-                axes.plot(*dots, "o", color=look["color"], markeredgecolor="white", markersize=6)
-    if not lines:
-        return None
-    for axes, (key, name) in zip(all_axes, AXIS_NAMES.items(), strict=True):
-        if not axes.lines:
-            figure.delaxes(axes)
-            continue
-        style.log_axis(axes, "x", name, is_flops=key == "flops")
-        style.log_axis(axes, "y", "loss, in nats per token")
-    labels = [style.label(name) for name in lines]
-    figure.legend(lines.values(), labels, loc="outside upper center", ncols=3)
-    figure.set_size_inches(9.6, 3.2 + 0.2 * (len(lines) // 3))
-    return figure
-
-
-def _stretches(steps: int) -> list[slice]:
-    """Even on a logarithmic axis."""
-    ends = np.unique(np.geomspace(1, steps, CURVE_POINTS).round().astype(int)).tolist()
-    return [slice(*pair) for pair in zip([0, *ends], ends, strict=False)]
-
-
-def _places(run: Run, steps: list[dict[str, Any]]) -> list[Values | None]:
-    """Where each step lies on each of the axes."""
-    result, cost = run.result(), run.description.get("flops_per_token")
-    cost = cost or (result["flops"] / result["tokens"] if result else None)
-    tokens = np.array([record["tokens"] for record in steps], float)
-    seconds = np.cumsum([record["seconds"] for record in steps])
-    return [
-        np.array([record["step"] for record in steps], float),
-        tokens * cost if cost else None,
-        seconds,
-    ]
-
-
-def score_table(runs: dict[str, Run]) -> list[list[str]]:
-    table = [["run", "stage", "shape", "steps", *(title for title, _ in SCORES.values())]]
-    for name, run in runs.items():
-        result, planned = run.result() or {}, run.steps
-        done = max((record["step"] for record in run.metrics()), default=0)
-        steps = f"{planned:,}" if result else f"{done:,} of {planned:,}"
-        scores = [
-            "–" if result.get(k) is None else show(result[k]) for k, (_, show) in SCORES.items()
-        ]
-        shape = f"{run.model.depth}x{run.model.width}"
-        table.append([name, run.description["stage"], shape, steps, *scores])
-    return table
-
-
-def difference_table(runs: dict[str, Run]) -> list[list[str]]:
-    """The settings that aren't the same in all the runs."""
-    settings = [
-        {key: run.description[key] for key in ("seed", "data_fingerprint")}
-        | {f"model.{key}": value for key, value in vars(run.model).items()}
-        | {
-            f"{s}.{k}": v
-            for s in ("lora", "grpo")
-            for k, v in (run.description.get(s) or {}).items()
-        }
-        | {f"recipe.{k}": v for k, v in run.description["recipe"].items() if k != "rates"}
-        for run in runs.values()
-    ]
-    keys = dict.fromkeys(key for own in settings for key in own)
-    rows = [[key, *(_shown(own.get(key, "–")) for own in settings)] for key in keys]
-    rows = [row for row in rows if len(set(row[1:])) > 1]
-    return [["setting", *runs], *rows] if rows else []
-
-
-def _shown(value: Any) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
-
-
-# The figure and the table of RL runs.
-
-# For each panel: the key of a step, that of a validation, and the label.
-PANELS = (
+# For each panel of an RL run: the key in a step's record, that in a validation's, and the label.
+REWARD_PANELS = (
     ("reward", "val_reward", "reward"),
     ("pass_at_k", "val_pass_at_k", "pass@k"),
     (None, "val_greedy", "greedy replies that pass"),
@@ -131,38 +40,173 @@ PANELS = (
     ("entropy", None, "entropy, in nats per token"),
     ("length", None, "tokens in a reply"),
 )
-COLUMNS = {"val_reward": "reward", "val_pass_at_1": "pass@1", "val_pass_at_k": "pass@k"}
-COLUMNS |= {"val_greedy": "greedy"}
+REWARD_COLUMNS = {
+    "val_reward": "reward",
+    "val_pass_at_1": "pass@1",
+    "val_pass_at_k": "pass@k",
+    "val_greedy": "greedy",
+}
+
+
+def loss_figure(runs: dict[str, Run]) -> Figure | None:
+    """Draws the loss against steps, FLOPs and seconds. Returns None if no run has taken a step.
+
+    Lines are the training loss, averaged over stretches of steps, and dots are validations.
+    """
+    figure, all_axes = style.panels(len(AXIS_NAMES))
+    lines: dict[str, Line2D] = {}
+    for index, (name, run) in enumerate(runs.items()):
+        records = run.metrics()
+        train_records = [record for record in records if record["kind"] == "train"]
+        if not train_records:
+            continue
+        steps = [record["step"] for record in train_records]  # some may have been left out
+        losses = np.array([record["loss"] for record in train_records])
+        stretches = _stretches(len(steps))
+        mean_losses = [losses[stretch].mean() for stretch in stretches]
+        val_records = [r for r in records if r["kind"] in ("val", "final") and r["step"] > 0]
+        val_steps = [record["step"] for record in val_records]
+        val_losses = [record["val_loss"] for record in val_records]
+
+        # Once the colours are used up, they come round again with another kind of line.
+        colour = style.COLOURS[index % len(style.COLOURS)]
+        dashes = DASHES[index // len(style.COLOURS) % len(DASHES)]
+        for axes, x in zip(all_axes, _x_values(run, train_records), strict=True):
+            if x is None:
+                continue
+            mean_x = [x[stretch].mean() for stretch in stretches]
+            (lines[name],) = axes.plot(mean_x, mean_losses, color=colour, linestyle=dashes)
+            val_x = np.interp(val_steps, steps, x)
+            axes.plot(val_x, val_losses, "o", color=colour, markeredgecolor="white", markersize=6)
+    if not lines:
+        return None
+
+    for axes, (key, name) in zip(all_axes, AXIS_NAMES.items(), strict=True):
+        if not axes.lines:
+            figure.delaxes(axes)
+            continue
+        style.log_axis(axes, "x", name, is_flops=key == "flops")
+        style.log_axis(axes, "y", "loss, in nats per token")
+    _add_legend(figure, lines)
+    figure.set_size_inches(9.6, 3.2 + 0.2 * (len(lines) // 3))
+    return figure
 
 
 def reward_figure(runs: dict[str, Run]) -> Figure | None:
+    """Draws the `REWARD_PANELS` of RL runs. Returns None if no run has validated."""
     figure = Figure((9.6, 5.4), layout="constrained")
-    all_axes, lines = figure.subplots(2, 3, sharex=True).ravel(), {}
-    for place, (name, run) in enumerate(runs.items()):
-        records, colour = run.metrics(), style.COLOURS[place % len(style.COLOURS)]
-        for axes, (of_step, of_val, _) in zip(all_axes, PANELS, strict=True):
-            if points := _points(records, of_step):
-                axes.plot(*points, color=colour, linewidth=0.9, alpha=0.45 if of_val else 1)
-            if points := _points(records, of_val):
-                (lines[name],) = axes.plot(*points, "o-", color=colour, markeredgecolor="white")
-    for place, (axes, (_, _, label)) in enumerate(zip(all_axes, PANELS, strict=True)):
-        axes.set(ylabel=label, xlabel="steps" if place > 2 else "")
+    all_axes = figure.subplots(2, 3, sharex=True).ravel()
+    lines: dict[str, Line2D] = {}
+    for index, (name, run) in enumerate(runs.items()):
+        records = run.metrics()
+        colour = style.COLOURS[index % len(style.COLOURS)]
+        for axes, (train_key, val_key, _) in zip(all_axes, REWARD_PANELS, strict=True):
+            steps, values = _series(records, train_key)
+            if steps:
+                axes.plot(steps, values, color=colour, linewidth=0.9, alpha=0.45 if val_key else 1)
+            steps, values = _series(records, val_key)
+            if steps:
+                (line,) = axes.plot(steps, values, "o-", color=colour, markeredgecolor="white")
+                lines[name] = line
+    if not lines:
+        return None
+
+    for index, (axes, (_, _, label)) in enumerate(zip(all_axes, REWARD_PANELS, strict=True)):
+        is_in_bottom_row = index >= 3
+        axes.set(ylabel=label, xlabel="steps" if is_in_bottom_row else "")
         style.keep_above_zero(axes)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-    figure.legend(lines.values(), map(style.label, lines), loc="outside upper center", ncols=3)
-    return figure if lines else None
+    _add_legend(figure, lines)
+    return figure
 
 
-def reward_table(runs: dict[str, Run]) -> list[list[str]]:
-    table = [["run", "task", "step", "problems", "k", *COLUMNS.values()]]
+def score_table(runs: dict[str, Run]) -> list[list[str]]:
+    """Returns a row for each run, with its size, its cost and its final validation."""
+    table = [["run", "stage", "shape", "steps", *(title for title, _ in SCORES.values())]]
     for name, run in runs.items():
-        checks = [record for record in run.metrics() if "val_reward" in record]
-        for val in checks[:1] + checks[1:][-1:]:
-            counts = (f"{val[key]:,}" for key in ("step", "val_problems", "val_k"))
-            task = run.description["data"]["task"]
-            table.append([name, task, *counts, *(f"{val[key]:.3f}" for key in COLUMNS)])
+        result = run.result() or {}
+        steps = f"{run.steps:,}"
+        if not result:
+            done = max((record["step"] for record in run.metrics()), default=0)
+            steps = f"{done:,} of {steps}"
+        row = [name, run.description["stage"], f"{run.model.depth}x{run.model.width}", steps]
+        for key, (_, write) in SCORES.items():
+            row.append("–" if result.get(key) is None else write(result[key]))
+        table.append(row)
     return table
 
 
-def _points(records: list[dict[str, Any]], key: str | None) -> list[tuple[float, ...]]:
-    return list(zip(*((r["step"], r[key]) for r in records if key in r), strict=True))
+def reward_table(runs: dict[str, Run]) -> list[list[str]]:
+    """Returns rows for the first and the last validation of each RL run."""
+    table = [["run", "task", "step", "problems", "k", *REWARD_COLUMNS.values()]]
+    for name, run in runs.items():
+        records = [record for record in run.metrics() if "val_reward" in record]
+        if len(records) > 2:
+            records = [records[0], records[-1]]
+        for record in records:
+            counts = [f"{record[key]:,}" for key in ("step", "val_problems", "val_k")]
+            scores = [f"{record[key]:.3f}" for key in REWARD_COLUMNS]
+            table.append([name, run.description["data"]["task"], *counts, *scores])
+    return table
+
+
+def difference_table(runs: dict[str, Run]) -> list[list[str]]:
+    """Returns a row for each setting that isn't the same in all the runs, or [] if none is so."""
+    all_settings = [_settings_of(run) for run in runs.values()]
+    rows = []
+    for key in dict.fromkeys(key for settings in all_settings for key in settings):
+        values = [settings.get(key, "–") for settings in all_settings]
+        if len(set(values)) > 1:
+            rows.append([key, *values])
+    return [["setting", *runs], *rows] if rows else []
+
+
+def _stretches(steps: int) -> list[slice]:
+    """Cuts the steps into stretches that are equally long on a logarithmic axis."""
+    ends = np.unique(np.geomspace(1, steps, CURVE_POINTS).round().astype(int)).tolist()
+    return [slice(start, stop) for start, stop in itertools.pairwise([0, *ends])]
+
+
+def _x_values(run: Run, train_records: list[dict[str, Any]]) -> list[Values | None]:
+    """Returns where the steps lie on each of `AXIS_NAMES`. The FLOPs may be unknown."""
+    steps = np.array([record["step"] for record in train_records], float)
+    tokens = np.array([record["tokens"] for record in train_records], float)
+    seconds = np.cumsum([record["seconds"] for record in train_records])
+    flops_per_token = run.description.get("flops_per_token")
+    result = run.result()
+    if not flops_per_token and result:
+        flops_per_token = result["flops"] / result["tokens"]
+    flops = tokens * flops_per_token if flops_per_token else None
+    return [steps, flops, seconds]
+
+
+def _series(records: list[dict[str, Any]], key: str | None) -> tuple[list[int], list[float]]:
+    """Returns the steps whose records have `key`, and its values there."""
+    if key is None:
+        return [], []
+    records = [record for record in records if key in record]
+    return [record["step"] for record in records], [record[key] for record in records]
+
+
+def _add_legend(figure: Figure, lines: dict[str, Line2D]) -> None:
+    labels = [style.label(name) for name in lines]
+    figure.legend(lines.values(), labels, loc="outside upper center", ncols=3)
+
+
+def _settings_of(run: Run) -> dict[str, str]:
+    """Returns a run's settings as text, by dotted key."""
+    description = run.description
+    settings = {key: description[key] for key in ("seed", "data_fingerprint")}
+    sections = {
+        "model": vars(run.model),
+        "lora": description.get("lora") or {},
+        "grpo": description.get("grpo") or {},
+        "recipe": {key: value for key, value in description["recipe"].items() if key != "rates"},
+    }
+    for section, values in sections.items():
+        for key, value in values.items():
+            settings[f"{section}.{key}"] = value
+    return {
+        key: f"{value:.6g}" if isinstance(value, float) else str(value)
+        for key, value in settings.items()
+    }

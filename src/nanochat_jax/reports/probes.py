@@ -1,4 +1,4 @@
-"""Figures of what goes on inside a model: its probes over training, and attention maps."""
+"""Draws what goes on inside a model: its probes over training, and its attention maps."""
 
 import math
 from pathlib import Path
@@ -18,6 +18,7 @@ from nanochat_jax.reports import style
 from nanochat_jax.runs.folder import Run, by_layer
 
 COLUMNS = 3
+# The probes that come first, in this order. Any other is titled by its key.
 TITLES = {
     "residual/rms": "RMS of the residual stream",
     "attention.entropy/mean": "attention entropy, in nats",
@@ -36,85 +37,122 @@ TITLES = {
     "smear_scale/value": "scale of the smear",
     "backout_scale/value": "scale of the backout",
 }
-OF_WEIGHTS = ("grad_norm", "update_ratio")
+# The log has these for each array of weights, and for each layer as a whole.
+WEIGHT_PROBES = ("grad_norm", "update_ratio")
 MOST_LABELLED = 40  # tokens
 PICTURE_TYPES = (".png", ".svg", ".pdf")
 
+# A panel's lines: by layer, by the name of a table, or under None for one of the whole model.
+Lines = dict[int | str | None, Float[np.ndarray, "steps"]]
+
 
 def probe_figure(run: Run) -> Figure | None:
-    """A panel for each probe. The log also has gradients and updates for each array."""
-    if not (records := [record for record in run.metrics() if record["kind"] == "probes"]):
+    """Draws a panel for each probe, with a line for each layer. Returns None without probes."""
+    records = [record for record in run.metrics() if record["kind"] == "probes"]
+    if not records:
         return None
-    keys = dict.fromkeys(key for record in records for key in record["values"])
-    series = {key: np.array([r["values"].get(key) for r in records], float) for key in keys}
-    (inside, outside), steps = by_layer(series), [record["step"] for record in records]
-    panels: dict[str, dict[Any, Any]] = {k: v for k, v in inside.items() if not _is_of_array(k)}
-    panels |= {key: {None: values} for key, values in outside.items() if not _is_of_array(key)}
-    for kind in OF_WEIGHTS:
-        tables = (
-            key for key in outside if key in (f"head.kernel/{kind}", f"embedding.table/{kind}")
-        )
-        panels.setdefault(kind, {}).update({key.split(".")[0]: outside[key] for key in tables})
-    order = [key for key in dict.fromkeys([*TITLES, *panels]) if panels.get(key)]
+    steps = [record["step"] for record in records]
+    panels = _probe_panels(records)
+    rows = math.ceil(len(panels) / COLUMNS)
+    depth = run.model.depth
+    shades = style.shades(depth)
 
-    rows, shades = math.ceil(len(order) / COLUMNS), style.shades(run.model.depth)
     figure = Figure((9.6, 0.7 + 2.1 * rows), layout="constrained")
-    for place, key in enumerate(order, 1):
-        axes = figure.add_subplot(rows, COLUMNS, place)
-        _draw(axes, steps, panels[key], shades, is_log=key in OF_WEIGHTS)
+    for number, (key, lines) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, COLUMNS, number)
+        _draw_panel(axes, steps, lines, shades, is_log=key in WEIGHT_PROBES)
         axes.set_title(TITLES.get(key) or style.label(key), fontsize=9)
-        axes.set_xlabel("steps" if place > len(order) - COLUMNS else "")
-    edges = BoundaryNorm(np.arange(len(shades) + 1) - 0.5, len(shades))
-    figure.colorbar(
-        ScalarMappable(edges, ListedColormap(shades)), ax=figure.axes, location="top", shrink=0.4,
-        aspect=30, pad=0.01, label="layer", ticks=range(0, len(shades), -(-len(shades) // 12)),
-    ).minorticks_off()  # fmt: skip
+        is_at_bottom = number > len(panels) - COLUMNS
+        axes.set_xlabel("steps" if is_at_bottom else "")
+    edges = BoundaryNorm(np.arange(depth + 1) - 0.5, depth)
+    bar = figure.colorbar(
+        ScalarMappable(edges, ListedColormap(shades)),
+        ax=figure.axes,
+        location="top",
+        shrink=0.4,
+        aspect=30,
+        pad=0.01,
+        label="layer",
+        ticks=range(0, depth, math.ceil(depth / 12)),
+    )
+    bar.minorticks_off()
     return figure
 
 
 def draw_attention(
     maps: dict[str, Float[np.ndarray, "heads seq seq"]], tokens: list[str], path: Path
 ) -> None:
-    """A row for each layer, and a column for each head."""
+    """Writes a picture of attention maps, with a row for each layer and a column for each head."""
     require(path.suffix.lower() in PICTURE_TYPES, f"{path}: end its name in .png, .svg or .pdf.")
-    heads, is_labelled = max(map(len, maps.values())), len(tokens) <= MOST_LABELLED
-    side = min(max(1.6, 0.1 * len(tokens) * is_labelled), 24 / max(heads, len(maps)))
+    heads = max(len(layer) for layer in maps.values())
+    is_labelled = len(tokens) <= MOST_LABELLED
+    # A map's side, in inches, has room for its labels, unless the picture would grow too large.
+    side = max(1.6, 0.1 * len(tokens)) if is_labelled else 1.6
+    side = min(side, 24 / max(heads, len(maps)))
     with style.styled():
         figure = Figure((max(5, 2 + side * heads), 1.3 + side * len(maps)), layout="constrained")
         grid = figure.subplots(len(maps), heads, squeeze=False)
-        for row, (name, layer) in zip(grid, maps.items(), strict=True):
-            for head, (axes, weights) in enumerate(zip(row, layer, strict=False)):
+        for row, (name, layer) in enumerate(maps.items()):
+            for head, weights in enumerate(layer):
+                axes = grid[row, head]
                 image = axes.imshow(
                     weights, cmap="Blues", norm=PowerNorm(0.5, 0, 1), interpolation="none"
                 )
                 axes.grid(False)
-                axes.set_title(f"head {head}" if axes in grid[0] else "", fontsize=9)
+                axes.set_title(f"head {head}" if row == 0 else "", fontsize=9)
                 if is_labelled:
                     size = min(8, 60 * side / len(tokens))
                     axes.set_xticks(range(len(tokens)), tokens, rotation=90, fontsize=size)
                     axes.set_yticks(range(len(tokens)), tokens, fontsize=size)
                 axes.label_outer(remove_inner_ticks=True)
-            row[0].set_ylabel(name.removesuffix(".attention.map").replace("blocks.", "layer "))
+            title = name.removesuffix(".attention.map").replace("blocks.", "layer ")
+            grid[row, 0].set_ylabel(title)
         figure.suptitle("Each row is a token, and shows what it reads", fontsize=10)
         figure.colorbar(image, ax=grid, shrink=min(1, 3 / (side * len(maps))), label="weight")
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, style.render(figure, path.suffix[1:].lower()))
 
 
-def _is_of_array(key: str) -> bool:
-    return key.endswith(tuple(f"/{kind}" for kind in OF_WEIGHTS))
+def _probe_panels(records: list[dict[str, Any]]) -> dict[str, Lines]:
+    """Sorts the logged probes into panels, in the order to draw them.
+
+    Single arrays' gradients and updates are left out, except for the embedding's and the head's.
+    """
+    series = {}
+    for key in dict.fromkeys(key for record in records for key in record["values"]):
+        series[key] = np.array([record["values"].get(key) for record in records], float)
+    in_layers, outside_layers = by_layer(series)
+
+    panels: dict[str, Lines] = {key: {} for key in TITLES}
+    for key, layers in in_layers.items():
+        if not _is_of_one_array(key):
+            panels[key] = dict(layers.items())
+    for key, values in outside_layers.items():
+        if not _is_of_one_array(key):
+            panels[key] = {None: values}
+    for key, values in outside_layers.items():
+        array, _, probe = key.rpartition("/")
+        if array in ("head.kernel", "embedding.table") and probe in WEIGHT_PROBES:
+            panels[probe][array.split(".")[0]] = values
+    return {key: lines for key, lines in panels.items() if lines}
 
 
-def _draw(
-    axes: Axes, steps: list[int], lines: dict[Any, Any], shades: list[Any], is_log: bool
+def _is_of_one_array(key: str) -> bool:
+    return any(key.endswith(f"/{probe}") for probe in WEIGHT_PROBES)
+
+
+def _draw_panel(
+    axes: Axes, steps: list[int], lines: Lines, shades: list[Any], is_log: bool
 ) -> None:
     dashes = iter(["--", ":"])
+    marker = "o" if len(steps) < 4 else None
     for name, values in lines.items():
         shown = np.where(values > 0, values, np.nan) if is_log else values
-        look: Any = {"color": shades[name] if isinstance(name, int) else style.COLOURS[-1]}
+        colour = shades[name] if isinstance(name, int) else style.COLOURS[-1]
+        look: dict[str, Any] = {"color": colour, "marker": marker}
         if isinstance(name, str):
             look |= {"label": name, "linestyle": next(dashes), "linewidth": 1}
-        axes.plot(steps, shown, marker="o" if len(steps) < 4 else None, **look)
+        axes.plot(steps, shown, **look)
     if is_log and any((values > 0).any() for values in lines.values()):
         style.log_axis(axes, "y", "")
     else:

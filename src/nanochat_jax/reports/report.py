@@ -1,10 +1,13 @@
-"""`report`: a sweep, a table or some runs, as one page and its figures."""
+"""Writes a sweep, a table of runs or some runs as one HTML page, with its figures beside it.
+
+The page needs nothing else: it has no scripts, and its figures are embedded too. A sweep or a
+table, which is called a study here, gets its fits. Runs get their curves, scores and samples.
+"""
 
 import base64
 import html
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -18,8 +21,26 @@ from nanochat_jax.runtime.console import numeric_columns, printable
 from nanochat_jax.scaling.fit.analysis import Analysis, analyse
 from nanochat_jax.scaling.fit.options import FitOptions
 from nanochat_jax.scaling.fit.summary import introduction, sections
-from nanochat_jax.scaling.folder import PLAN, Sweep
+from nanochat_jax.scaling.fit.table import Row
+from nanochat_jax.scaling.folder import PLAN, Sweep, columns_of
 
+PAGE = "report.html"
+FORMATS = ("png", "svg")
+PIXELS_PER_INCH = 108
+# For each figure of a study: the section that it belongs to, and its caption.
+FIGURES = {
+    "ablation": ("ablation", "Dots are means, ticks are seeds, and lines are 95% intervals."),
+    "isoflop": ("minima", "Each curve is one budget. Dots are runs, and stars are minima."),
+    "frontier": ("frontier", "Bands are 95% intervals, and stars are the IsoFLOP minima."),
+    "envelope": ("frontier", "A curve for each run, and the lowest at each amount of compute."),
+    "law": ("law", "Each run's final loss."),
+    "residuals": ("law", "A trend here means that the law's form doesn't suit these runs."),
+}
+# The columns of a sweep's table that the page shows, each with its format.
+POINT_COLUMNS = {
+    "point": "", "variant": "", "shape": "", "seed": "", "params": ",", "tokens": ",",
+    "flops": ".3g", "epochs": ".2f", "loss": ".4f", "bpb": ".4f", "status": "",
+}  # fmt: skip
 HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -44,11 +65,10 @@ td.number { white-space: nowrap; }
 pre { white-space: pre-wrap; background: #f5f5f5; padding: .6rem .8rem; margin-top: 0; }
 </style>
 """
-PIXELS_PER_INCH = 108
 
 
 class Page:
-    """Every method takes plain text, and escapes it."""
+    """An HTML page that is built from top to bottom. Every method escapes the text it takes."""
 
     def __init__(self, title: str) -> None:
         self._parts = [HEAD, f"<title>{_escape(title)}</title>\n<h1>{_escape(title)}</h1>"]
@@ -61,11 +81,15 @@ class Page:
         self._parts.append(f'<p class="warning">{_escape(text)}</p>')
 
     def table(self, rows: list[list[str]]) -> None:
-        kinds = [' class="number"' * is_numeric for is_numeric in numeric_columns(rows)]
+        """Adds a table, whose first row is the header."""
+        classes = [' class="number"' if is_numeric else "" for is_numeric in numeric_columns(rows)]
         self._parts.append('<div class="table"><table>')
-        for place, row in enumerate(rows):
-            tag = "td" if place else "th"
-            cells = (f"<{tag}{k}>{_escape(c)}</{tag}>" for c, k in zip(row, kinds, strict=True))
+        for index, row in enumerate(rows):
+            tag = "th" if index == 0 else "td"
+            cells = [
+                f"<{tag}{css_class}>{_escape(cell)}</{tag}>"
+                for cell, css_class in zip(row, classes, strict=True)
+            ]
             self._parts.append(f"<tr>{''.join(cells)}</tr>")
         self._parts.append("</table></div>")
 
@@ -79,7 +103,7 @@ class Page:
         )
 
     def write(self, path: Path, formats: tuple[str, ...]) -> None:
-        """The figures also go beside the page, in a folder named after it."""
+        """Writes the page, and each figure in each format to a folder named after the page."""
         folder = path.with_name(f"{path.stem}-figures")
         path.parent.mkdir(parents=True, exist_ok=True)
         for name, figure in self._figures.items():
@@ -89,41 +113,13 @@ class Page:
         write_atomically(path, "\n".join(self._parts) + "\n</html>\n")
 
 
-def is_ours(path: Path) -> bool:
-    with path.open("rb") as file:
-        return b'name="generator" content="nanochat-jax"' in file.read(len(HEAD))
-
-
-def _escape(text: str) -> str:
-    return html.escape(printable(text).encode(errors="backslashreplace").decode())
-
-
-# `report`: a sweep, a table or some runs, as one page and its figures.
-
-PAGE = "report.html"
-FORMATS = ("png", "svg")
-# Each figure's caption, and the section that it belongs to.
-FIGURES = {
-    "ablation": ("ablation", "Dots are means, ticks are seeds, and lines are 95% intervals."),
-    "isoflop": ("minima", "Each curve is one budget. Dots are runs, and stars are minima."),
-    "frontier": ("frontier", "Bands are 95% intervals, and stars are the IsoFLOP minima."),
-    "envelope": ("frontier", "A curve for each run, and the lowest at each amount of compute."),
-    "law": ("law", "Each run's final loss."),
-    "residuals": ("law", "A trend here means that the law's form doesn't suit these runs."),
-}
-POINT_COLUMNS = {
-    "point": "{}", "variant": "{}", "shape": "{}", "seed": "{}", "params": "{:,}", "tokens": "{:,}",
-    "flops": "{:.3g}", "epochs": "{:.2f}", "loss": "{:.4f}", "bpb": "{:.4f}", "status": "{}",
-}  # fmt: skip
-
-
 def report(
     sources: Sequence[Path],
     out: Path | None = None,
     formats: tuple[str, ...] = FORMATS,
     options: FitOptions | None = None,
 ) -> Path:
-    """Returns the page's path. `sources` is one sweep, one CSV, or any number of runs."""
+    """Writes the page for one sweep, one CSV or any number of runs, and returns its path."""
     require(bool(sources), "Name a sweep, a CSV or some runs.")
     studies = [source for source in sources if source.is_file() or (source / PLAN).exists()]
     if not studies:
@@ -134,118 +130,166 @@ def report(
 
 
 def write_study(
-    found: Analysis, source: Path, out: Path | None = None, formats: tuple[str, ...] = FORMATS
+    analysis: Analysis, source: Path, out: Path | None = None, formats: tuple[str, ...] = FORMATS
 ) -> Path:
-    path = _page_path(out or (source if source.is_dir() else Path(f"{source.stem}.html")))
+    """Writes the page for a sweep or a CSV that has been analysed, and returns its path."""
+    default_out = source if source.is_dir() else Path(f"{source.stem}.html")
+    path = _page_path(out or default_out)
     page = Page(source.resolve().name)
-    page.add("p", introduction(found))
-    for warning in found.warnings:
+    page.add("p", introduction(analysis))
+    for warning in analysis.warnings:
         page.warn(warning)
     with styled():
-        figures = scaling.figures(found)
-
-        def draw(section: str | None) -> None:
-            for name in [name for name in figures if section in (None, FIGURES[name][0])]:
-                page.figure(name, figures.pop(name), FIGURES[name][1])
-
-        for section in sections(found):
+        figures = scaling.figures(analysis)
+        for section in sections(analysis):
             page.add("h2", section.title)
             page.table(section.table)
             if section.text:
                 page.add("p", section.text)
-            draw(section.name)
-        draw(None)
+            for name, (section_name, caption) in FIGURES.items():
+                if section_name == section.name and name in figures:
+                    page.figure(name, figures.pop(name), caption)
+        for name, figure in figures.items():  # those whose section isn't there
+            _, caption = FIGURES[name]
+            page.figure(name, figure, caption)
         page.add("h2", "Runs")
-        _list_runs(page, found, source)
+        if source.is_dir():
+            _add_points(page, Sweep.open(source))
+        else:
+            _add_rows(page, analysis.table.rows)
         page.write(path, formats)
     return path
 
 
-def _list_runs(page: Page, found: Analysis, source: Path) -> None:
-    if not source.is_dir():
-        names = ["params", "tokens", "flops", "loss"]
-        cells = [[f"{getattr(row, name):.5g}" for name in names] for row in found.table.rows]
-        page.table([names, *cells])
-        return
-    sweep = Sweep.open(source)
-    rows: list[dict[str, Any]] = sweep.rows()
-    per_set = {name: "{:.4f}" for row in rows for name in row if name.startswith("bpb_")}
+def write_runs(folders: Sequence[Path], out: Path | None, formats: tuple[str, ...]) -> Path:
+    """Writes the page that compares some runs, and returns its path."""
+    runs = {str(folder): Run.open(folder) for folder in folders}
+    # The folders' own names are shorter than their paths, and serve if no two are the same.
+    if len({folder.resolve().name for folder in folders}) == len(runs):
+        runs = {run.folder.resolve().name: run for run in runs.values()}
+    default_out = folders[0] if len(runs) == 1 else Path(PAGE)
+    path = _page_path(out or default_out)
+    page = Page(", ".join(runs) if len(runs) < 4 else f"{len(runs)} runs")
+    _add_warnings(page, runs)
+    page.add("h2", "Training")
+    page.table(curves.score_table(runs))
+    with styled():
+        _add_curves(page, runs)
+        _add_probes(page, runs)
+        for name, run in runs.items():
+            _add_scores(page, name, run)
+        if table := curves.difference_table(runs):
+            page.add("h2", "Settings that differ")
+            page.table(table)
+        for name, run in runs.items():
+            _add_samples(page, name, run)
+        page.write(path, formats)
+    return path
+
+
+def _add_points(page: Page, sweep: Sweep) -> None:
+    """Adds the table of a sweep's points, and a warning for each that failed."""
+    rows = sweep.rows()
+    per_set = {name: ".4f" for name in columns_of(rows) if name.startswith("bpb_")}
     columns = POINT_COLUMNS | per_set
-    cells = [
-        ["–" if r.get(k) is None else f.format(r[k]) for k, f in columns.items()] for r in rows
-    ]
-    page.table([list(columns), *cells])
+    table = [list(columns)]
+    for row in rows:
+        cells = []
+        for name, style in columns.items():
+            cells.append("–" if row.get(name) is None else format(row[name], style))
+        table.append(cells)
+    page.table(table)
     for point in sweep.points:
         if failure := sweep.failure(point):
             page.warn(f"Point {point.index} ({point.label}): {failure['message']}")
 
 
-def write_runs(folders: Sequence[Path], out: Path | None, formats: tuple[str, ...]) -> Path:
-    runs = {str(folder): Run.open(folder) for folder in folders}
-    if len({folder.resolve().name for folder in folders}) == len(runs):
-        runs = {run.folder.resolve().name: run for run in runs.values()}
-    path = _page_path(out or (folders[0] if len(runs) == 1 else Path(PAGE)))
-    page = Page(", ".join(runs) if len(runs) < 4 else f"{len(runs)} runs")
+def _add_rows(page: Page, rows: list[Row]) -> None:
+    """Adds the table of the runs that were read from a CSV."""
+    names = ["params", "tokens", "flops", "loss"]
+    cells = [[f"{getattr(row, name):.5g}" for name in names] for row in rows]
+    page.table([names, *cells])
+
+
+def _add_warnings(page: Page, runs: dict[str, Run]) -> None:
     if len({run.description["data_fingerprint"] for run in runs.values()}) > 1:
         page.warn("These runs have different data, so their losses may not compare.")
     if synthetic := [name for name, run in runs.items() if run.is_synthetic]:
         page.warn(f"{', '.join(synthetic)}: learned from synthetic stories.")
     for name, run in runs.items():
-        for note in (run.result() or {"warnings": ["It is unfinished."]})["warnings"]:
-            page.warn(f"{name}: {note}")
-    page.add("h2", "Training")
-    page.table(curves.score_table(runs))
-    by_reward = {name: run for name, run in runs.items() if run.description["stage"] == "rl"}
-    with styled():
-        if figure := curves.loss_figure({n: run for n, run in runs.items() if n not in by_reward}):
-            page.figure("loss", figure, "Lines are the training loss, and dots are validations.")
-        if figure := curves.reward_figure(by_reward):
-            page.add("h2", "Reinforcement learning")
-            page.table(curves.reward_table(by_reward))
-            caption = "Dots are held-out problems, and thin lines each step's own replies."
-            page.figure("rewards", figure, f"{caption} For those, k is the size of a group.")
-        for place, (name, run) in enumerate(runs.items(), 1):
-            if figure := probes.probe_figure(run):
-                page.add("h2", f"Inside {name}")
-                caption = "A line for each layer. Gradients and updates are of all its weights."
-                page.figure("probes" + f"-{place}" * (len(runs) > 1), figure, caption)
-        for name, run in runs.items():
-            _list_scores(page, name, run)
-        if table := curves.difference_table(runs):
-            page.add("h2", "Settings that differ")
-            page.table(table)
-        for name, run in runs.items():
-            _list_samples(page, name, run)
-        page.write(path, formats)
-    return path
+        result = run.result()
+        warnings = result["warnings"] if result else ["It is unfinished."]
+        for warning in warnings:
+            page.warn(f"{name}: {warning}")
 
 
-def _list_scores(page: Page, name: str, run: Run) -> None:
-    step, found = scores.saved(run.folder)
-    if found:
+def _add_curves(page: Page, runs: dict[str, Run]) -> None:
+    """Adds the rewards of the RL runs, after the losses of the others."""
+    rl_runs = {name: run for name, run in runs.items() if run.description["stage"] == "rl"}
+    other_runs = {name: run for name, run in runs.items() if name not in rl_runs}
+    if figure := curves.loss_figure(other_runs):
+        page.figure("loss", figure, "Lines are the training loss, and dots are validations.")
+    if figure := curves.reward_figure(rl_runs):
+        page.add("h2", "Reinforcement learning")
+        page.table(curves.reward_table(rl_runs))
+        caption = (
+            "Dots are held-out problems, and thin lines each step's own replies. "
+            "For those, k is the size of a group."
+        )
+        page.figure("rewards", figure, caption)
+
+
+def _add_probes(page: Page, runs: dict[str, Run]) -> None:
+    caption = "A line for each layer. Gradients and updates are of all its weights."
+    for number, (name, run) in enumerate(runs.items(), 1):
+        if figure := probes.probe_figure(run):
+            page.add("h2", f"Inside {name}")
+            page.figure(f"probes-{number}" if len(runs) > 1 else "probes", figure, caption)
+
+
+def _add_scores(page: Page, name: str, run: Run) -> None:
+    """Adds the scores that `eval` has saved with the run."""
+    step, saved = scores.saved(run.folder)
+    if saved:
         page.add("h2", f"Scores of {name} at step {step:,}")
-        page.table(scores.table(found + scores.means(found)))
-    for score in found:
-        for note in score.warnings:
-            page.warn(f"{score.name}: {note}")
+        page.table(scores.table(saved + scores.means(saved)))
+    for score in saved:
+        for warning in score.warnings:
+            page.warn(f"{score.name}: {warning}")
 
 
-def _list_samples(page: Page, name: str, run: Run) -> None:
-    if sampled := [r for r in run.metrics() if "sample" in r or r.get("samples")]:
+def _add_samples(page: Page, name: str, run: Run) -> None:
+    """Adds the text that the run wrote at each validation. An RL run has several replies."""
+    records = [record for record in run.metrics() if "sample" in record or record.get("samples")]
+    if records:
         page.add("h2", f"Samples from {name}")
-    for record in sampled:
+    for record in records:
         if "sample" in record:
             page.add("small", f"Step {record['step']:,}, loss {record['val_loss']:.4f}")
             page.add("pre", record["sample"])
         else:
             page.add("small", f"Step {record['step']:,}, reward {record['val_reward']:.3f}")
-            form = "{prompt}\n→ {reply}  (reward {reward:g})"
-            page.add("pre", "\n\n".join(form.format(**one) for one in record["samples"]))
+            replies = [
+                f"{sample['prompt']}\n→ {sample['reply']}  (reward {sample['reward']:g})"
+                for sample in record["samples"]
+            ]
+            page.add("pre", "\n\n".join(replies))
 
 
 def _page_path(out: Path) -> Path:
+    """Returns where the page goes, given a file or a folder. Only a report may be replaced."""
     is_page = out.suffix.lower() in (".html", ".htm") and not out.is_dir()
     require(is_page or not out.is_file(), f"{out} is a file. Give --out a folder or a .html name.")
     path = out if is_page else out / PAGE
-    require(not path.exists() or is_ours(path), f"{path} isn't a report. Choose another --out.")
+    if path.exists():
+        require(_is_report(path), f"{path} isn't a report. Choose another --out.")
     return path
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b'name="generator" content="nanochat-jax"' in file.read(len(HEAD))
+
+
+def _escape(text: str) -> str:
+    return html.escape(printable(text).encode(errors="backslashreplace").decode())

@@ -18,6 +18,9 @@ from nanochat_jax.scaling.fit.summary import short
 
 PANEL_INCHES = (4.4, 3.4)
 LONGEST_LABEL = 60
+# A logarithmic axis whose ends are within this ratio gets evenly spaced ticks, and about so many.
+NARROW_SPAN = {"x": 4, "y": 10}
+NARROW_TICKS = {"x": 5, "y": 8}
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333"]
 STYLE: Any = {
@@ -41,53 +44,66 @@ STYLE: Any = {
 
 @contextmanager
 def styled() -> Iterator[None]:
+    """Applies the style to the figures that are drawn and rendered inside it."""
     with mpl.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("once", "Glyph")
         yield
 
 
 def panels(count: int, height: float = PANEL_INCHES[1]) -> tuple[Figure, list[Axes]]:
+    """Returns a new figure with `count` panels side by side."""
     figure = Figure((max(5.6, PANEL_INCHES[0] * count), height), layout="constrained")
     return figure, list(figure.subplots(1, count, squeeze=False)[0])
 
 
 def shades(count: int) -> list[Any]:
-    """For things in order, such as budgets."""
+    """Returns colours from light to dark, for things in order, such as budgets."""
     return list(mpl.colormaps["viridis"](np.linspace(0.88, 0, count)))
 
 
 def label(text: str) -> str:
+    """Returns a user's text as one printable line, whose middle is cut out if it is long."""
     text = " ".join(printable(text).split())
     half = LONGEST_LABEL // 2
     return text if len(text) <= LONGEST_LABEL else f"{text[:half]}…{text[-half:]}"
 
 
 def log_axis(axes: Axes, which: str, name: str, is_flops: bool = False) -> None:
-    """Call it after drawing, since the ticks depend on the range."""
+    """Names the "x" or "y" axis and makes it logarithmic. Draw first: ticks depend on the range."""
     axes.set(**{f"{which}scale": "log", f"{which}label": name})
     axis: Axis = getattr(axes, f"{which}axis")
     low, high = axis.get_view_interval()
-    if high / low < (10 if which == "y" else 4):
-        axis.set_major_locator(MaxNLocator(8 if which == "y" else 5, steps=[1, 2, 5, 10]))
+    span = high / low
+    if span < NARROW_SPAN[which]:
+        axis.set_major_locator(MaxNLocator(NARROW_TICKS[which], steps=[1, 2, 5, 10]))
         axis.set_minor_locator(NullLocator())
+    elif span < 60:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=8))
+    elif span < 1000:
+        axis.set_major_locator(LogLocator(subs=(1, 3), numticks=8))
     else:
-        steps = (1, 2, 5) if high / low < 60 else (1, 3) if high / low < 1000 else (1,)
-        axis.set_major_locator(LogLocator(subs=steps, numticks=8))
-    axis.set_major_formatter(FuncFormatter(lambda x, _: flops(x) if is_flops else short(x)))
+        axis.set_major_locator(LogLocator(subs=(1,), numticks=8))
+    write = flops if is_flops else short
+    axis.set_major_formatter(FuncFormatter(lambda value, _: write(value)))
     axis.set_minor_formatter(NullFormatter())
 
 
 def keep_above_zero(axes: Axes) -> None:
-    """Call it after drawing. A flat line at 0 would get negative shares on its axis."""
+    """Keeps the y axis from going below 0 if the data doesn't. Call it after drawing.
+
+    A flat line at 0 would otherwise get negative shares on its axis.
+    """
     if axes.dataLim.y0 >= 0:
         axes.set_ylim(bottom=max(0, axes.get_ylim()[0]))
 
 
 def flops(count: float) -> str:
+    """Writes a count as in 3e9 and 1.5e18."""
     return f"{count:.3g}".replace("e+0", "e").replace("e+", "e")
 
 
 def render(figure: Figure, kind: str) -> bytes:
+    """Returns a figure as a png, svg or pdf file. It has no date, so it is reproducible."""
     file = io.BytesIO()
     undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
     figure.savefig(file, format=kind, metadata=undated.get(kind))

@@ -1,6 +1,8 @@
-"""Quantities with uncertainty. Each is an array: the estimate first, then its bootstrap draws.
+"""Carries uncertainty through a fit, as bootstrap draws.
 
-Whatever is computed from such arrays, element by element, has its interval with it.
+A quantity is an array of `Samples`: the estimate first, and then its draws. Whatever is computed
+from such arrays, element by element, has its confidence interval with it. The power laws here,
+which all three approaches share, are made of such arrays.
 """
 
 import math
@@ -18,7 +20,7 @@ FEWEST_DRAWS = 20
 
 
 def interval(samples: Samples) -> list[float] | None:
-    """None where there was too little data to resample, or an end is out of range."""
+    """Returns the central 95% of the draws, or None if they are too few or an end isn't finite."""
     draws = samples[1:][~np.isnan(samples[1:])]
     if len(draws) < FEWEST_DRAWS:
         return None
@@ -27,27 +29,40 @@ def interval(samples: Samples) -> list[float] | None:
 
 
 def summarise(**quantities: Samples | None) -> dict[str, Any]:
-    """Each estimate under its name, and all the intervals under `intervals`."""
-    known = {name: s for name, s in quantities.items() if s is not None and math.isfinite(s[0])}
-    estimates = {name: float(known[name][0]) if name in known else None for name in quantities}
-    intervals = {name: ends for name, s in known.items() if (ends := interval(s))}
+    """Returns each estimate under its name, and all the intervals under `intervals`."""
+    estimates: dict[str, Any] = dict.fromkeys(quantities)
+    intervals = {}
+    for name, samples in quantities.items():
+        if samples is None or not math.isfinite(samples[0]):
+            continue
+        estimates[name] = float(samples[0])
+        if ends := interval(samples):
+            intervals[name] = ends
     return estimates | {"intervals": intervals}
 
 
 def noise_like(
     residuals: Values, freedom: int, shape: tuple[int, int], rng: np.random.Generator
 ) -> Float[np.ndarray, "draws points"]:
-    """Normal noise of the residuals' size. Few residuals leave that size unsure, so it varies."""
+    """Draws normal noise of the residuals' size, which have `freedom` degrees of freedom.
+
+    Few residuals leave that size unsure, so it varies from draw to draw.
+    """
     variances = np.sum(residuals**2) / rng.chisquare(freedom, (shape[0], 1))
     return np.sqrt(variances) * rng.standard_normal(shape)
 
 
 def group_close(values: Values, tolerance: float) -> Int[np.ndarray, "points"]:
-    """Numbers the groups, in rising order, of values within `tolerance` of their group's least."""
-    groups, group, least = np.zeros(len(values), int), -1, 0.0
+    """Returns each value's group: the values within `tolerance` of the least one in it.
+
+    The groups are numbered from 0, in rising order.
+    """
+    groups = np.zeros(len(values), int)
+    group, least = -1, 0.0
     for index in np.argsort(values):
         if values[index] > least * (1 + tolerance):
-            group, least = group + 1, values[index]
+            group += 1
+            least = values[index]
         groups[index] = group
     return groups
 
@@ -61,6 +76,7 @@ class PowerLaw:
 
     @classmethod
     def through(cls, x: Values, y: Float[np.ndarray, "samples points"]) -> Self:
+        """Fits a line in log-log to each row of `y`, by least squares."""
         exponent, log_scale = np.polyfit(np.log(x), np.log(y).T, 1)
         return cls(log_scale, exponent)
 
@@ -70,7 +86,7 @@ class PowerLaw:
 
 
 class Frontier(NamedTuple):
-    """The best size and the best number of tokens, against FLOPs."""
+    """The compute-optimal frontier: the best size and number of tokens, against FLOPs."""
 
     params: PowerLaw
     tokens: PowerLaw

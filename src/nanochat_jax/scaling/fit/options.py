@@ -1,4 +1,4 @@
-"""What `fit` and `report` can be told. Field docstrings become the help of the flags."""
+"""The options of `fit` and `report`. Field docstrings become the help of the flags."""
 
 import math
 from dataclasses import dataclass
@@ -39,16 +39,17 @@ class FitOptions:
     optimal: float | None = None
     """A budget in FLOPs to find the best N and D for. None: 3 times the largest."""
     bootstrap: int = 1000
-    """Draws behind each interval. 0: no intervals."""
+    """The bootstrap's draws behind each interval. 0: no intervals."""
 
     def __post_init__(self) -> None:
-        optimal = () if self.optimal is None else (self.optimal,)
-        for flag, values in (
-            ("predict", self.predict),
-            ("optimal", optimal),
-            ("budgets", self.budgets),
-        ):
-            require(all(0 < v < math.inf for v in values or ()), f"--{flag} takes numbers above 0.")
+        amounts = {
+            "predict": self.predict or (),
+            "optimal": () if self.optimal is None else (self.optimal,),
+            "budgets": self.budgets or (),
+        }
+        for flag, values in amounts.items():
+            is_positive = all(0 < value < math.inf for value in values)
+            require(is_positive, f"--{flag} takes numbers above 0.")
         require(self.drop_highest >= 0, "--drop-highest must be 0 or more.")
         require(
             self.bootstrap == 0 or FEWEST_DRAWS <= self.bootstrap <= 100_000,

@@ -1,4 +1,4 @@
-"""An analysis in words and tables, for the terminal and the report alike."""
+"""Puts an analysis into words and tables, for the terminal and the report alike."""
 
 from typing import Any, NamedTuple
 
@@ -13,51 +13,74 @@ TERMS = {"params": "A/N^α", "tokens": "B/D^β"}
 
 
 class Section(NamedTuple):
-    name: str
+    name: str  # by which a report puts its figures in place
     title: str
-    text: str
-    table: list[list[str]]  # under its first row
+    text: str  # goes under the table
+    table: list[list[str]]  # the first row is the header
 
 
-def as_text(found: Analysis) -> str:
-    parts = [introduction(found)]
-    for section in sections(found):
-        table = "".join(f"\n  {line}" for line in aligned(section.table).splitlines())
-        parts.append(section.title + table + f"\n  {section.text}" * bool(section.text))
-    parts += ["\n".join(f"Warning: {warning}" for warning in found.warnings)] * bool(found.warnings)
-    return printable("\n\n".join(parts))
+def as_text(analysis: Analysis) -> str:
+    """Returns what `nanochat fit` prints."""
+    paragraphs = [introduction(analysis)]
+    for section in sections(analysis):
+        lines = [section.title, *aligned(section.table).splitlines()]
+        if section.text:
+            lines.append(section.text)
+        paragraphs.append("\n  ".join(lines))
+    if analysis.warnings:
+        paragraphs.append("\n".join(f"Warning: {warning}" for warning in analysis.warnings))
+    return printable("\n\n".join(paragraphs))
 
 
-def introduction(found: Analysis) -> str:
-    runs, counted = len(found.table.rows), next(iter(found.table.meanings.values()))
-    text = f"{runs} run{'s' * (runs > 1)}. N is {counted}. Brackets hold 95% intervals."
-    if found.ablation and (found.law or found.profiles):
-        text += f" Laws are fitted to the {len(found.rows)} runs of {found.ablation['baseline']}."
+def introduction(analysis: Analysis) -> str:
+    count = len(analysis.table.rows)
+    runs = "runs" if count > 1 else "run"
+    text = f"{count} {runs}. N is {analysis.table.counted}. Brackets hold 95% intervals."
+    if analysis.ablation and (analysis.law or analysis.profiles):
+        baseline = analysis.ablation["baseline"]
+        text += f" Laws are fitted to the {len(analysis.rows)} runs of {baseline}."
     return text
 
 
-def sections(found: Analysis) -> list[Section]:
-    result = as_result(found)
-    makers = (_ablation, _minima, _frontiers, _conventions, _optimal, _law, _compute_law)
-    return [section for make in makers if (section := make(found, result))]
+def sections(analysis: Analysis) -> list[Section]:
+    """Returns a section for each thing that was fitted."""
+    result = as_result(analysis)
+    parts = []
+    if result["ablation"]:
+        parts.append(_ablation(result["ablation"]))
+    if result["minima"]:
+        parts.append(_minima(result["minima"]))
+    if analysis.frontiers:
+        parts.append(_frontiers(result["frontiers"]))
+        if len(result["conventions"]) > 1:
+            approaches = [name for name in APPROACHES if name in analysis.frontiers]
+            parts.append(_conventions(result["conventions"], approaches))
+    if result["optimal"]:
+        parts.append(_optimal(result["optimal"]))
+    if analysis.law:
+        parts.append(_law(result, analysis.variables))
+    if result["compute_law"]:
+        table = _coefficients(result["compute_law"], ("E", "K", "gamma"))
+        parts.append(Section("compute", "Against compute, L = E + K/C^γ", "", table))
+    return parts
 
 
-def _ablation(found: Analysis, result: dict[str, Any]) -> Section | None:
-    if not (ablation := result["ablation"]):
-        return None
+def short(count: float) -> str:
+    """Writes a count with three digits, as in 47.2k and 1.3B."""
+    count = float(f"{count:.3g}")
+    if not 1e3 <= count < 1e15:
+        return f"{count:.3g}"
+    thousands = int(np.log10(count) // 3)
+    return f"{count / 1000**thousands:.3g}{' kMBT'[thousands]}"
+
+
+def _ablation(ablation: dict[str, Any]) -> Section:
     table = [["variant", "seeds", "difference", "verdict", "compute multiplier"]]
     for variant in ablation["variants"]:
-        gain = variant["multiplier"]
-        multiplier = _with(gain["value"], gain["interval"], ".3g") if gain else "–"
-        table.append(
-            [
-                variant["variant"],
-                str(len(variant["by_seed"])),
-                _with(variant["difference"], variant["interval"], "+.4f"),
-                variant["verdict"],
-                multiplier + ", extrapolated" * bool(gain and gain["extrapolated"]),
-            ]
-        )
+        seeds = str(len(variant["by_seed"]))
+        difference = _with_interval(variant["difference"], variant["interval"], "+.4f")
+        multiplier = _multiplier(variant["multiplier"])
+        table.append([variant["variant"], seeds, difference, variant["verdict"], multiplier])
     text = "Lower is better. Each interval stands alone, so expect 1 in 20 to mislead."
     if any(variant["multiplier"] for variant in ablation["variants"]):
         text += " A multiplier of 1.2 means that the baseline needs 20% more compute to catch up."
@@ -67,91 +90,92 @@ def _ablation(found: Analysis, result: dict[str, Any]) -> Section | None:
     return Section("ablation", f"Against {ablation['baseline']}, at {level}", text, table)
 
 
-def _minima(found: Analysis, result: dict[str, Any]) -> Section | None:
+def _multiplier(multiplier: dict[str, Any] | None) -> str:
+    if not multiplier:
+        return "–"
+    text = _with_interval(multiplier["value"], multiplier["interval"], ".3g")
+    return f"{text}, extrapolated" if multiplier["extrapolated"] else text
+
+
+def _minima(minima: list[dict[str, Any]]) -> Section:
     table = [["FLOPs", "runs", "best N", "best D", "loss", "bracketed"]]
-    for minimum in result["minima"]:
-        best = [_cell(minimum, "params"), _cell(minimum, "tokens"), _cell(minimum, "loss", ".4f")]
+    for minimum in minima:
+        flops = f"{minimum['flops']:.3g}"
         bracketed = "yes" if minimum["bracketed"] else "NO"
-        table.append([f"{minimum['flops']:.3g}", str(minimum["runs"]), *best, bracketed])
-    return Section("minima", "IsoFLOP minima", "", table) if result["minima"] else None
+        table.append([flops, str(minimum["runs"]), *_best_run(minimum), bracketed])
+    return Section("minima", "IsoFLOP minima", "", table)
 
 
-def _frontiers(found: Analysis, result: dict[str, Any]) -> Section | None:
+def _frontiers(frontiers: dict[str, Any]) -> Section:
     table = [["approach", "a", "b"]]
-    for name, frontier in result["frontiers"].items():
+    for name, frontier in frontiers.items():
         if frontier:
             table.append([TITLES[name], _cell(frontier, "a", ".3f"), _cell(frontier, "b", ".3f")])
-    title = "The best N grows as C^a, and the best D as C^b"
-    return Section("frontier", title, "", table) if found.frontiers else None
+    return Section("frontier", "The best N grows as C^a, and the best D as C^b", "", table)
 
 
-def _conventions(found: Analysis, result: dict[str, Any]) -> Section | None:
-    if len(result["conventions"]) < 2 or not found.frontiers:
-        return None
-    names = [name for name in APPROACHES if name in found.frontiers]
-    table = [["N is", *(TITLES[name] for name in names)]]
-    for convention in result["conventions"]:
-        exponents = (_cell(convention["frontiers"][name], "a", ".3f") for name in names)
+def _conventions(conventions: list[dict[str, Any]], approaches: list[str]) -> Section:
+    table = [["N is", *(TITLES[name] for name in approaches)]]
+    for convention in conventions:
+        exponents = [_cell(convention["frontiers"][name], "a", ".3f") for name in approaches]
         table.append([convention["counted"], *exponents])
     return Section("conventions", "The exponent a, by how N is counted", "", table)
 
 
-def _optimal(found: Analysis, result: dict[str, Any]) -> Section | None:
-    if not (optimal := result["optimal"]):
-        return None
+def _optimal(optimal: dict[str, Any]) -> Section:
     table = [["approach", "N", "D", "loss"]]
     for name in APPROACHES:
-        if best := optimal[name]:
-            cells = _cell(best, "params"), _cell(best, "tokens"), _cell(best, "loss", ".4f")
-            table.append([TITLES[name], *cells])
+        if optimal[name]:
+            table.append([TITLES[name], *_best_run(optimal[name])])
     return Section("optimal", f"The best run for {optimal['flops']:.3g} FLOPs", "", table)
 
 
-def _law(found: Analysis, result: dict[str, Any]) -> Section | None:
-    if not found.law:
-        return None
+def _law(result: dict[str, Any], variables: tuple[str, ...]) -> Section:
     notes = []
-    if held := result["holdout"]:
+    if holdout := result["holdout"]:
         notes.append(
-            f"Fitted without the largest runs ({held['runs']}, from {held['from_flops']:.3g} "
-            f"FLOPs), it misses them by {held['mean_error']:.2%} on average, "
-            f"and {held['largest_error']:.2%} at most."
+            f"Fitted without the largest runs ({holdout['runs']}, from {holdout['from_flops']:.3g} "
+            f"FLOPs), it misses them by {holdout['mean_error']:.2%} on average, "
+            f"and {holdout['largest_error']:.2%} at most."
         )
-    if asked := result["prediction"]:
-        loss = _with(asked["loss"], asked["interval"], ".4f")
-        notes.append(f"At N = {asked['params']:.4g} and D = {asked['tokens']:.4g}, L = {loss}.")
-    formula = " + ".join(["L = E", *(TERMS[name] for name in found.variables)])
+    if prediction := result["prediction"]:
+        loss = _with_interval(prediction["loss"], prediction["interval"], ".4f")
+        notes.append(
+            f"At N = {prediction['params']:.4g} and D = {prediction['tokens']:.4g}, L = {loss}."
+        )
+    formula = " + ".join(["L = E", *(TERMS[name] for name in variables)])
     table = _coefficients(result, ("E", "A", "alpha", "B", "beta"))
     return Section("law", formula, "\n  ".join(notes), table)
 
 
-def _compute_law(found: Analysis, result: dict[str, Any]) -> Section | None:
-    if not (law := result["compute_law"]):
-        return None
-    table = _coefficients(law, ("E", "K", "gamma"))
-    return Section("compute", "Against compute, L = E + K/C^γ", "", table)
+def _coefficients(estimates: dict[str, Any], names: tuple[str, ...]) -> list[list[str]]:
+    table = [["", "estimate"]]
+    for name in names:
+        if estimates[name] is not None:
+            table.append([SYMBOLS.get(name, name), _cell(estimates, name, ".4g")])
+    return table
 
 
-def _coefficients(values: dict[str, Any], names: tuple[str, ...]) -> list[list[str]]:
-    known = [name for name in names if values[name] is not None]
-    return [["", "estimate"], *([SYMBOLS.get(n, n), _cell(values, n, ".4g")] for n in known)]
+def _best_run(estimates: dict[str, Any]) -> list[str]:
+    """Returns the cells for N, D and the loss."""
+    return [_cell(estimates, "params"), _cell(estimates, "tokens"), _cell(estimates, "loss", ".4f")]
 
 
-def _cell(values: dict[str, Any] | None, name: str, style: str = "") -> str:
-    return _with(values[name], values["intervals"].get(name), style) if values else "–"
+def _cell(estimates: dict[str, Any] | None, name: str, style: str = "") -> str:
+    """Writes one of the estimates that `bootstrap.summarise` returned."""
+    if not estimates:
+        return "–"
+    return _with_interval(estimates[name], estimates["intervals"].get(name), style)
 
 
-def _with(value: float | None, ends: list[float] | None, style: str) -> str:
+def _with_interval(value: float | None, ends: list[float] | None, style: str) -> str:
+    """Writes `value [low, high]` in a format such as .3f, or without one, as `short` does."""
+
+    def write(number: float) -> str:
+        return format(number, style) if style else short(number)
+
     if value is None:
         return "–"
-    shown = [format(number, style) if style else short(number) for number in (value, *(ends or []))]
-    return f"{shown[0]} [{shown[1]}, {shown[2]}]" if ends else shown[0]
-
-
-def short(count: float) -> str:
-    """Three digits, as in 47.2k and 1.3B."""
-    count = float(f"{count:.3g}")
-    if not 1e3 <= count < 1e15:
-        return f"{count:.3g}"
-    thousands = int(np.log10(count) // 3)
-    return f"{count / 1000**thousands:.3g}{' kMBT'[thousands]}"
+    if not ends:
+        return write(value)
+    return f"{write(value)} [{write(ends[0])}, {write(ends[1])}]"
