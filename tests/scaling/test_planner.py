@@ -11,10 +11,11 @@ from nanochat_jax.config import ModelConfig
 from nanochat_jax.data.prepare import prepare
 from nanochat_jax.errors import UserError
 from nanochat_jax.model.params import flops_per_token
-from nanochat_jax.scaling import workers
-from nanochat_jax.scaling.planner import RUNGS, Planner, count_all_ways
+from nanochat_jax.scaling.ladder import RUNGS
+from nanochat_jax.scaling.planner import Planner, count_all_ways
 from nanochat_jax.scaling.sweep import extend
 from nanochat_jax.scaling.timing import SETUP_SECONDS, Clock
+from nanochat_jax.scaling.workers import worker_slots
 
 
 @pytest.fixture
@@ -55,9 +56,9 @@ def test_scale_n_trains_each_size_on_the_same_tokens(plan):
 def test_scale_d_derives_each_batch_from_its_own_horizon(plan):
     planner = plan("--sizes 2x32 --tokens 384000 1536000 6144000 --seeds 2 --seed 5")
     assert planner.kind == "scale_d"
-    found = [(p.tokens // p.steps, p.steps, p.seed) for p in planner.points]
+    planned = [(p.tokens // p.steps, p.steps, p.seed) for p in planner.points]
     expected = [(512, 750), (1536, 1000), (4096, 1500)]
-    assert found == [(*pair, seed) for pair in expected for seed in (5, 6)]
+    assert planned == [(*pair, seed) for pair in expected for seed in (5, 6)]
 
 
 def test_scale_c_spends_each_budget_to_within_a_step(plan):
@@ -70,7 +71,7 @@ def test_scale_c_spends_each_budget_to_within_a_step(plan):
 
 def test_a_size_that_a_budget_cannot_train_is_left_out_aloud(plan):
     planner = plan("--budgets 1e9 --sizes 2x16 3x96")
-    assert [p.shape for p in planner.points] == ["2x16"] and "3x96" in planner.notes[0]
+    assert [p.shape for p in planner.points] == ["2x16"] and "3x96" in planner.warnings[0]
 
 
 def test_one_rule_holds_for_the_whole_sweep(plan):
@@ -177,7 +178,7 @@ def test_bracketing_stops_short_of_repeating_the_data(plan, tmp_path):
     sweep = extend(tmp_path, planner, planner.points)
     for point in sweep.points:
         plant_result(sweep, point, 1 + point.size / 1e6)
-    assert planner.brackets(sweep) == [] and "epochs" in planner.notes[-1]
+    assert planner.brackets(sweep) == [] and "epochs" in planner.warnings[-1]
 
 
 def test_the_estimate_follows_the_timed_speeds(plan):
@@ -188,11 +189,11 @@ def test_the_estimate_follows_the_timed_speeds(plan):
 
 def test_each_worker_gets_its_own_cores_or_gpu(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 4, 5}, raising=False)
-    assert [slot.cores for slot in workers.slots(2, "cpu")] == [[0, 1], [4, 5]]
+    assert [slot.cores for slot in worker_slots(2, "cpu")] == [[0, 1], [4, 5]]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
-    assert [s.environment["CUDA_VISIBLE_DEVICES"] for s in workers.slots(2, "gpu")] == ["2", "5"]
+    assert [s.environment["CUDA_VISIBLE_DEVICES"] for s in worker_slots(2, "gpu")] == ["2", "5"]
     with pytest.raises(UserError, match="a GPU each"):
-        workers.slots(3, "gpu")
+        worker_slots(3, "gpu")
 
 
 def test_a_repeated_flag_adds_to_its_list(plan):
@@ -220,7 +221,7 @@ def test_what_makes_a_comparison_unfair_is_said(plan, data, tmp_path):
         ("--variants wide:model.mlp_ratio=8", "other amounts of text"),
         ("--model.depth 3", "take the place of model.depth"),
     ):
-        (note,) = set(plan(f"--sizes 2x16 {flags}").notes)
+        (note,) = set(plan(f"--sizes 2x16 {flags}").warnings)
         assert words in note
 
 

@@ -1,4 +1,8 @@
-"""The sweep directory: a plan, and an ordinary run for each point. docs/formats.md describes it."""
+"""Reads and writes a sweep's folder: a plan, and an ordinary run for each point.
+
+The plan lists the points. How each one stands is never stored there, but read from its run or
+from its record of a failure. docs/formats.md describes the files.
+"""
 
 import csv
 import io
@@ -32,6 +36,8 @@ COUNTS = {"without_tables": "params", "all": "params_all", "layers": "params_lay
 
 @dataclass(frozen=True)
 class Point:
+    """One run that a sweep has planned."""
+
     index: int
     variant: str
     setting: str  # the size and horizon that it shares with other variants and seeds
@@ -50,6 +56,7 @@ class Point:
 
     @property
     def size(self) -> int:
+        """The parameters without lookup tables."""
         return self.params["without_tables"]
 
     @property
@@ -58,17 +65,21 @@ class Point:
 
     @property
     def key(self) -> tuple[str, str, int]:
+        """What tells a point from the others, whatever its index."""
         return self.variant, self.setting, self.seed
 
     @property
     def label(self) -> str:
-        return ", ".join(filter(None, (self.variant, self.setting, f"seed {self.seed}")))
+        parts = (self.variant, self.setting, f"seed {self.seed}")
+        return ", ".join(part for part in parts if part)
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """A sweep as it is stored."""
+
     folder: Path
-    spec: dict[str, Any]
+    spec: dict[str, Any]  # what all points share: see `Planner.fixed`
     points: list[Point]
 
     @classmethod
@@ -81,7 +92,7 @@ class Sweep:
     @staticmethod
     @contextmanager
     def locked(folder: Path) -> Iterator[None]:
-        """Held only while the plan or the table is written, so that processes can share a sweep."""
+        """Locks the folder. Hold it only to write the plan or the table, so others can share it."""
         with claim_folder(folder, PLAN, STARTER_DATA, wait=True):
             yield
 
@@ -99,6 +110,7 @@ class Sweep:
         return self.folder / "failures" / f"{point.index:03}.json"
 
     def result(self, point: Point) -> dict[str, Any] | None:
+        """Returns the result of a point's run, or None until that has ended."""
         folder = self.run_folder(point)
         return Run.open(folder).result() if (folder / DESCRIPTION).exists() else None
 
@@ -115,39 +127,60 @@ class Sweep:
         if result := self.result(point):
             guessing = math.log(point.config["model"]["vocab_size"])
             return "finished" if result["val_loss"] < WORSE_THAN_GUESSING * guessing else "diverged"
-        return failure["status"] if (failure := self.failure(point)) else "waiting"
+        if failure := self.failure(point):
+            return failure["status"]
+        return "waiting"
 
     def is_settled(self, point: Point) -> bool:
-        """Other failures may pass with more memory or a fix, so they are tried again."""
+        """Returns whether a point has finished or diverged.
+
+        Other failures may pass with more memory or a fix, so they are tried again.
+        """
         return self.status(point) in ("finished", "diverged")
 
     def rows(self) -> list[dict[str, Any]]:
-        """A row for each point. A finished one has what its run recorded, not what was planned."""
-        rows = []
-        for point in self.points:
-            status = self.status(point)
-            result = (status == "finished" and self.result(point)) or {}
-            sets = result.get("val_sets", {})
-            rows.append(
-                {"point": point.index, "status": status, "variant": point.variant}
-                | {"setting": point.setting, "shape": point.shape, "seed": point.seed}
-                | {column: point.params[count] for count, column in COUNTS.items()}
-                | {"budget": point.budget}
-                | {k: result.get(k, getattr(point, k)) for k in ("tokens", "flops", "epochs")}
-                | {"loss": result.get("val_loss"), "bpb": result.get("val_bpb")}
-                | {"seconds": result.get("train_seconds"), "synthetic": result.get("synthetic")}
-                | {"val_bytes": self.spec["variants"][point.variant]["val_bytes"]}
-                | {f"bpb_{name}": sets[name]["val_bpb"] for name in sets if len(sets) > 1}
-            )
-        return rows
+        """Returns the table of results, with a row for each point."""
+        return [self._row(point) for point in self.points]
 
     def write_table(self) -> None:
-        rows, text = self.rows(), io.StringIO()
+        rows = self.rows()
+        text = io.StringIO()
         writer = csv.DictWriter(text, columns_of(rows), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
         write_atomically(self.folder / TABLE, text.getvalue())
 
+    def _row(self, point: Point) -> dict[str, Any]:
+        """Returns a point's row. A finished one has what its run recorded, not what was planned."""
+        status = self.status(point)
+        result: dict[str, Any] = {}
+        if status == "finished":
+            result = self.result(point) or {}
+        row = {
+            "point": point.index,
+            "status": status,
+            "variant": point.variant,
+            "setting": point.setting,
+            "shape": point.shape,
+            "seed": point.seed,
+            **{column: point.params[count] for count, column in COUNTS.items()},
+            "budget": point.budget,
+            "tokens": result.get("tokens", point.tokens),
+            "flops": result.get("flops", point.flops),
+            "epochs": result.get("epochs", point.epochs),
+            "loss": result.get("val_loss"),
+            "bpb": result.get("val_bpb"),
+            "seconds": result.get("train_seconds"),
+            "synthetic": result.get("synthetic"),
+            "val_bytes": self.spec["variants"][point.variant]["val_bytes"],
+        }
+        val_sets = result.get("val_sets", {})
+        if len(val_sets) > 1:
+            for name, scores in val_sets.items():
+                row[f"bpb_{name}"] = scores["val_bpb"]
+        return row
+
 
 def columns_of(rows: list[dict[str, Any]]) -> list[str]:
+    """Returns the names that any row has, in the order that they first appear."""
     return list(dict.fromkeys(name for row in rows for name in row))

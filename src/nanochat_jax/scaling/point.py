@@ -1,7 +1,7 @@
 """A sweep's child process, which trains one point or times a few steps.
 
-It reads one line of JSON, and then stops, saving first, when its input closes. So however the
-sweep ends, no training goes on behind it.
+It reads its job as one line of JSON, and prints its outcome as another. When its input closes, it
+saves and stops. So however the sweep ends, no training goes on behind it.
 """
 
 import json
@@ -31,18 +31,37 @@ SAVING_SECONDS = 120
 
 
 def main() -> None:
-    task = json.loads(sys.stdin.readline())
-    if task["cores"]:
-        os.sched_setaffinity(0, task["cores"])  # before JAX sizes its thread pool
+    job = json.loads(sys.stdin.readline())
+    if job["cores"]:
+        os.sched_setaffinity(0, job["cores"])  # before JAX sizes its thread pool
     threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
     try:
-        outcome = {"status": "finished", "value": work(task)}
+        outcome = {"status": "finished", "value": run_job(job)}
     except (Exception, Interrupted) as error:
         outcome = outcome_of(error)
     print("\n" + json.dumps(outcome), flush=True)
 
 
+def run_job(job: dict[str, Any]) -> dict[str, Any] | None:
+    """Trains a point in the job's `out`. A job without one is timed, and the timing returned."""
+    from nanochat_jax.model.architectures import load_architecture
+    from nanochat_jax.scaling.timing import time_steps
+    from nanochat_jax.training.pretrain import pretrain
+
+    load_architecture(ModelConfig(architecture=job["architecture"]))
+    config = settings.override(PretrainConfig(), job["config"])
+    if "out" not in job:
+        return time_steps(config)
+    out = Path(job["out"])
+    if out.exists():  # the child of a sweep that was killed may still be saving
+        with filelock.FileLock(out / LOCK_NAME, timeout=SAVING_SECONDS):
+            pass
+    pretrain(job["data"], out, config)
+    return None
+
+
 def outcome_of(error: BaseException) -> dict[str, Any]:
+    """Returns the status and the message for a job that raised `error`."""
     if isinstance(error, Interrupted):
         return {"status": "waiting"}
     if isinstance(error, Diverged):
@@ -59,23 +78,8 @@ def outcome_of(error: BaseException) -> dict[str, Any]:
     return {"status": "failed", "message": f"{type(error).__name__}: {error}"[:300]}
 
 
-def work(task: dict[str, Any]) -> Any:
-    from nanochat_jax.model.architectures import load_architecture
-    from nanochat_jax.scaling.timing import time_steps
-    from nanochat_jax.training.pretrain import pretrain
-
-    load_architecture(ModelConfig(architecture=task["architecture"]))
-    config = settings.override(PretrainConfig(), task["config"])
-    if "out" not in task:
-        return time_steps(config)
-    out = Path(task["out"])
-    if out.exists():  # the child of a sweep that was killed may still be saving
-        with filelock.FileLock(out / LOCK_NAME, timeout=SAVING_SECONDS):
-            pass
-    pretrain(task["data"], out, config)
-
-
 def _stop_with_the_sweep() -> None:
+    """Waits for the input to close, and then sends the signal on which training saves."""
     os.read(sys.stdin.fileno(), 1)
     os.kill(os.getpid(), signal.SIGTERM)
 

@@ -1,7 +1,12 @@
-"""What a sweep is asked to do, from a TOML file and flags. docs/sweeps.md describes both."""
+"""What a sweep is asked to do, as read from a TOML file and flags. docs/sweeps.md describes both.
+
+A `SweepSpec` has the settings that all points start from, and three ways to vary them: the axes
+(sizes, horizons and seeds), a grid of any settings, and named variants.
+"""
 
 import itertools
 import math
+import operator
 import os
 import re
 import tomllib
@@ -19,10 +24,15 @@ SIZE_KEYS = ("model.depth", "model.width")
 HORIZON_KEYS = tuple(f"train.{name}" for name in (*settings.HORIZONS, "tokens_per_parameter"))
 # Samples and mid-run validations would take longer than a small point's training.
 POINT_MONITOR = MonitorConfig(val_every=0, samples=False, keep_checkpoints=1)
-_NUMBER_OR_LIST = re.compile(r"\s*[1-9]\d{0,2}(,[1-9]\d\d)+\s*")
+
+# `sweep --quick` is a first sweep, which two CPU cores finish in minutes.
+OUT = Path("runs/first-sweep")
+QUICK_TEXT = "tinystories:2MB"
+QUICK_BUDGETS = (4e10, 8e10, 1.6e11, 3.2e11)
 
 Kind = Literal["scale_n", "scale_d", "scale_c", "grid"]
 Changes = dict[str, Any]  # by dotted key, such as train.lr_scale, or data
+Grid = dict[str, list[Any]]  # the values to try, by dotted key
 
 
 @dataclass(frozen=True)
@@ -48,208 +58,259 @@ class Axes:
         require_at_least(1, "", self, "seeds")
         require_at_least(0, "", self, "bracket")
         for name in ("tokens", "budgets"):
-            require(
-                all(1 <= v < math.inf for v in getattr(self, name)), f"{name} must be 1 or more."
-            )
+            is_in_range = all(1 <= horizon < math.inf for horizon in getattr(self, name))
+            require(is_in_range, f"{name} must be 1 or more.")
 
     def checked_kind(self) -> Kind:
+        """Returns the kind that was named, if the axes suit it, or else the one that they imply."""
         require(not (self.tokens and self.budgets), "Give tokens or budgets, not both.")
-        fitting = {
-            "scale_c": bool(self.budgets),
-            "scale_n": len(self.sizes) > 1 and len(self.tokens) <= 1 and not self.budgets,
-            "scale_d": len(self.tokens) > 1 and len(self.sizes) <= 1,
-            "grid": True,
-        }
-        needs = {
-            "scale_c": "budgets, as in --budgets 1e11 3e11 1e12",
-            "scale_n": "several sizes and one horizon, as in --sizes 30k 100k 300k --tokens 1e6",
-            "scale_d": "several horizons and one size, as in --tokens 2e5 6e5 2e6 --sizes 100k",
-        }
-        is_one_model = bool(self.budgets) and len(self.sizes) == 1
-        inferred = "grid" if is_one_model else next(name for name, fits in fitting.items() if fits)
-        kind: Any = self.kind or inferred
-        require(fitting[kind], f"{kind} takes {needs.get(kind)}.")
-        return kind
+        suits_scale_n = len(self.sizes) > 1 and len(self.tokens) <= 1 and not self.budgets
+        suits_scale_d = len(self.tokens) > 1 and len(self.sizes) <= 1
+        if self.kind == "scale_c" and not self.budgets:
+            raise UserError("scale_c takes budgets, as in --budgets 1e11 3e11 1e12.")
+        if self.kind == "scale_n" and not suits_scale_n:
+            raise UserError(
+                "scale_n takes several sizes and one horizon, "
+                "as in --sizes 30k 100k 300k --tokens 1e6."
+            )
+        if self.kind == "scale_d" and not suits_scale_d:
+            raise UserError(
+                "scale_d takes several horizons and one size, "
+                "as in --tokens 2e5 6e5 2e6 --sizes 100k."
+            )
+        if self.kind:
+            return self.kind
+        if self.budgets and len(self.sizes) != 1:  # one size is no search for the best
+            return "scale_c"
+        if suits_scale_n:
+            return "scale_n"
+        if suits_scale_d:
+            return "scale_d"
+        return "grid"
 
 
 @dataclass(frozen=True)
 class SweepSpec:
+    """Everything that describes a sweep."""
+
     axes: Axes = field(default_factory=Axes)
     base: PretrainConfig = field(default_factory=lambda: PretrainConfig(monitor=POINT_MONITOR))
-    grid: dict[str, list[Any]] = field(default_factory=dict)
+    grid: Grid = field(default_factory=dict)
     variants: dict[str, Changes] = field(default_factory=dict)
 
     def with_preset(self, name: str) -> "SweepSpec":
         return replace(self, base=replace(settings.preset(name), monitor=self.base.monitor))
 
+    def scale_grid(self) -> Grid:
+        """Returns the grid's keys that set N or D. They make points of one law, not variants."""
+        return {key: values for key, values in self.grid.items() if key in SIZE_KEYS + HORIZON_KEYS}
+
     def labelled_variants(self) -> dict[str, Changes]:
-        """Each named variant with each combination of the grid's keys. The baseline is first."""
-        grid = {k: v for k, v in self.grid.items() if k not in (*SIZE_KEYS, *HORIZON_KEYS, "seed")}
+        """Returns each named variant with each combination of the grid's other keys, by label.
+
+        The baseline is first.
+        """
+        left_out = (*SIZE_KEYS, *HORIZON_KEYS, "seed")
+        grid = {key: values for key, values in self.grid.items() if key not in left_out}
         labelled = {}
         for name, changes in {BASELINE: Changes(), **self.variants}.items():
-            for key in changes.keys() & self.grid.keys():
-                raise UserError(f"The grid and the variant {name} both set {key}. Keep one.")
-            for label, cell in product(grid):
-                parts = [name] * (name != BASELINE or not grid) + [label] * bool(label)
-                labelled[", ".join(parts)] = changes | cell
+            for key in changes:
+                if key in self.grid:
+                    raise UserError(f"The grid and the variant {name} both set {key}. Keep one.")
+            for grid_label, grid_changes in combinations(grid):
+                if not grid:
+                    label = name
+                elif name == BASELINE:
+                    label = grid_label
+                else:
+                    label = f"{name}, {grid_label}"
+                labelled[label] = changes | grid_changes
         return labelled
-
-    def scale_grid(self) -> dict[str, list[Any]]:
-        """The grid's keys that set N or D. They make points of one law, not variants."""
-        return {k: v for k, v in self.grid.items() if k in (*SIZE_KEYS, *HORIZON_KEYS)}
-
-
-def product(grid: dict[str, list[Any]]) -> Iterator[tuple[str, Changes]]:
-    for values in itertools.product(*grid.values()):
-        cell = dict(
-            sorted(zip(grid, values, strict=True))
-        )  # so that the order can't change a label
-        yield ", ".join(f"{key}={_shown(value)}" for key, value in cell.items()), cell
-
-
-def apply(config: PretrainConfig, changes: Changes) -> PretrainConfig:
-    nested: dict[str, Any] = {}
-    for key, value in changes.items():
-        section, dot, name = key.partition(".")
-        if key != "data":
-            nested[section] = {**nested.get(section, {}), name: value} if dot else value
-    return settings.override(config, nested)
 
 
 def read_spec(path: Path, spec: SweepSpec, preset: str | None = None) -> SweepSpec:
-    """`spec` with the file laid over it. `preset` replaces the file's own."""
+    """Returns `spec` with a TOML file laid over it. `preset` replaces the file's own."""
     with settings.reading_toml(path) as content:
         return with_settings(spec, content, preset)
 
 
 def with_settings(spec: SweepSpec, content: dict[str, Any], preset: str | None = None) -> SweepSpec:
-    """`content` is as in a TOML file."""
-    lowered = {key.lower(): value for key, value in content.items()}
-    require(len(lowered) == len(content), "A setting is there twice, in two cases. Keep one.")
-    content = lowered
-    own_preset = content.pop("preset", None)
-    if name := preset or own_preset:
-        spec = spec.with_preset(str(name))
-    grid = _flatten(_table(content.pop("grid", {}), "grid"))
-    variants = _table(content.pop("variants", {}), "variants")
-    names = [f.name for f in (*fields(Axes), *fields(PretrainConfig))]
-    for key in content.keys() - set(names):
-        hint = suggestion(key, [*names, "preset", "grid", "variants"])
-        raise UserError(f"There is no setting {key}. {hint}")
-    axes = {f.name: content.pop(f.name) for f in fields(Axes) if f.name in content}
-    if sizes := axes.get("sizes"):
-        axes["sizes"] = [str(s) for s in (sizes if isinstance(sizes, list | tuple) else [sizes])]
-    return _extended(
-        replace(
-            spec,
-            axes=settings.override(spec.axes, axes),
-            base=settings.override(spec.base, content),
-        ),
-        {key: list(v) if isinstance(v, list | tuple) else [v] for key, v in grid.items()},
-        {name: _flatten(_table(v, f"variants.{name}")) for name, v in variants.items()},
+    """Returns `spec` with `content` laid over it, which is nested as in a TOML file."""
+    remaining = {key.lower(): value for key, value in content.items()}
+    require(len(remaining) == len(content), "A setting is there twice, in two cases. Keep one.")
+    file_preset = remaining.pop("preset", None)
+    if preset or file_preset:
+        spec = spec.with_preset(str(preset or file_preset))
+    grid_section = _section(remaining.pop("grid", {}), "grid")
+    variants_section = _section(remaining.pop("variants", {}), "variants")
+
+    axis_names = [axis.name for axis in fields(Axes)]
+    names = axis_names + [setting.name for setting in fields(PretrainConfig)]
+    for key in remaining:
+        if key not in names:
+            hint = suggestion(key, [*names, "preset", "grid", "variants"])
+            raise UserError(f"There is no setting {key}. {hint}")
+    axes = {name: remaining.pop(name) for name in axis_names if name in remaining}
+    if axes.get("sizes"):
+        axes["sizes"] = [str(size) for size in _as_list(axes["sizes"])]
+    spec = replace(
+        spec, axes=settings.override(spec.axes, axes), base=settings.override(spec.base, remaining)
     )
+
+    variants = {
+        name: _flatten(_section(section, f"variants.{name}"))
+        for name, section in variants_section.items()
+    }
+    grid = {key: _as_list(values) for key, values in _flatten(grid_section).items()}
+    for key, values in grid.items():
+        require(bool(values), f"The grid has no values for {key}. Give it some, or remove it.")
+        if len(values) == 1:
+            _check_commas(key, str(values[0]), is_flag=False)
+    return _extended(spec, grid, variants)
 
 
 def with_flags(spec: SweepSpec, grid: Sequence[str], variants: Sequence[str]) -> SweepSpec:
     """Adds grids written as KEY=A,B and variants written as NAME:KEY=A,KEY=B."""
-    columns = {}
+    new_grid: Grid = {}
     for text in grid:
-        key, values = _assignment(text, "--grid train.lr_scale=0.5,1")
-        require(key not in columns, f"--grid has {key} twice. List its values once, with commas.")
-        require(
-            not re.search(r",0\d\d\b", values),
-            f"Commas part the values of --grid {text}. Write a number as in 1e6 or 1M.",
-        )
-        columns[key] = [_value(key, value) for value in values.split(",")]
-    named = {}
+        key, values = _split_assignment(text, "--grid train.lr_scale=0.5,1")
+        require(key not in new_grid, f"--grid has {key} twice. List its values once, with commas.")
+        _check_commas(key, text, is_flag=True)
+        new_grid[key] = [_parse_value(key, value) for value in values.split(",")]
+
+    new_variants: dict[str, Changes] = {}
+    example = "--variants no_smear:model.smear=false"
     for text in variants:
         name, _, changes = text.partition(":")
-        example = "--variants no_smear:model.smear=false"
-        pairs = [_assignment(change or text, example) for change in changes.split(",")]
+        pairs = [_split_assignment(change or text, example) for change in changes.split(",")]
         require(bool(name and changes), f"{text!r} needs a name first, as in {example}.")
-        require(name not in named, f"Two variants are named {name}. Rename one.")
-        named[name] = {key: _value(key, value) for key, value in pairs}
-    return _extended(spec, columns, named)
+        require(name not in new_variants, f"Two variants are named {name}. Rename one.")
+        new_variants[name] = {key: _parse_value(key, value) for key, value in pairs}
+    return _extended(spec, new_grid, new_variants)
 
 
-def _extended(spec: SweepSpec, grid: dict[str, list[Any]], named: dict[str, Changes]) -> SweepSpec:
-    """Checks every value now, while a mistake can still be traced to its file."""
+def quick_spec() -> SweepSpec:
+    """Returns what `sweep --quick` starts from."""
+    spec = SweepSpec(Axes(kind="scale_c", budgets=QUICK_BUDGETS, bracket=1))
+    return replace(spec, base=apply_changes(spec.base, {"model.context": 64}))
 
-    def checked(key: str, value: Any) -> Any:
+
+def starter_data(out: Path) -> tuple[str]:
+    """Prepares a little text as bytes for `sweep --quick`, inside the sweep's folder."""
+    from nanochat_jax.data.prepare import prepare
+    from nanochat_jax.data.sources import choose_text
+
+    folder = out / STARTER_DATA
+    with Sweep.locked(out):
+        prepare([choose_text(folder, QUICK_TEXT)], folder, tokenizer="bytes")
+    return (str(folder),)
+
+
+def combinations(grid: Grid) -> Iterator[tuple[str, Changes]]:
+    """Yields each combination of a grid's values, with a label. An empty grid has one."""
+    for values in itertools.product(*grid.values()):
+        # Sorted, so that the order of the grid's keys can't change a label.
+        changes = dict(sorted(zip(grid, values, strict=True)))
+        label = ", ".join(f"{key}={_show_value(value)}" for key, value in changes.items())
+        yield label, changes
+
+
+def apply_changes(config: PretrainConfig, changes: Changes) -> PretrainConfig:
+    """Returns `config` with the changes made, except for `data`, which isn't part of it."""
+    nested: dict[str, Any] = {}
+    for key, value in changes.items():
         if key == "data":
-            sets = value.split("+") if isinstance(value, str) else value
-            return settings.override(Axes(), {"data": sets}).data
-        found: Any = apply(spec.base, {key: value})
-        for part in key.split("."):
-            found = getattr(found, part)
-        return found  # in the setting's type, so that 1 and 1.0 label the same variant
+            continue
+        if "." in key:
+            section, name = key.split(".", 1)
+            nested[section] = {**nested.get(section, {}), name: value}
+        else:
+            nested[key] = value
+    return settings.override(config, nested)
 
-    for key, values in grid.items():
-        require(bool(values), f"The grid has no values for {key}. Give it some, or remove it.")
-        require(
-            len(values) > 1 or not _NUMBER_OR_LIST.fullmatch(str(values[0])),
-            f"The grid's {key} = {values[0]!r} could be one number or several. "
-            "Write a list, as in [128, 256].",
+
+def _check_commas(key: str, text: str, *, is_flag: bool) -> None:
+    """Refuses a grid whose commas may be meant the other way: to part values, or thousands.
+
+    In a flag they part values, but 512,000 is surely one number. In a file's string they part
+    thousands, since a file has lists, but "128,256" may well be two numbers.
+    """
+    if is_flag and re.search(r",0\d\d\b", text):
+        raise UserError(f"Commas part the values of --grid {text}. Write a number as in 1e6 or 1M.")
+    if not is_flag and re.fullmatch(r"\s*[1-9]\d{0,2}(,[1-9]\d\d)+\s*", text):
+        raise UserError(
+            f"The grid's {key} = {text!r} could be one number or several. "
+            "Write a list, as in [128, 256]."
         )
-    for name, changes in named.items():
+
+
+def _extended(spec: SweepSpec, grid: Grid, variants: dict[str, Changes]) -> SweepSpec:
+    """Adds to the grid and the variants.
+
+    Every value is checked here, while a mistake can still be traced to its file.
+    """
+    for name, changes in variants.items():
         require("seed" not in changes, f"The variant {name} sets the seed. Use seeds for that.")
-    columns = {k: list(dict.fromkeys(checked(k, v) for v in values)) for k, values in grid.items()}
-    variants = {name: {k: checked(k, v) for k, v in c.items()} for name, c in named.items()}
-    return replace(spec, grid=spec.grid | columns, variants=spec.variants | variants)
+    all_grid = dict(spec.grid)
+    for key, values in grid.items():
+        all_grid[key] = list(dict.fromkeys(_checked(spec.base, key, value) for value in values))
+    all_variants = dict(spec.variants)
+    for name, changes in variants.items():
+        all_variants[name] = {key: _checked(spec.base, key, changes[key]) for key in changes}
+    return replace(spec, grid=all_grid, variants=all_variants)
 
 
-def _table(value: Any, name: str) -> dict[str, Any]:
+def _checked(base: PretrainConfig, key: str, value: Any) -> Any:
+    """Returns a valid value in its setting's type, so that 1 and 1.0 label the same variant."""
+    if key == "data":
+        sets = value.split("+") if isinstance(value, str) else value
+        return settings.override(Axes(), {"data": sets}).data
+    return operator.attrgetter(key)(apply_changes(base, {key: value}))
+
+
+def _section(value: Any, name: str) -> dict[str, Any]:
     require(isinstance(value, dict), f"{name} is a section: write its settings under [{name}].")
     return value
 
 
-def _flatten(table: Mapping[str, Any], prefix: str = "") -> Changes:
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _flatten(section: Mapping[str, Any], prefix: str = "") -> Changes:
+    """Turns nested sections into dotted keys."""
     flat: Changes = {}
-    for key, value in table.items():
+    for key, value in section.items():
         name = prefix + key.replace("-", "_").lower()
-        flat |= _flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
+        if isinstance(value, dict):
+            flat |= _flatten(value, f"{name}.")
+        else:
+            flat[name] = value
     return flat
 
 
-def _assignment(text: str, example: str) -> tuple[str, str]:
+def _split_assignment(text: str, example: str) -> tuple[str, str]:
     match = re.fullmatch(r"\s*([\w.-]+)\s*=(.+)", text)
     if not match:
         raise UserError(f"{text!r} is not KEY=VALUE. Write it as in {example}.")
     return match[1].replace("-", "_"), match[2]
 
 
-def _value(key: str, text: str) -> Any:
+def _parse_value(key: str, text: str) -> Any:
+    """Reads a flag's value as TOML would, or else as text. A folder's name is always text."""
+    text = text.strip()
+    if key == "data":
+        return text
     try:
-        literal = text.strip().lower()
-        return text.strip() if key == "data" else tomllib.loads(f"v = {literal}")["v"]
+        return tomllib.loads(f"v = {text.lower()}")["v"]
     except tomllib.TOMLDecodeError:
-        return text.strip()
+        return text
 
 
-def _shown(value: Any) -> str:
-    if isinstance(value, tuple):
+def _show_value(value: Any) -> str:
+    """Writes a value for a label, as a flag would have it."""
+    if isinstance(value, tuple):  # a mixture of data
         return "+".join(map(os.path.normpath, value))
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-# A first sweep, which two CPU cores finish in minutes.
-
-OUT = Path("runs/first-sweep")
-TEXT = "tinystories:2MB"
-BUDGETS = (4e10, 8e10, 1.6e11, 3.2e11)
-
-
-def quick_spec() -> SweepSpec:
-    spec = SweepSpec(Axes(kind="scale_c", budgets=BUDGETS, bracket=1))
-    return replace(spec, base=apply(spec.base, {"model.context": 64}))
-
-
-def starter_data(out: Path) -> tuple[str]:
-    """Prepares a little text as bytes, inside the sweep's folder."""
-    from nanochat_jax.data.prepare import prepare
-    from nanochat_jax.data.sources import choose_text
-
-    folder = out / STARTER_DATA
-    with Sweep.locked(out):
-        prepare([choose_text(folder, TEXT)], folder, tokenizer="bytes")
-    return (str(folder),)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value)

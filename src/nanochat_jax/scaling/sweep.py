@@ -1,4 +1,8 @@
-"""`sweep`: plan the points, show the plan, and run what is left of it."""
+"""Runs a sweep: plans the points, shows the plan, and trains those that are left.
+
+The plan is stored in the sweep's folder and only ever grows. So the same command resumes a
+sweep, a longer one extends it, and several processes can work on it at once.
+"""
 
 import tempfile
 from dataclasses import replace
@@ -9,16 +13,19 @@ from nanochat_jax.errors import require
 from nanochat_jax.files.storage import differences
 from nanochat_jax.runtime.console import aligned, duration, ranges, say
 from nanochat_jax.runtime.eager import is_eager
-from nanochat_jax.scaling import workers as pool
 from nanochat_jax.scaling.folder import PLAN, Point, Sweep
 from nanochat_jax.scaling.planner import FEWEST_STEPS, Planner
 from nanochat_jax.scaling.spec import SweepSpec
 from nanochat_jax.scaling.timing import Clock
-from nanochat_jax.scaling.workers import run_points
+from nanochat_jax.scaling.workers import ChildProcess, Slot, is_cpu, run_points, worker_slots
 
 # A dearer step isn't timed: a plan must not take long, or the machine's memory.
 MOST_TIMED_FLOPS = {"cpu": 3e10, "accelerator": 3e15}
+# The model that is timed if every point's step is too dear.
 STAND_IN = {"depth": 2, "width": 256, "heads": 2, "kv_heads": 2, "context": 256, "vocab_size": 256}
+PLAN_HEADER = [
+    "point", "variant", "shape", "seed", "parameters", "tokens", "steps", "FLOPs", "epochs", "",
+]  # fmt: skip
 
 
 def sweep(
@@ -30,85 +37,63 @@ def sweep(
     workers: int | None = None,
 ) -> dict[str, Any]:
     """Runs the points that `out` doesn't have yet, or only `point`, and returns those asked for."""
-    workers = 0 if is_eager() else workers
-    slots = pool.slots(workers if point is None or workers == 0 else 1, spec.base.device)
-    planner = Planner(spec, Sweep.open(out).spec["rule"] if (out / PLAN).exists() else None)
+    if is_eager():
+        workers = 0  # a debugger needs the point in this process
+    elif point is not None and workers != 0:
+        workers = 1
+    slots = worker_slots(workers, spec.base.device)
+
+    # Plan the points, and add them to the stored ones.
+    stored_rule = Sweep.open(out).spec["rule"] if (out / PLAN).exists() else None
+    planner = Planner(spec, stored_rule)
     plan = _merged(out, planner, planner.points)
     if point is not None:
-        asked = [p.index for p in plan.points if planner.wants(p)]
+        indices = [p.index for p in plan.points if planner.wants(p)]
         require(
-            point in asked, f"There is no point {point}: they go from {asked[0]} to {asked[-1]}."
+            point in indices,
+            f"There is no point {point}: they go from {indices[0]} to {indices[-1]}.",
         )
     if not dry_run:
         plan = extend(out, planner, planner.points)
+    selected = [p for p in plan.points if planner.wants(p) and point in (None, p.index)]
+    is_debugging_point = is_eager() and point is not None
+    pending = [p for p in selected if is_debugging_point or not plan.is_settled(p)]
 
-    def pending() -> list[Point]:
-        wanted = (p for p in plan.points if planner.wants(p) and point in (None, p.index))
-        return [p for p in wanted if not plan.is_settled(p) or (is_eager() and p.index == point)]
-
-    clock = _clock(planner, pending(), slots) if point is None and workers != 0 else None
-    estimates = _estimates(planner, pending(), clock)
-    seconds = max(sum(estimates.values()) / len(slots), *estimates.values(), 0.0) if clock else None
-    shown = [p for p in plan.points if planner.wants(p) and point in (None, p.index)]
-    planner.notes += _doubts(shown)
-    _show(plan, shown, estimates)
+    # Show the plan, and how long it should take.
+    clock = None
+    if pending and point is None and workers != 0:
+        clock = _time_points(planner, pending, slots)
+    estimates = _estimate_seconds(planner, pending, clock)
+    planner.warnings += _length_warnings(selected)
+    _show_plan(plan, selected, estimates)
     if point is None and planner.kind == "scale_c" and spec.axes.bracket:
         say(f"A budget whose best size is at an edge gets up to {spec.axes.bracket} more.")
-    if clock and seconds:
-        where = f"{len(slots)} worker{'s' * (len(slots) > 1)} on {clock.timed[0]['device']}"
-        say(f"The {len(estimates)} to run should take about {duration(seconds)}, with {where}.")
-    _say_notes(planner.notes)
+    seconds = None
+    if clock:
+        seconds = max(sum(estimates.values()) / len(slots), max(estimates.values()))
+        noun = "workers" if len(slots) > 1 else "worker"
+        say(
+            f"The {len(estimates)} to run should take about {duration(seconds)}, "
+            f"with {len(slots)} {noun} on {clock.device}."
+        )
+    _say_warnings(planner.warnings)
 
-    tried: set[int] = set()
-    while not dry_run:
+    # Train.
+    if not dry_run:
         run_points(plan, planner, estimates, slots)
-        tried |= set(estimates)
-        if point is not None:
-            break
-        known = len(planner.notes)
-        plan = extend(out, planner, planner.brackets(Sweep.open(out)))
-        estimates = _estimates(planner, [p for p in pending() if p.index not in tried], clock)
-        if not estimates:
-            _say_notes(planner.notes[known:])
-            break
-        say(f"Adding {len(estimates)} to bracket the minima.")
-    plan = plan if dry_run else Sweep.open(out)
-    rows = [row for row in plan.rows() if planner.wants(plan.points[row["point"]])]
-    warnings = list(dict.fromkeys(planner.notes))
+        if point is None:
+            _bracket_minima(out, planner, clock, slots, tried=set(estimates))
+        plan = Sweep.open(out)
     return {
         "kind": planner.kind,
-        "points": rows,
+        "points": [row for row in plan.rows() if planner.wants(plan.points[row["point"]])],
         "estimated_seconds": seconds,
-        "warnings": warnings,
+        "warnings": list(dict.fromkeys(planner.warnings)),
     }
 
 
-def _merged(out: Path, planner: Planner, points: list[Point]) -> Sweep:
-    """The stored sweep with those of `points` that it lacks. No point's index ever changes."""
-    fixed = planner.fixed()
-    stored = Sweep.open(out) if (out / PLAN).exists() else Sweep(out, fixed, [])
-    variants = stored.spec["variants"]
-    shared = {label: variant for label, variant in fixed["variants"].items() if label in variants}
-    changed = differences(stored.spec, fixed | {"variants": shared})
-    changed += [
-        f"the variant {label} no longer sets {key}"
-        for label, variant in shared.items()
-        for key in variants[label]["changes"].keys() - variant["changes"].keys()
-    ]
-    if any(".val_bytes was" in change for change in changed):
-        changed = ["its data has changed, and every point must validate on the same sets"]
-    require(
-        not changed,
-        f"{out} holds a sweep with other settings: {'; '.join(changed)}. "
-        "Repeat its settings to go on with it, or choose a new --out.",
-    )
-    known = {point.key for point in stored.points}
-    new = enumerate((point for point in points if point.key not in known), len(stored.points))
-    merged = stored.points + [replace(point, index=index) for index, point in new]
-    return Sweep(out, stored.spec | {"variants": variants | fixed["variants"]}, merged)
-
-
 def extend(out: Path, planner: Planner, points: list[Point]) -> Sweep:
+    """Adds those of `points` that the stored sweep lacks, and saves it."""
     with Sweep.locked(out):
         plan = _merged(out, planner, points)
         plan.save()
@@ -116,58 +101,123 @@ def extend(out: Path, planner: Planner, points: list[Point]) -> Sweep:
     return plan
 
 
-def _clock(planner: Planner, points: list[Point], slots: list[pool.Slot]) -> Clock | None:
-    if not points:
-        return None
-    limit = MOST_TIMED_FLOPS["cpu" if pool.is_cpu(planner.spec.base.device) else "accelerator"]
-    cheap = sorted((p for p in points if p.flops / p.steps <= limit), key=lambda p: p.size)
-    jobs = [planner.job(p) for p in {p.size: p for p in cheap[:1] + cheap[-1:]}.values()]
-    if not jobs:
-        job = planner.job(points[0])
-        model = job["config"]["model"] | STAND_IN
-        job["config"] |= {"model": model, "train": {"steps": 100, "batch_tokens": 1024}}
-        jobs = [job]
-        planner.notes.append("The time is scaled up from a far smaller model's, so it is rough.")
+def _merged(out: Path, planner: Planner, points: list[Point]) -> Sweep:
+    """Returns the stored sweep with those of `points` that it lacks. No index ever changes."""
+    fixed = planner.fixed()
+    stored = Sweep.open(out) if (out / PLAN).exists() else Sweep(out, fixed, [])
+    conflicts = _conflicts(stored.spec, fixed)
+    require(
+        not conflicts,
+        f"{out} holds a sweep with other settings: {'; '.join(conflicts)}. "
+        "Repeat its settings to go on with it, or choose a new --out.",
+    )
+    merged = list(stored.points)
+    stored_keys = {point.key for point in stored.points}
+    for point in points:
+        if point.key not in stored_keys:
+            merged.append(replace(point, index=len(merged)))
+    variants = stored.spec["variants"] | fixed["variants"]
+    return Sweep(out, stored.spec | {"variants": variants}, merged)
+
+
+def _conflicts(stored: dict[str, Any], fixed: dict[str, Any]) -> list[str]:
+    """Describes how the settings differ from the stored ones. Variants may come and go."""
+    shared = {label: v for label, v in fixed["variants"].items() if label in stored["variants"]}
+    conflicts = differences(stored, fixed | {"variants": shared})
+    for label, variant in shared.items():
+        for key in stored["variants"][label]["changes"]:
+            if key not in variant["changes"]:
+                conflicts.append(f"the variant {label} no longer sets {key}")
+    if any(".val_bytes was" in conflict for conflict in conflicts):
+        return ["its data has changed, and every point must validate on the same sets"]
+    return conflicts
+
+
+def _bracket_minima(
+    out: Path, planner: Planner, clock: Clock | None, slots: list[Slot], tried: set[int]
+) -> None:
+    """Adds sizes and trains them, until the planner has no more. No point is tried twice."""
+    while True:
+        warned = len(planner.warnings)
+        plan = extend(out, planner, planner.brackets(Sweep.open(out)))
+        untried = [p for p in plan.points if planner.wants(p) and p.index not in tried]
+        pending = [p for p in untried if not plan.is_settled(p)]
+        if not pending:
+            _say_warnings(planner.warnings[warned:])
+            return
+        say(f"Adding {len(pending)} to bracket the minima.")
+        run_points(plan, planner, _estimate_seconds(planner, pending, clock), slots)
+        tried = tried | {p.index for p in pending}
+
+
+def _time_points(planner: Planner, points: list[Point], slots: list[Slot]) -> Clock | None:
+    """Times a few steps in child processes. Returns None, with a warning, if they all fail."""
+    jobs = _jobs_to_time(planner, points)
     say("Timing a few steps.")
     outcomes = []
     with tempfile.TemporaryDirectory() as folder:
-        for start in range(0, len(jobs), len(slots)):
-            group = enumerate(zip(jobs[start:], slots, strict=False), start)
-            children = [pool.Child(*pair, Path(folder, f"{i}.log")) for i, pair in group]
+        for first in range(0, len(jobs), len(slots)):
+            children = []
+            for index, slot in zip(range(first, len(jobs)), slots, strict=False):
+                children.append(ChildProcess(jobs[index], slot, Path(folder, f"{index}.log")))
             outcomes += [child.outcome() for child in children]
-    if timed := [outcome["value"] for outcome in outcomes if "value" in outcome]:
-        return Clock(timed)
-    planner.notes.append(f"There is no estimate of the time. {outcomes[0].get('message', '')}")
+    if timings := [outcome["value"] for outcome in outcomes if "value" in outcome]:
+        return Clock(timings)
+    planner.warnings.append(f"There is no estimate of the time. {outcomes[0].get('message', '')}")
     return None
 
 
-def _estimates(planner: Planner, points: list[Point], clock: Clock | None) -> dict[int, float]:
-    def val_tokens(point: Point) -> int:
-        return sum(len(p.data.val.tokens) for p in planner.variants[point.variant].mixture.parts)
+def _jobs_to_time(planner: Planner, points: list[Point]) -> list[dict[str, Any]]:
+    """Returns the smallest and the largest point whose steps are cheap enough, or a stand-in."""
+    limit = MOST_TIMED_FLOPS["cpu" if is_cpu(planner.spec.base.device) else "accelerator"]
+    cheap = sorted((p for p in points if p.flops / p.steps <= limit), key=lambda p: p.size)
+    if not cheap:
+        planner.warnings.append("The time is scaled up from a far smaller model's, so it is rough.")
+        job = planner.job(points[0])
+        model = job["config"]["model"] | STAND_IN
+        job["config"] |= {"model": model, "train": {"steps": 100, "batch_tokens": 1024}}
+        return [job]
+    smallest, largest = cheap[0], cheap[-1]
+    if smallest.size == largest.size:
+        return [planner.job(largest)]
+    return [planner.job(smallest), planner.job(largest)]
 
-    return {p.index: clock.seconds(p, val_tokens(p)) if clock else 0.0 for p in points}
+
+def _estimate_seconds(
+    planner: Planner, points: list[Point], clock: Clock | None
+) -> dict[int, float]:
+    """Returns the seconds that each point should take, by its index. Without a clock they are 0."""
+    estimates = {point.index: 0.0 for point in points}
+    if clock:
+        for point in points:
+            parts = planner.variants[point.variant].mixture.parts
+            val_tokens = sum(len(part.data.val.tokens) for part in parts)
+            estimates[point.index] = clock.seconds(point, val_tokens)
+    return estimates
 
 
-def _doubts(points: list[Point]) -> list[str]:
-    doubts = []
+def _length_warnings(points: list[Point]) -> list[str]:
+    """Returns warnings of points that are too long for their data, or too short to learn."""
+    warnings = []
     if repeating := [point for point in points if point.epochs > 1]:
-        doubts.append(
+        warnings.append(
             f"These points repeat data, up to {max(p.epochs for p in repeating):.1f} times, and "
             f"repeats count for less than new text: {ranges(p.index for p in repeating)}."
         )
     if brief := [point.index for point in points if point.steps < FEWEST_STEPS]:
-        doubts.append(f"These points take under {FEWEST_STEPS} steps: {ranges(brief)}.")
-    return doubts
+        warnings.append(f"These points take under {FEWEST_STEPS} steps: {ranges(brief)}.")
+    return warnings
 
 
-def _show(plan: Sweep, points: list[Point], estimates: dict[int, float]) -> None:
-    table = [["point", "variant", "shape", "seed", "parameters", "tokens", "steps", "FLOPs"]]
-    table[0] += ["epochs", ""]
-    for p in points:
-        state = duration(s) if (s := estimates.get(p.index)) else plan.status(p).replace("_", " ")
-        sizes = [f"{count:,}" for count in (p.size, p.tokens, p.steps)]
-        costs = [f"{p.flops:.2e}", f"{p.epochs:.2f}", state]
-        table.append([str(p.index), p.variant, p.shape, str(p.seed), *sizes, *costs])
+def _show_plan(plan: Sweep, points: list[Point], estimates: dict[int, float]) -> None:
+    """Prints a row for each point, which ends in its estimated time or else its status."""
+    table = [PLAN_HEADER]
+    for point in points:
+        seconds = estimates.get(point.index)
+        state = duration(seconds) if seconds else plan.status(point).replace("_", " ")
+        names = [str(point.index), point.variant, point.shape, str(point.seed)]
+        counts = [f"{count:,}" for count in (point.size, point.tokens, point.steps)]
+        table.append([*names, *counts, f"{point.flops:.2e}", f"{point.epochs:.2f}", state])
     say(aligned(table))
     say(
         f"{len(points)} of the sweep's {len(plan.points)} points, with "
@@ -175,6 +225,6 @@ def _show(plan: Sweep, points: list[Point], estimates: dict[int, float]) -> None
     )
 
 
-def _say_notes(notes: list[str]) -> None:
-    for note in dict.fromkeys(notes):
-        say(f"Warning: {note}")
+def _say_warnings(warnings: list[str]) -> None:
+    for warning in dict.fromkeys(warnings):
+        say(f"Warning: {warning}")

@@ -1,4 +1,4 @@
-"""How long points will take, from timing the real step of a small one and a large one."""
+"""Estimates how long points will take, by timing the real step of a small and a large one."""
 
 import statistics
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from nanochat_jax.model.params import flops_per_token
 from nanochat_jax.scaling.folder import Point
 from nanochat_jax.training.dry_run import DryRun
 
+FEWEST_TIMED_STEPS = 3
 TIMED_SECONDS = 1.0
 # Starting Python and JAX, compiling and saving, as measured for small models on one core.
 SETUP_SECONDS = 20.0
@@ -19,21 +20,34 @@ FORWARD_SHARE = 0.3  # of a training step's time, for each token
 
 @dataclass(frozen=True)
 class Clock:
-    timed: list[dict[str, Any]]  # what `time_steps` returned
+    """Predicts a point's time from the speeds of the sizes that were timed."""
+
+    timings: list[dict[str, Any]]  # what `time_steps` returned
+
+    @property
+    def device(self) -> str:
+        return self.timings[0]["device"]
 
     def seconds(self, point: Point, val_tokens: int) -> float:
-        """Between the timed sizes the speed is interpolated, and beyond them it stays the same."""
-        timed = sorted((t["flops_per_token"], t["flops_per_second"]) for t in self.timed)
+        """Returns how long a point should take to start, train and validate.
+
+        Between the timed sizes the speed is interpolated in log-log. Beyond them it stays the same.
+        """
+        pairs = sorted((t["flops_per_token"], t["flops_per_second"]) for t in self.timings)
+        log_costs, log_speeds = np.log(pairs).T
         cost = point.flops / point.tokens
-        speed = np.exp(np.interp(np.log(cost), *np.log(timed).T))
+        speed = np.exp(np.interp(np.log(cost), log_costs, log_speeds))
         return float(SETUP_SECONDS + (point.tokens + FORWARD_SHARE * val_tokens) * cost / speed)
 
 
 def time_steps(config: PretrainConfig) -> dict[str, Any]:
-    """The program that this compiles is cached, so the point itself won't compile it again."""
+    """Measures the speed of a few training steps.
+
+    The program that this compiles is cached, so the point itself won't compile it again.
+    """
     run = DryRun(config)
     times: list[float] = []
-    while len(times) < 3 or sum(times) < TIMED_SECONDS:
+    while len(times) < FEWEST_TIMED_STEPS or sum(times) < TIMED_SECONDS:
         times.append(run.step())
     cost = flops_per_token(config.model)
     speed = run.recipe.batch_tokens * cost / statistics.median(times)

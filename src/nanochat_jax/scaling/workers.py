@@ -1,6 +1,10 @@
-"""Child processes, each with its own cores or GPU. A point that crashes takes only its own down."""
+"""Hands a sweep's points to workers, and records how each ends.
 
-import contextlib
+A worker is a child process (point.py) with its own cores or GPU, so a point that crashes takes
+only itself down. With `--workers 0`, points run in the sweep's own process instead. A lock file
+for each point lets several sweeps share a folder.
+"""
+
 import importlib.util
 import json
 import os
@@ -11,7 +15,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,56 +27,81 @@ from nanochat_jax.runs.folder import steps_logged
 from nanochat_jax.runtime.console import Progress, duration, say
 from nanochat_jax.runtime.eager import is_eager
 from nanochat_jax.runtime.hardware import core_count, pinned_cores
-from nanochat_jax.scaling import point
 from nanochat_jax.scaling.folder import Point, Sweep
 from nanochat_jax.scaling.planner import Planner
+from nanochat_jax.scaling.point import outcome_of, run_job
 
 MOST_CPU_WORKERS = 4  # by default. Each holds its own JAX, of about 1 GB.
+POLL_SECONDS = 0.1
+STOPPED = "The sweep is stopped and saved. The same command goes on with it."
 
 
 class Slot(NamedTuple):
+    """The part of the machine that one worker gets."""
+
     cores: list[int]  # empty: any
     environment: dict[str, str]
-    is_here: bool = False  # in this process
+    in_process: bool = False
 
 
-def is_cpu(device: Device) -> bool:
-    """Told without starting JAX, which would take the accelerator from the children."""
-    if device == "auto" and (named := os.environ.get("JAX_PLATFORMS")):
-        return named == "cpu"
-    has_plugin = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
-    return device == "cpu" or (device == "auto" and not has_plugin)
+class ChildProcess:
+    """Runs a job in point.py. Its output goes to `log`, and the last line is its outcome."""
+
+    def __init__(self, job: dict[str, Any], slot: Slot, log: Path) -> None:
+        self.log = log
+        with log.open("ab") as file:
+            self._log_start = file.tell()
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "nanochat_jax.scaling.point"],
+                stdin=subprocess.PIPE,
+                stdout=file,
+                stderr=file,
+                env=os.environ | slot.environment,
+                start_new_session=True,  # Ctrl-C reaches the sweep, which then closes the input
+                bufsize=0,
+            )
+        assert self._process.stdin
+        self._input = self._process.stdin
+        with suppress(BrokenPipeError):  # it has died already, as `outcome` will say
+            self._input.write(json.dumps(job | {"cores": slot.cores}).encode() + b"\n")
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def stop(self) -> None:
+        """Asks the child to save and stop, without waiting for it."""
+        self._input.close()
+
+    def outcome(self) -> dict[str, Any]:
+        """Waits for the end. The keys are `status`, and `value` or `message`."""
+        code = self._process.wait()
+        self.stop()
+        if code == -signal.SIGTERM:
+            return {"status": "waiting"}
+        if code == -signal.SIGKILL:
+            return {"status": "out_of_memory", "message": "Killed, most likely for its memory."}
+        output = self.log.read_bytes()[self._log_start :].decode(errors="replace")
+        for line in reversed(output.strip().splitlines()):
+            if line.startswith('{"status"'):
+                return json.loads(line)
+        return {"status": "failed", "message": f"It ended with exit status {code}."}
 
 
-def slots(workers: int | None, device: Device) -> list[Slot]:
-    require(workers is None or workers >= 0, "--workers must be 0 or more.")
-    if workers == 0:
-        return [Slot([], {}, is_here=True)]
-    if is_cpu(device):
-        # Small models train faster side by side, a core each, than in turn on all the cores.
-        cores, count = pinned_cores(), workers or min(core_count(), MOST_CPU_WORKERS)
-        share = len(cores) // count if count > 1 else 0
-        return [Slot(cores[i * share : (i + 1) * share], {}) for i in range(count)]
-    if (workers or 1) == 1:
-        return [Slot([], {})]
-    assert workers is not None
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = visible.split(",") if visible else [str(i) for i in range(workers)]
-    require(workers <= len(gpus), f"--workers {workers} takes a GPU each, and {len(gpus)} show.")
-    return [Slot([], {"CUDA_VISIBLE_DEVICES": gpu}) for gpu in gpus[:workers]]
+class InProcess:
+    """Runs a job at once in this process, which may hold the accelerator, or the terminal.
 
+    Afterwards it looks like a `ChildProcess` that has ended.
+    """
 
-class Here:
-    """Runs a point at once in this process, which may hold the accelerator, or the terminal."""
-
-    def __init__(self, task: dict[str, Any], log: Path) -> None:
-        self.log, self._outcome = log, {"status": "finished"}
+    def __init__(self, job: dict[str, Any], log: Path) -> None:
+        self.log = log
+        self._outcome = {"status": "finished"}
         try:
-            point.work(task)
+            run_job(job)
         except Exception as error:
             if is_eager() or not (isinstance(error, Diverged) or is_out_of_memory(error)):
                 raise
-            self._outcome = point.outcome_of(error)
+            self._outcome = outcome_of(error)
             log.write_text(f"{error}\n", encoding="utf-8")
 
     def is_running(self) -> bool:
@@ -85,58 +114,12 @@ class Here:
         return self._outcome
 
 
-class Child:
-    """Runs scaling/point.py. Its output goes to `log`, and the last line is its outcome."""
+class Attempt(NamedTuple):
+    """A point that a worker has begun."""
 
-    def __init__(self, task: dict[str, Any], slot: Slot, log: Path) -> None:
-        self.log = log
-        with log.open("ab") as file:
-            self._start = file.tell()
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "nanochat_jax.scaling.point"],
-                stdin=subprocess.PIPE,
-                stdout=file,
-                stderr=file,
-                env=os.environ | slot.environment,
-                start_new_session=True,  # Ctrl-C reaches the sweep, which then closes the input
-                bufsize=0,
-            )
-        assert self._process.stdin
-        self._input = self._process.stdin
-        with contextlib.suppress(BrokenPipeError):  # it has died already, as `outcome` will say
-            self._input.write(json.dumps(task | {"cores": slot.cores}).encode() + b"\n")
-
-    def is_running(self) -> bool:
-        return self._process.poll() is None
-
-    def stop(self) -> None:
-        self._input.close()
-
-    def outcome(self) -> dict[str, Any]:
-        """Waits for the end. The keys are `status`, and `value` or `message`."""
-        code = self._process.wait()
-        self.stop()
-        if code == -signal.SIGTERM:
-            return {"status": "waiting"}
-        if code == -signal.SIGKILL:
-            return {"status": "out_of_memory", "message": "Killed, most likely for its memory."}
-        lines = self.log.read_bytes()[self._start :].decode(errors="replace").strip().splitlines()
-        for line in reversed(lines):
-            if line.startswith('{"status"'):
-                return json.loads(line)
-        return {"status": "failed", "message": f"It ended with exit status {code}."}
-
-
-# Hands points to the workers, and records how each ends.
-
-POLL_SECONDS = 0.1
-STOPPED = "The sweep is stopped and saved. The same command goes on with it."
-
-
-class Running(NamedTuple):
     point: Point
-    child: Child | Here
-    claim: filelock.BaseFileLock
+    worker: ChildProcess | InProcess
+    lock: filelock.BaseFileLock  # keeps other sweeps off the point
     started: float
 
 
@@ -144,90 +127,142 @@ def run_points(
     sweep: Sweep, planner: Planner, estimates: dict[int, float], slots: list[Slot]
 ) -> None:
     """Runs the points in `estimates`, which has the seconds that each should take, or 0."""
-    queue, running = deque(sweep.points[index] for index in estimates), dict[int, Running]()
-    expected = taken = 0.0
+    queue = deque(sweep.points[index] for index in estimates)
+    running: dict[int, Attempt] = {}  # by slot
+    # How long the finished points were expected to take, and took, corrects the other estimates.
+    expected_seconds = actual_seconds = 0.0
     try:
         with Progress() as progress, _sigterm_interrupts():
             while queue or running:
-                for place in set(range(len(slots))) - set(running):
-                    if queue and (work := _start(sweep, planner, queue.popleft(), slots[place])):
-                        running[place] = work
-                for place in [place for place, w in running.items() if not w.child.is_running()]:
-                    if _record(sweep, work := running.pop(place)) == "finished":
-                        expected += estimates[work.point.index]
-                        taken += time.monotonic() - work.started
-                shares = {
-                    w.point.index: steps_logged(sweep.run_folder(w.point)) / w.point.steps
-                    for w in running.values()
-                }
-                left = sum(estimates[point.index] for point in queue)
-                left += sum(estimates[index] * (1 - share) for index, share in shares.items())
-                left *= (taken / expected if expected else 1) / len(slots)
-                status = [f"{len(estimates) - len(queue) - len(running)}/{len(estimates)} points"]
-                status += [f"point {index} at {share:.0%}" for index, share in shares.items()]
-                progress.show(" | ".join(status + [f"{duration(left)} left"] * bool(left)))
+                for number, slot in enumerate(slots):
+                    if queue and number not in running:
+                        attempt = _start(sweep, planner, queue.popleft(), slot)
+                        if attempt:
+                            running[number] = attempt
+
+                for number, attempt in list(running.items()):
+                    if attempt.worker.is_running():
+                        continue
+                    del running[number]
+                    if _finish(sweep, attempt) == "finished":
+                        expected_seconds += estimates[attempt.point.index]
+                        actual_seconds += time.monotonic() - attempt.started
+
+                correction = actual_seconds / expected_seconds if expected_seconds else 1.0
+                begun = [attempt.point for attempt in running.values()]
+                progress.show(_status_line(sweep, estimates, queue, begun, correction / len(slots)))
                 time.sleep(POLL_SECONDS)
     except KeyboardInterrupt:
         raise Interrupted(STOPPED, signal.SIGINT) from None
     finally:
-        for work in running.values():
-            work.child.stop()
-        for work in running.values():
-            work.child.outcome()
-            work.claim.release()
+        # All are told to stop before any is waited for, so that they save side by side.
+        for attempt in running.values():
+            attempt.worker.stop()
+        for attempt in running.values():
+            attempt.worker.outcome()
+            attempt.lock.release()
 
 
-def _start(sweep: Sweep, planner: Planner, point: Point, slot: Slot) -> Running | None:
+def worker_slots(workers: int | None, device: Device) -> list[Slot]:
+    """Divides the cores or the GPUs among the workers. None leaves their number to the machine."""
+    require(workers is None or workers >= 0, "--workers must be 0 or more.")
+    if workers == 0:
+        return [Slot([], {}, in_process=True)]
+    if is_cpu(device):
+        # Small models train faster side by side, a core each, than in turn on all the cores.
+        cores = pinned_cores()
+        count = workers or min(core_count(), MOST_CPU_WORKERS)
+        share = len(cores) // count if count > 1 else 0
+        return [Slot(cores[i * share : (i + 1) * share], {}) for i in range(count)]
+    if workers is None or workers == 1:
+        return [Slot([], {})]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",") if visible else [str(i) for i in range(workers)]
+    require(workers <= len(gpus), f"--workers {workers} takes a GPU each, and {len(gpus)} show.")
+    return [Slot([], {"CUDA_VISIBLE_DEVICES": gpu}) for gpu in gpus[:workers]]
+
+
+def is_cpu(device: Device) -> bool:
+    """Returns whether points will train on the CPU.
+
+    It doesn't start JAX to find out, which would take the accelerator from the children.
+    """
+    if device != "auto":
+        return device == "cpu"
+    if platforms := os.environ.get("JAX_PLATFORMS"):
+        return platforms == "cpu"
+    return not any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
+
+
+def _start(sweep: Sweep, planner: Planner, point: Point, slot: Slot) -> Attempt | None:
+    """Locks a point and starts it. Returns None if another process has it, or has done it."""
     log = sweep.log_path(point)
     log.parent.mkdir(exist_ok=True)
-    claim = filelock.FileLock(log.with_suffix(".lock"))
+    lock = filelock.FileLock(log.with_suffix(".lock"))
     try:
-        claim.acquire(blocking=False)
+        lock.acquire(blocking=False)
     except filelock.Timeout:
         say(f"Point {point.index} is running elsewhere.")
         return None
     if not is_eager():  # --debug runs a diverged point too, which stays so however that ends
         if sweep.is_settled(point):  # by another process, since this one made its list
-            claim.release()
+            lock.release()
             return None
         sweep.failure_path(point).unlink(missing_ok=True)
-    task = planner.job(point) | {"out": str(sweep.run_folder(point))}
+    job = planner.job(point) | {"out": str(sweep.run_folder(point))}
     started = time.monotonic()
     try:
-        return Running(
-            point, Here(task, log) if slot.is_here else Child(task, slot, log), claim, started
-        )
+        worker = InProcess(job, log) if slot.in_process else ChildProcess(job, slot, log)
     except BaseException:
-        claim.release()
+        lock.release()
         raise
+    return Attempt(point, worker, lock, started)
 
 
-def _record(sweep: Sweep, work: Running) -> str:
-    point, outcome = work.point, work.child.outcome()
+def _finish(sweep: Sweep, attempt: Attempt) -> str:
+    """Records and announces how a point ended, unlocks it, and returns its worker's status."""
+    point = attempt.point
+    outcome = attempt.worker.outcome()
+    status = outcome["status"]
     name = f"Point {point.index} ({point.label})"
-    if outcome["status"] == "waiting":
+    if status == "waiting":
         say(f"{name} was stopped from outside, and goes on with the next start.")
-    elif outcome["status"] != "finished":
-        sweep.record_failure(point, outcome["status"], outcome["message"])
-        status = outcome["status"].replace("_", " ")
-        say(f"{name}: {status}. {outcome['message']} Its log is {work.child.log}.")
+    elif status != "finished":
+        message = outcome["message"]
+        sweep.record_failure(point, status, message)
+        say(f"{name}: {status.replace('_', ' ')}. {message} Its log is {attempt.worker.log}.")
         if status == "diverged":
             say(f"To step through it, repeat the command with --point {point.index} --debug.")
     elif result := sweep.result(point):
-        seconds = duration(time.monotonic() - work.started)
-        verdict = (
-            "" if sweep.status(point) == "finished" else " That is worse than guessing: diverged."
-        )
-        say(f"{name}: loss {result['val_loss']:.4f} after {seconds}.{verdict}")
+        took = duration(time.monotonic() - attempt.started)
+        message = f"{name}: loss {result['val_loss']:.4f} after {took}."
+        if sweep.status(point) != "finished":
+            message += " That is worse than guessing: diverged."
+        say(message)
     with Sweep.locked(sweep.folder):
         Sweep.open(sweep.folder).write_table()
-    work.claim.release()
-    return outcome["status"]
+    attempt.lock.release()
+    return status
+
+
+def _status_line(
+    sweep: Sweep, estimates: dict[int, float], queue: deque[Point], begun: list[Point], pace: float
+) -> str:
+    """Describes the progress. `pace` is the real seconds that an estimated second of work takes."""
+    parts = [f"{len(estimates) - len(queue) - len(begun)}/{len(estimates)} points"]
+    work_left = sum(estimates[point.index] for point in queue)
+    for point in begun:
+        share_done = steps_logged(sweep.run_folder(point)) / point.steps
+        work_left += estimates[point.index] * (1 - share_done)
+        parts.append(f"point {point.index} at {share_done:.0%}")
+    if work_left:
+        parts.append(f"{duration(work_left * pace)} left")
+    return " | ".join(parts)
 
 
 @contextmanager
 def _sigterm_interrupts() -> Iterator[None]:
-    """A scheduler's SIGTERM then waits for the points to save, as Ctrl-C does."""
+    """Makes a job scheduler's SIGTERM wait for the points to save, as Ctrl-C does."""
 
     def interrupt(number: int, frame: object) -> None:
         raise Interrupted(STOPPED, number)
