@@ -1,4 +1,4 @@
-"""Sweeps that really train, in child processes."""
+"""Sweeps from the command line. Those that aren't about child processes run with --workers 0."""
 
 import csv
 import json
@@ -44,24 +44,32 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
-def test_a_dry_run_shows_the_plan_and_writes_nothing(command, tmp_path, cli):
+@pytest.mark.processes
+def test_a_dry_run_estimates_the_time(command, tmp_path, cli):
     status, output, errors = cli(*command, "--tokens", 5120, 512_000, "--dry-run", "--json")
+    assert status == 0 and not (tmp_path / "sweep").exists()
+    assert json.loads(output)["estimated_seconds"] > 0 and "should take about" in errors
+
+
+def test_a_dry_run_shows_the_plan_and_writes_nothing(command, tmp_path, cli):
+    flags = ["--tokens", 5120, 512_000, "--dry-run", "--json", "--workers", 0]
+    status, output, errors = cli(*command, *flags)
     result = json.loads(output)
     assert status == 0 and not (tmp_path / "sweep").exists()
     assert [row["tokens"] for row in result["points"]] == [5120, 512_000]
-    assert result["estimated_seconds"] > 0 and "should take about" in errors
     assert "512,000" in errors and f"{result['points'][1]['flops']:.2e}" in errors
     assert "repeat data" in result["warnings"][0] and result["warnings"][0].endswith(": 1.")
 
 
 def test_a_warning_gives_neighbouring_points_as_a_range(command, cli):
-    flags = ["--tokens", 5120, 512_000, "--seeds", 3, "--dry-run", "--json"]
+    flags = ["--tokens", 5120, 512_000, "--seeds", 3, "--dry-run", "--json", "--workers", 0]
     result = json.loads(cli(*command, *flags)[1])
     assert [row["point"] for row in result["points"] if row["tokens"] > 5120] == [3, 4, 5]
     assert result["warnings"][0].endswith(": 3–5.")
     assert ranges([0, 1, 2, 7, 9, 10]) == "0–2, 7, 9–10"
 
 
+@pytest.mark.processes
 def test_failed_points_are_recorded_and_the_rest_are_ordinary_runs(command, data, tmp_path, cli):
     actions = {"big": "raise MemoryError", "killed": "os.kill(os.getpid(), signal.SIGKILL)"}
     variants = ["wild:train.lr_scale=1e30"]
@@ -89,6 +97,7 @@ def test_failed_points_are_recorded_and_the_rest_are_ordinary_runs(command, data
         assert (f"Point {point} (" in cli(*arguments, "--point", point)[2]) == is_tried_again
 
 
+@pytest.mark.processes
 def test_points_run_by_index_and_never_twice_at_once(command, tmp_path, cli):
     arguments, out = [*command, "--train.steps", 3, "--seeds", 3], tmp_path / "sweep"
     assert cli(*arguments, "--point", 3)[0] == 2 and not out.exists()
@@ -100,6 +109,7 @@ def test_points_run_by_index_and_never_twice_at_once(command, tmp_path, cli):
     assert statuses(out)[1] == "waiting"
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_killed_sweep_saves_and_goes_on_where_it_was(command, tmp_path, cli, number):
     arguments = [*command, "--train.steps", 300, "--point", 0]
@@ -116,7 +126,7 @@ def test_a_killed_sweep_saves_and_goes_on_where_it_was(command, tmp_path, cli, n
 
 def test_the_quick_sweep_brings_its_own_text_brackets_and_reports(tmp_path, cli):
     shrunk = ["--budgets", "8e8", "--sizes", "2x16", "--train.batch-tokens", 128]
-    status, output, errors = cli("sweep", "--quick", "--out", tmp_path, *shrunk)
+    status, output, errors = cli("sweep", "--quick", "--out", tmp_path, "--workers", 0, *shrunk)
     assert status == 0 and "synthetic" in output and "Adding 1 to bracket" in errors
     assert [(p.shape, p.added) for p in Sweep.open(tmp_path).points] == [
         ("2x16", False),
