@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nanochat_jax.evals.core import Scorer, core_tasks, score_core_task
-from nanochat_jax.evals.likelihood import Span, Verdict, windows
+from nanochat_jax.evals.likelihood import Continuation, ContinuationScore, windows
 from nanochat_jax.tasks.catalogue import task_folder
 
 MODEL = "openai-community/gpt2"
@@ -24,29 +24,31 @@ UPSTREAM = {"copa": 0.630, "winograd": 0.5934, "openbook_qa": 0.278, "bigbench_o
 
 
 def gpt2_scorer() -> Scorer:
+    """Returns GPT-2 as a scorer, which runs one window at a time."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
     context = model.config.n_positions
 
     @torch.inference_mode()
-    def judge_one(span: Span) -> Verdict:
-        verdict = Verdict(is_cropped=len(span.ids) - 1 > context)
-        for inputs, targets in windows(span, context):
+    def score_alone(continuation: Continuation) -> ContinuationScore:
+        score = ContinuationScore(is_cropped=len(continuation.ids) - 1 > context)
+        for inputs, targets in windows(continuation, context):
             logits = model(torch.tensor([inputs]), logits_to_keep=len(targets)).logits[0]
-            verdict.nats -= logits.log_softmax(1)[range(len(targets)), targets].sum().item()
-            verdict.is_greedy &= logits.argmax(1).tolist() == targets
-        return verdict
+            score.nats -= logits.log_softmax(1)[range(len(targets)), targets].sum().item()
+            score.is_greedy &= logits.argmax(1).tolist() == targets
+        return score
 
-    def judge(spans: Iterable[Span]) -> list[Verdict]:
-        return [judge_one(span) for span in spans]
+    def score_all(continuations: Iterable[Continuation]) -> list[ContinuationScore]:
+        return [score_alone(continuation) for continuation in continuations]
 
-    return Scorer(lambda text: [tokenizer.bos_token_id, *tokenizer.encode(text)], judge)
+    return Scorer(lambda text: [tokenizer.bos_token_id, *tokenizer.encode(text)], score_all)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task-data", type=Path, help="holds the bundle, which is else downloaded")
-    tasks, scorer = core_tasks(task_folder(parser.parse_args().task_data)), gpt2_scorer()
+    tasks = core_tasks(task_folder(parser.parse_args().task_data))
+    scorer = gpt2_scorer()
     gaps = []
     for label, expected in UPSTREAM.items():
         score = score_core_task(scorer, tasks[f"core/{label}"])

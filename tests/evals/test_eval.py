@@ -12,7 +12,7 @@ from helpers import ENDLESS, REPLIES, full_logits, log_softmax, write_jsonl
 from nanochat_jax.evals import core, likelihood
 from nanochat_jax.evals.chat import prompt_ids, score_chat_task
 from nanochat_jax.evals.core import CoreTask, Example, core_tasks
-from nanochat_jax.evals.likelihood import Likelihood, Span, Verdict, bits_spread
+from nanochat_jax.evals.likelihood import Continuation, ContinuationScore, Likelihood, bits_spread
 from nanochat_jax.runs import scores
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.tasks.catalogue import open_task
@@ -24,8 +24,10 @@ def encode(text):
     return [0, *text.encode()]
 
 
-def shown(span):
-    return bytes(span.ids[1 : span.start]).decode(), bytes(span.ids[span.start :]).decode()
+def shown(continuation):
+    return bytes(continuation.ids[1 : continuation.start]).decode(), bytes(
+        continuation.ids[continuation.start :]
+    ).decode()
 
 
 def logprobs_after(ids):
@@ -33,29 +35,29 @@ def logprobs_after(ids):
     return log_softmax(full_logits(ENDLESS.config, ENDLESS.params, padded))[: len(ids)]
 
 
-def test_spans_in_batches_equal_each_one_alone():
+def test_continuations_in_batches_equal_each_one_alone():
     chance = random.Random(0)
     rows = [chance.choices(range(200), k=chance.randint(2, 250)) for _ in range(30)]
     rows += [[*rows[0][:-1], last] for last in range(100)]  # these share a row
     rows.append([*rows[1][:50], int(logprobs_after(rows[1][:50])[-1].argmax())])
-    asked = [Span(row, max(1, len(row) - chance.randint(0, 9))) for row in rows[:-1]]
-    asked.append(Span(rows[-1], len(rows[-1]) - 1))
-    verdicts = likelihood.judge(ENDLESS, asked)
-    for (ids, start), verdict in zip(asked, verdicts, strict=True):
+    asked = [Continuation(row, max(1, len(row) - chance.randint(0, 9))) for row in rows[:-1]]
+    asked.append(Continuation(rows[-1], len(rows[-1]) - 1))
+    results = likelihood.score_continuations(ENDLESS, asked)
+    for (ids, start, _), result in zip(asked, results, strict=True):
         count, inputs = len(ids) - start, ids[:-1][-CONTEXT:]
         logprobs = logprobs_after(inputs)[len(inputs) - count :]
-        assert verdict.nats == pytest.approx(-logprobs[range(count), ids[start:]].sum(), abs=1e-3)
-        assert verdict.is_greedy == (logprobs.argmax(1).tolist() == ids[start:])
-        assert verdict.is_cropped == (len(ids) > CONTEXT + 1)
-    assert verdicts[-1].is_greedy and any(verdict.is_cropped for verdict in verdicts)
+        assert result.nats == pytest.approx(-logprobs[range(count), ids[start:]].sum(), abs=1e-3)
+        assert result.is_greedy == (logprobs.argmax(1).tolist() == ids[start:])
+        assert result.is_cropped == (len(ids) > CONTEXT + 1)
+    assert results[-1].is_greedy and any(result.is_cropped for result in results)
 
 
 def test_a_continuation_longer_than_the_context_is_scored_whole():
-    found = list(likelihood.windows(Span(list(range(12)), 2), 4))
+    found = list(likelihood.windows(Continuation(list(range(12)), 2), 4))
     assert found == [
-        ((1, 2, 3, 4), [2, 3, 4, 5]),
-        ((5, 6, 7, 8), [6, 7, 8, 9]),
-        ((9, 10), [10, 11]),
+        ([1, 2, 3, 4], [2, 3, 4, 5]),
+        ([5, 6, 7, 8], [6, 7, 8, 9]),
+        ([9, 10], [10, 11]),
     ]
 
 
@@ -69,7 +71,9 @@ def test_a_continuation_longer_than_the_context_is_scored_whole():
 )
 def test_what_each_type_scores(kind, options, expected):
     task = CoreTask("t", kind, 0, ": ", 0, Path())
-    assert list(map(shown, core.spans_of(task, [Example(options, 0)], 0, encode))) == expected
+    assert (
+        list(map(shown, core.continuations_of(task, [Example(options, 0)], 0, encode))) == expected
+    )
 
 
 def test_one_example_of_a_ten_shot_task_takes_its_shots_from_the_whole_task(tmp_path):
@@ -80,12 +84,12 @@ def test_one_example_of_a_ten_shot_task_takes_its_shots_from_the_whole_task(tmp_
     order, seen = list(range(50)), []
     random.Random(1337).shuffle(order)
 
-    def judge(asked):
+    def record(asked):
         seen[:] = asked
-        return [Verdict() for _ in seen]
+        return [ContinuationScore() for _ in seen]
 
     for limit in (1, 8):
-        score = core.score_core_task(core.Scorer(encode, judge), task, limit)
+        score = core.score_core_task(core.Scorer(encode, record), task, limit)
         index = limit - 1
         shots = random.Random(1234 + index).sample([n for n in range(50) if n != index], 10)
         expected = "\n\n".join(f"q{order[n]} a{order[n]}" for n in [*shots, index])
@@ -96,8 +100,10 @@ def test_one_example_of_a_ten_shot_task_takes_its_shots_from_the_whole_task(tmp_
 def test_the_lowest_mean_loss_wins_and_not_the_lowest_sum(tmp_path):
     records = [{"query": "q", "choices": ["a", "bbb"], "gold": gold} for gold in (1, 1, 1, 0)]
     task = CoreTask("t", "multiple_choice", 0, " ", 0.5, write_jsonl(tmp_path / "t.jsonl", records))
-    verdicts = {"a": Verdict(2.0), "bbb": Verdict(3.0, is_cropped=True)}
-    scorer = core.Scorer(encode, lambda asked: [verdicts[shown(span)[1]] for span in asked])
+    results = {"a": ContinuationScore(2.0), "bbb": ContinuationScore(3.0, is_cropped=True)}
+    scorer = core.Scorer(
+        encode, lambda asked: [results[shown(continuation)[1]] for continuation in asked]
+    )
     assert core.score_core_task(scorer, task) == scores.Score("t", 0.75, 0.25, 0.5, 4, 4, 4)
 
 
@@ -156,7 +162,7 @@ def test_core_and_what_is_not_core(evaluate, cli, base, task_data, tmp_path, mon
     assert (part["core"], part["means"][0]["name"]) == (None, "mean of 22 base tasks, in part")
     fewer = shutil.copytree(task_data / "core", tmp_path / "bundle")
     (fewer / "eval_data/squad.jsonl").unlink()
-    monkeypatch.setattr(likelihood, "judge", None)  # every score is saved by now
+    monkeypatch.setattr(likelihood, "score_continuations", None)  # every score is saved by now
     part = evaluate(run, data=fewer)
     assert (part["core"], part["means"][0]["name"]) == (None, "mean of 21 base tasks")
     assert "core/squad" in part["warnings"][0]

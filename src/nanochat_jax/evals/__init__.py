@@ -1,1 +1,1 @@
-"""Measurements of a trained model."""
+"""Evaluation of a trained model: log-likelihoods, CORE, the chat tasks, and the `eval` command."""

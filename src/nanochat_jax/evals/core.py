@@ -1,6 +1,10 @@
-"""CORE (Li et al. 2024) by upstream's rules, for any model that can encode text and judge spans."""
+"""CORE, the benchmark of base models from DCLM (Li et al. 2024), scored by upstream's rules.
 
-import itertools
+Its 22 tasks come as one bundle, which is downloaded once. An example becomes a few-shot prompt with
+a continuation for each option, and the continuations' log-likelihoods decide it. Any model that can
+encode text and score continuations will do, which is how a benchmark checks this file on GPT-2.
+"""
+
 import math
 import random
 import shutil
@@ -18,7 +22,7 @@ from nanochat_jax.data import hub
 from nanochat_jax.data.readers import read_records
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.evals.chat import standard_error
-from nanochat_jax.evals.likelihood import Span, Verdict
+from nanochat_jax.evals.likelihood import Continuation, ContinuationScore
 from nanochat_jax.files.storage import UNFINISHED_SUFFIX
 from nanochat_jax.files.text import open_text
 from nanochat_jax.runs.scores import CORE_PREFIX, Score
@@ -27,31 +31,43 @@ from nanochat_jax.tasks.published import local_folder
 
 URL = "https://karpathy-public.s3.us-west-2.amazonaws.com/eval_bundle.zip"
 SETTINGS = "core.yaml"
+# multiple_choice: one context and several continuations. schema: several contexts and one
+# continuation. language_modeling: one of each, and greedy decoding must give the continuation.
 KINDS = ("multiple_choice", "schema", "language_modeling")
+SHUFFLE_SEED = 1337
+SHOTS_SEED = 1234
+
+
+class Scorer(NamedTuple):
+    """All that CORE needs of a model."""
+
+    encode: Callable[[str], list[int]]  # with a BOS token first
+    score: Callable[[Iterable[Continuation]], list[ContinuationScore]]
 
 
 class Example(NamedTuple):
     options: list[tuple[str, str]]  # each a context and its continuation
-    gold: int
+    gold: int  # the index of the right option
 
 
 @dataclass(frozen=True)
 class CoreTask:
     name: str
     kind: str
-    shots: int
-    delimiter: str
+    shots: int  # solved examples at the start of each prompt
+    delimiter: str  # between a context and its continuation
     chance: float
     path: Path
 
     def examples(self) -> list[Example]:
-        found = [self._example(record, place) for place, record in read_records(self.path)]
+        """Reads the task's file."""
+        examples = [self._example(record, place) for place, record in read_records(self.path)]
         require(
-            len(found) > self.shots,
-            f"{self.path} has {len(found)} examples, and {self.shots} shots need more. "
+            len(examples) > self.shots,
+            f"{self.path} has {len(examples)} examples, and {self.shots} shots need more. "
             "Fetch the bundle again.",
         )
-        return found
+        return examples
 
     def _example(self, record: Any, place: str) -> Example:
         try:
@@ -61,7 +77,7 @@ class CoreTask:
                 options = [(text, record["continuation"]) for text in record["context_options"]]
             else:
                 options = [(record["query"], text) for text in record["choices"]]
-            gold = range(len(options)).index(record["gold"])
+            gold = range(len(options)).index(record["gold"])  # raises unless it names an option
             return Example([(str(first), str(second)) for first, second in options], gold)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise UserError(
@@ -69,8 +85,84 @@ class CoreTask:
             ) from None
 
 
+def score_core_task(scorer: Scorer, task: CoreTask, limit: int | None = None) -> Score:
+    """Returns the accuracy on the task's examples, or on `limit` random ones."""
+    examples = task.examples()
+    random.Random(SHUFFLE_SEED).shuffle(examples)
+    count = min(limit or len(examples), len(examples))
+    lengths: list[list[int]] = []  # how many tokens are scored, for each option of each example
+
+    def continuations() -> Iterator[Continuation]:
+        for index in range(count):
+            options = continuations_of(task, examples, index, scorer.encode)
+            lengths.append([len(option.ids) - option.start for option in options])
+            yield from options
+            progress.show(f"{task.name}: {index + 1:,} of {count:,}")
+
+    with Progress() as progress:
+        all_scores = iter(scorer.score(continuations()))
+    is_right = []
+    cropped = 0
+    for example, option_lengths in zip(examples, lengths, strict=False):
+        scores = [next(all_scores) for _ in option_lengths]
+        if any(score.is_cropped for score in scores):
+            cropped += 1
+        if task.kind == "language_modeling":
+            is_right.append(scores[0].is_greedy)
+        else:
+            is_right.append(_lowest_mean_loss(scores, option_lengths) == example.gold)
+    accuracy = sum(is_right) / count
+    error = standard_error(np.array(is_right, float))
+    return Score(task.name, accuracy, error, task.chance, count, len(examples), cropped)
+
+
+def continuations_of(
+    task: CoreTask, examples: Sequence[Example], index: int, encode: Callable[[str], list[int]]
+) -> list[Continuation]:
+    """Returns what to score for each option of `examples[index]`, after a few-shot prompt.
+
+    The shots come from the whole task, however few of its examples are scored.
+    """
+    few_shot = ""
+    for other in random.Random(SHOTS_SEED + index).sample(range(len(examples) - 1), task.shots):
+        shot = examples[other if other < index else other + 1]  # never the example itself
+        few_shot += task.delimiter.join(shot.options[shot.gold]) + "\n\n"
+    options = examples[index].options
+    rows = [encode(few_shot + task.delimiter.join(option)) for option in options]
+    if task.kind == "schema":
+        reversed_without_bos = [row[:0:-1] for row in rows]
+        suffix_length = common_prefix_length(reversed_without_bos)
+        return [Continuation(row, len(row) - suffix_length) for row in rows]
+    if task.kind == "language_modeling":
+        context, _ = options[0]
+        # Stripped, since a closing space would belong to the continuation's first token.
+        prompt = encode((few_shot + context + task.delimiter).strip())
+        return [Continuation(rows[0], common_prefix_length([prompt, rows[0]]))]
+    start = common_prefix_length(rows)
+    return [Continuation(row, start) for row in rows]
+
+
+def common_prefix_length(rows: Sequence[Sequence[int]]) -> int:
+    """Returns how many tokens all the rows have in common at their start."""
+    length = 0
+    for column in zip(*rows, strict=False):
+        if len(set(column)) > 1:
+            break
+        length += 1
+    return length
+
+
+def _lowest_mean_loss(scores: list[ContinuationScore], lengths: list[int]) -> int:
+    """Returns the index of the option that has the fewest nats per token."""
+    losses = []
+    for score, length in zip(scores, lengths, strict=True):
+        # An option with no token of its own has no mean, and as upstream wins only if first.
+        losses.append(score.nats / length if length else math.nan)
+    return min(range(len(losses)), key=lambda option: losses[option])
+
+
 def core_tasks(task_data: Path | None) -> dict[str, CoreTask]:
-    """By name. A task's file may be missing."""
+    """Returns the bundle's tasks by name. A task's file may be missing."""
     is_unpacked = task_data and (task_data / "eval_bundle").is_dir()
     folder = local_folder(task_data, "eval_bundle" if is_unpacked else "core", SETTINGS)
     folder = folder or _download()
@@ -82,7 +174,7 @@ def core_tasks(task_data: Path | None) -> dict[str, CoreTask]:
         tasks = [
             CoreTask(
                 name=CORE_PREFIX + task["label"],
-                kind=KINDS[KINDS.index(task["icl_task_type"])],
+                kind=KINDS[KINDS.index(task["icl_task_type"])],  # raises for an unknown kind
                 shots=int(task["num_fewshot"][0]),
                 delimiter=task.get("continuation_delimiter", " "),
                 chance=float(chances[task["label"]]) / 100,
@@ -99,8 +191,10 @@ def core_tasks(task_data: Path | None) -> dict[str, CoreTask]:
 
 
 def _download() -> Path:
+    """Returns the bundle's folder in the cache, after fetching and unpacking it if need be."""
     cache = hub.cache_for("karpathy/core")
-    folder, unfinished = cache / "unpacked", cache / f"unpacked{UNFINISHED_SUFFIX}"
+    folder = cache / "unpacked"
+    unfinished = cache / f"unpacked{UNFINISHED_SUFFIX}"
     with filelock.FileLock(cache / "unpacked.lock"):
         if not folder.exists():
             try:
@@ -118,68 +212,3 @@ def _download() -> Path:
                 archive.unlink()
             unfinished.rename(folder)
     return folder / "eval_bundle"
-
-
-# CORE (Li et al. 2024) by upstream's rules, for any model that can encode text and judge spans.
-
-SHUFFLE_SEED = 1337
-SHOTS_SEED = 1234
-
-
-class Scorer(NamedTuple):
-    encode: Callable[[str], list[int]]  # with a bos first
-    judge: Callable[[Iterable[Span]], list[Verdict]]
-
-
-def score_core_task(scorer: Scorer, task: CoreTask, limit: int | None = None) -> Score:
-    examples = task.examples()
-    random.Random(SHUFFLE_SEED).shuffle(examples)
-    count = min(limit or len(examples), len(examples))
-    lengths: list[list[int]] = []  # how many tokens are scored, for each option of each example
-
-    def spans() -> Iterator[Span]:
-        for index in range(count):
-            options = spans_of(task, examples, index, scorer.encode)
-            lengths.append([len(ids) - start for ids, start in options])
-            yield from options
-            progress.show(f"{task.name}: {index + 1:,} of {count:,}")
-
-    with Progress() as progress:
-        verdicts = iter(scorer.judge(spans()))
-    right, cropped = [], 0
-    for example, sizes in zip(examples, lengths, strict=False):
-        own = list(itertools.islice(verdicts, len(sizes)))
-        cropped += any(verdict.is_cropped for verdict in own)
-        if task.kind == "language_modeling":
-            right.append(own[0].is_greedy)
-        else:
-            # An option with no token of its own has no mean, and as upstream wins only if first.
-            losses = [v.nats / n if n else math.nan for v, n in zip(own, sizes, strict=True)]
-            right.append(min(range(len(own)), key=losses.__getitem__) == example.gold)
-    error = standard_error(np.array(right, float))
-    return Score(task.name, sum(right) / count, error, task.chance, count, len(examples), cropped)
-
-
-def spans_of(
-    task: CoreTask, examples: Sequence[Example], index: int, encode: Callable[[str], list[int]]
-) -> list[Span]:
-    """One for each option. The shots come from the whole task, however few examples are scored."""
-    others = random.Random(SHOTS_SEED + index).sample(range(len(examples) - 1), task.shots)
-    shots = (examples[other + (other >= index)] for other in others)
-    before = "".join(task.delimiter.join(shot.options[shot.gold]) + "\n\n" for shot in shots)
-    options = examples[index].options
-    rows = [encode(before + task.delimiter.join(option)) for option in options]
-    if task.kind == "schema":
-        end = shared_start([row[:0:-1] for row in rows])
-        return [Span(row, len(row) - end) for row in rows]
-    if task.kind == "language_modeling":
-        # Stripped, since a closing space would belong to the continuation's first token.
-        question = encode((before + options[0][0] + task.delimiter).strip())
-        return [Span(rows[0], shared_start([question, rows[0]]))]
-    start = shared_start(rows)
-    return [Span(row, start) for row in rows]
-
-
-def shared_start(rows: Sequence[Sequence[int]]) -> int:
-    columns = zip(*rows, strict=False)
-    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))

@@ -1,4 +1,9 @@
-"""`eval`: scores a run on tasks, and saves each score with it. The same call again resumes."""
+"""The `eval` command: scores a run on tasks, and saves each score in the run's folder.
+
+`expand` turns the user's names into tasks, and `plan` reads and fingerprints each task's data, so
+that a mistake shows before the model is loaded. A score that was saved for the same step, settings
+and fingerprint is not measured again, so the same call again resumes.
+"""
 
 import functools
 import hashlib
@@ -27,12 +32,13 @@ from nanochat_jax.runtime.devices import compute_dtype, select_devices
 from nanochat_jax.runtime.eager import is_eager
 from nanochat_jax.tasks.catalogue import NAMES, open_task, scorable, task_folder
 
-_CORE_NAMES = {name.removeprefix(CORE_PREFIX): name for name in CORE_TASKS}
-_OTHER_NAMES = (BITS_PER_BYTE, "core", "chatcore", *_CORE_NAMES)
+SUITES = {"core": CORE_TASKS, "chatcore": CHAT_TASKS}
 NEEDS_CONSENT = (
     "humaneval runs code that the model writes, which docs/evaluation.md explains. "
     "Pass --run-code to allow that."
 )
+_CORE_NAMES = {name.removeprefix(CORE_PREFIX): name for name in CORE_TASKS}  # by their short names
+_OTHER_NAMES = (BITS_PER_BYTE, *SUITES, *_CORE_NAMES)  # to suggest, besides the chat tasks
 
 
 @dataclass(frozen=True)
@@ -48,101 +54,11 @@ class EvalOptions:
 
 
 class Measurement(NamedTuple):
+    """A task that is ready to be scored."""
+
     name: str
     fingerprint: str  # of its data
-    take: Callable[[TrainedModel], Score]
-
-
-def expand(names: Sequence[str], options: EvalOptions) -> list[str]:
-    """Suites as their tasks, and each task by its full name, once."""
-    suites = {"core": CORE_TASKS, "chatcore": CHAT_TASKS}
-    found: list[str] = []
-    for name in names:
-        key = name.lower()
-        known = key in (BITS_PER_BYTE, *NAMES, *CORE_TASKS)
-        found += suites.get(key) or [_CORE_NAMES.get(key) or (key if known else name)]
-    require(options.run_code or "humaneval" not in found, NEEDS_CONSENT)
-    return list(dict.fromkeys(found))
-
-
-def plan(names: Sequence[str], options: EvalOptions) -> tuple[list[Measurement], list[str]]:
-    """With a note on the tasks that the bundle lacks."""
-    wanted = [name for name in names if name.startswith(CORE_PREFIX) and not Path(name).exists()]
-    bundle = core_tasks(task_folder(options.task_data)) if wanted else {}
-    for name in wanted:
-        is_known = name in bundle or name in CORE_TASKS
-        require(is_known, f"There is no task {name}. {suggestion(name, bundle)}")
-    absent = [name for name in wanted if name not in bundle or not bundle[name].path.is_file()]
-    lack = f"The CORE bundle has no file for {', '.join(absent)}"
-    require(not wanted or absent != wanted, f"{lack}. Fetch it again.")
-    planned = [
-        _bits(options) if name == BITS_PER_BYTE
-        else _core(bundle[name], options) if name in wanted
-        else _chat(name, options, names)
-        for name in names
-        if name not in absent
-    ]  # fmt: skip
-    notes = [f"{lack}, so those were left out."] * bool(absent)
-    if options.reward and (fixed := [name for name in names if name in CHAT_TASKS]):
-        notes.append(f"--reward wasn't used for {', '.join(fixed)}, whose scoring is fixed.")
-    return planned, notes
-
-
-def _core(task: CoreTask, options: EvalOptions) -> Measurement:
-    def take(model: TrainedModel) -> Score:
-        encode = functools.partial(text_prompt, tokenizer=model.tokenizer)
-        scorer = Scorer(encode, functools.partial(likelihood.judge, model))
-        return score_core_task(scorer, task, options.limit)
-
-    facts = task.kind, task.shots, task.delimiter, task.chance, task.examples()
-    return Measurement(task.name, _digest(facts), take)
-
-
-def _chat(name: str, options: EvalOptions, names: Sequence[str]) -> Measurement:
-    reward = None if name in CHAT_TASKS else options.reward  # or ChatCORE would be something else
-    task = open_task(name, options.task_data, reward, other_names=_OTHER_NAMES)
-    require(options.run_code or not task.runs_code, NEEDS_CONSENT)
-    if task.test is None and sum(Path(other).name == task.name for other in names) > 1:
-        task = replace(task, name=name)
-    if reward:
-        task = replace(task, name=f"{task.name} by {reward.name}")
-    if task.test is None and task.name in (*CHAT_TASKS, BITS_PER_BYTE):
-        task = replace(task, name=f"./{task.name}")  # a folder of the user's is not that task
-    split = task.test or task.train
-    assert split
-    problems = scorable(task, split() if task.reward else ())
-    facts = [[p.messages, p.answer, p.record] for p in problems], reward and reward.read_bytes()
-    take = functools.partial(score_chat_task, task=task, problems=problems, limit=options.limit)
-    return Measurement(task.name, _digest(facts), take)
-
-
-def _bits(options: EvalOptions) -> Measurement:
-    path = options.data
-    assert path
-    name = f"{BITS_PER_BYTE} on {path.absolute().name}"
-    prepared = store.PreparedData.open(path) if (path / store.MANIFEST).exists() else None
-    source = None if prepared else open_source(str(path.absolute()))
-
-    def take(model: TrainedModel) -> Score:
-        # As text, so that prepared data serves a model with another tokenizer too.
-        texts = list(source.read()) if source else prepared.val_texts() if prepared else []
-        documents = likelihood.score(model, texts[: options.limit])
-        bits = sum(documents, likelihood.Likelihood()).bits_per_byte
-        if bits is None:
-            raise UserError(f"{path} holds no text. Check --data.")
-        error, chance = likelihood.bits_spread(documents, model.config)
-        notes = source.warnings if source else []
-        return Score(name, bits, error, chance, len(documents), len(texts), 0, notes)
-
-    fingerprint = prepared.manifest["fingerprint"] if prepared else source and source.identity
-    return Measurement(name, str(fingerprint), take)
-
-
-def _digest(facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()[:16]
-
-
-# `eval`: scores a run on tasks, and saves each score with it. The same call again resumes.
+    measure: Callable[[TrainedModel], Score]
 
 
 def evaluate(
@@ -153,71 +69,206 @@ def evaluate(
     dtype: Dtype = "auto",
     architecture: Path | None = None,
 ) -> dict[str, Any]:
-    """Without `tasks`: bits per byte, and CORE for a base run or ChatCORE for any other."""
-    run, options = Run.open(folder), options or EvalOptions()
+    """Scores the run's newest checkpoint, and returns what `eval --json` prints.
+
+    Without `tasks` it measures bits per byte, and CORE for a base run or ChatCORE for any other.
+    """
+    options = options or EvalOptions()
+    run = Run.open(folder)
     load_run_architecture(run, architecture)
     step = checkpoints.latest_step(run)
-    closing, warnings = _closing_bits(run.result_at(step)), []
+    closing_bits = _closing_bits(run.result_at(step))
+    results: list[Score] = []
+    warnings: list[str] = []
+
     if not tasks:
-        bits = [BITS_PER_BYTE] * bool(closing or options.data)
-        tasks = bits + default_tasks(run.is_base, options)
+        tasks = default_tasks(run.is_base, options)
+        if closing_bits or options.data:
+            tasks = [BITS_PER_BYTE, *tasks]
         if not (run.is_base or options.run_code):
             warnings.append(f"There is no ChatCORE without humaneval. {NEEDS_CONSENT}")
-    names, found = expand(tasks, options), []
+    names = expand(tasks, options)
     require(BITS_PER_BYTE in names or not options.data, "--data is for the task bpb. Add that.")
     if BITS_PER_BYTE in names and not options.data:
-        require(bool(closing), f"{folder} has no closing validation. Name a text with --data.")
+        if closing_bits is None:
+            raise UserError(f"{folder} has no closing validation. Name a text with --data.")
         names.remove(BITS_PER_BYTE)
-        found += closing
-        _save(folder, closing[0], {"step": step}, warnings)
+        results.append(closing_bits)
+        _save(folder, closing_bits, {"step": step}, warnings)
+
     measurements, notes = plan(names, options)
     computed_in = compute_dtype(select_devices(device)[0], dtype)
     settings = {"step": step, "limit": options.limit, "dtype": computed_in}
-    model = functools.cache(
-        lambda: load(folder, device, dtype, architecture, step, for_scoring=True)
-    )
-    for name, fingerprint, take in measurements:
-        measured = settings | {"fingerprint": fingerprint}
-        look_up = functools.partial(scores.find, folder, name, measured)
-        earlier = None if is_eager() else hosts.on_first(look_up)
-        found.append(Score(**earlier) if earlier else take(model()))
-        _save(folder, found[-1], measured, warnings)  # an old one too, which makes it the newest
-        say(f"{name}: {found[-1].value:.4f}{', as saved before' * bool(earlier)}")
-    means = scores.means(found)
-    warnings += notes + [f"{one.name}: {note}" for one in found for note in one.warnings]
+    model = None  # loaded only if some score isn't saved yet
+    for name, fingerprint, measure in measurements:
+        conditions = settings | {"fingerprint": fingerprint}
+        saved = None
+        if not is_eager():
+            saved = hosts.on_first(functools.partial(scores.find, folder, name, conditions))
+        if saved:
+            score = Score(**saved)
+        else:
+            model = model or load(folder, device, dtype, architecture, step, for_scoring=True)
+            score = measure(model)
+        results.append(score)
+        _save(folder, score, conditions, warnings)  # an old one too, which makes it the newest
+        remark = ", as saved before" if saved else ""
+        say(f"{name}: {score.value:.4f}{remark}")
+
+    warnings += notes
+    for score in results:
+        warnings += [f"{score.name}: {warning}" for warning in score.warnings]
+    means = scores.means(results)
+    mean_by_name = {mean.name: mean.value for mean in means}
     return {
         "step": step,
-        "scores": [asdict(score) for score in found],
+        "scores": [asdict(score) for score in results],
         "means": [asdict(mean) for mean in means],
-        "core": next((mean.value for mean in means if mean.name == "CORE"), None),
-        "chatcore": next((mean.value for mean in means if mean.name == "ChatCORE"), None),
+        "core": mean_by_name.get("CORE"),
+        "chatcore": mean_by_name.get("ChatCORE"),
         "warnings": list(dict.fromkeys(warnings)),
     }
 
 
-def describe(found: dict[str, Any]) -> str:
-    table = scores.table([Score(**one) for one in found["scores"] + found["means"]])
-    return printable("\n".join([aligned(table), *(f"Note: {note}" for note in found["warnings"])]))
+def describe(evaluation: dict[str, Any]) -> str:
+    """Returns the result of `evaluate` as a table, with its warnings below."""
+    rows = [Score(**fields) for fields in evaluation["scores"] + evaluation["means"]]
+    notes = [f"Note: {warning}" for warning in evaluation["warnings"]]
+    return printable("\n".join([aligned(scores.table(rows)), *notes]))
 
 
 def default_tasks(is_base: bool, options: EvalOptions) -> list[str]:
+    """Returns CORE for a base model, and otherwise the chat tasks that the options allow."""
     if is_base:
         return ["core"]
     return [name for name in CHAT_TASKS if options.run_code or name != "humaneval"]
 
 
-def _closing_bits(result: dict[str, Any]) -> list[Score]:
-    """Bits per byte on the run's own held-out text, which the run doesn't keep."""
+def expand(names: Sequence[str], options: EvalOptions) -> list[str]:
+    """Replaces each suite by its tasks, and returns every task once, by its full name."""
+    tasks: list[str] = []
+    for name in names:
+        lowered = name.lower()
+        if lowered in SUITES:
+            tasks += SUITES[lowered]
+        elif lowered in _CORE_NAMES:
+            tasks.append(_CORE_NAMES[lowered])
+        elif lowered in (BITS_PER_BYTE, *NAMES, *CORE_TASKS):
+            tasks.append(lowered)
+        else:  # it may be a path, whose case matters
+            tasks.append(name)
+    require(options.run_code or "humaneval" not in tasks, NEEDS_CONSENT)
+    return list(dict.fromkeys(tasks))
+
+
+def plan(names: Sequence[str], options: EvalOptions) -> tuple[list[Measurement], list[str]]:
+    """Opens the data of each task. Returns their measurements, and notes on what was left out."""
+    core = [name for name in names if name.startswith(CORE_PREFIX) and not Path(name).exists()]
+    bundle = core_tasks(task_folder(options.task_data)) if core else {}
+    for name in core:
+        is_known = name in bundle or name in CORE_TASKS
+        require(is_known, f"There is no task {name}. {suggestion(name, bundle)}")
+
+    notes = []
+    absent = [name for name in core if name not in bundle or not bundle[name].path.is_file()]
+    if absent:
+        lack = f"The CORE bundle has no file for {', '.join(absent)}"
+        require(absent != core, f"{lack}. Fetch it again.")
+        notes.append(f"{lack}, so those were left out.")
+    fixed = [name for name in names if name in CHAT_TASKS]
+    if options.reward and fixed:
+        notes.append(f"--reward wasn't used for {', '.join(fixed)}, whose scoring is fixed.")
+
+    measurements = []
+    for name in names:
+        if name == BITS_PER_BYTE:
+            measurements.append(_plan_bits_per_byte(options))
+        elif name not in core:
+            measurements.append(_plan_chat_task(name, options, names))
+        elif name not in absent:
+            measurements.append(_plan_core_task(bundle[name], options.limit))
+    return measurements, notes
+
+
+def _plan_core_task(task: CoreTask, limit: int | None) -> Measurement:
+    def measure(model: TrainedModel) -> Score:
+        scorer = Scorer(
+            encode=functools.partial(text_prompt, tokenizer=model.tokenizer),
+            score=functools.partial(likelihood.score_continuations, model),
+        )
+        return score_core_task(scorer, task, limit)
+
+    facts = task.kind, task.shots, task.delimiter, task.chance, task.examples()
+    return Measurement(task.name, _digest(facts), measure)
+
+
+def _plan_chat_task(name: str, options: EvalOptions, all_names: Sequence[str]) -> Measurement:
+    reward = None if name in CHAT_TASKS else options.reward  # or ChatCORE would be something else
+    task = open_task(name, options.task_data, reward, other_names=_OTHER_NAMES)
+    require(options.run_code or not task.runs_code, NEEDS_CONSENT)
+
+    # A score is saved by its task's name, so no two tasks may have the same.
+    if task.test is None and sum(Path(other).name == task.name for other in all_names) > 1:
+        task = replace(task, name=name)
+    if reward:
+        task = replace(task, name=f"{task.name} by {reward.name}")
+    if task.test is None and task.name in (*CHAT_TASKS, BITS_PER_BYTE):
+        task = replace(task, name=f"./{task.name}")  # a folder of the user's is not that task
+
+    split = task.test or task.train
+    assert split
+    problems = scorable(task, split() if task.reward else ())
+    contents = [[problem.messages, problem.answer, problem.record] for problem in problems]
+    reward_code = reward.read_bytes() if reward else None
+    measure = functools.partial(score_chat_task, task=task, problems=problems, limit=options.limit)
+    return Measurement(task.name, _digest((contents, reward_code)), measure)
+
+
+def _plan_bits_per_byte(options: EvalOptions) -> Measurement:
+    """Plans bits per byte on `options.data`: prepared data's validation split, or any source."""
+    path = options.data
+    assert path
+    name = f"{BITS_PER_BYTE} on {path.absolute().name}"
+
+    def score_texts(model: TrainedModel, texts: list[str], warnings: list[str]) -> Score:
+        documents = likelihood.score(model, texts[: options.limit])
+        bits = sum(documents, likelihood.Likelihood()).bits_per_byte
+        if bits is None:
+            raise UserError(f"{path} holds no text. Check --data.")
+        error, chance = likelihood.bits_spread(documents, model.config)
+        return Score(name, bits, error, chance, len(documents), len(texts), 0, warnings)
+
+    if (path / store.MANIFEST).exists():
+        prepared = store.PreparedData.open(path)
+        fingerprint = str(prepared.manifest["fingerprint"])
+        # As text, so that prepared data serves a model with another tokenizer too.
+        return Measurement(
+            name, fingerprint, lambda model: score_texts(model, prepared.val_texts(), [])
+        )
+    source = open_source(str(path.absolute()))
+    fingerprint = str(source.identity)
+    return Measurement(
+        name, fingerprint, lambda model: score_texts(model, list(source.read()), source.warnings)
+    )
+
+
+def _closing_bits(result: dict[str, Any]) -> Score | None:
+    """Returns the bits per byte of the run's last validation, whose text the run doesn't keep."""
     if result.get("val_bpb") is None:
-        return []
+        return None
     error, chance = result.get("val_bpb_error"), result.get("val_bpb_chance")
     count = result.get("val_documents", 0)
-    return [Score(BITS_PER_BYTE, result["val_bpb"], error, chance, count, count, 0)]
+    return Score(BITS_PER_BYTE, result["val_bpb"], error, chance, count, count, 0)
 
 
-def _save(folder: Path, score: Score, measured: dict[str, Any], warnings: list[str]) -> None:
+def _save(folder: Path, score: Score, conditions: dict[str, Any], warnings: list[str]) -> None:
+    """Saves a score with what it was measured under, or adds to `warnings` why it couldn't."""
     try:
         if hosts.is_first() and not is_eager():  # a model being debugged may have been edited
-            scores.save(folder, score, measured)
+            scores.save(folder, score, conditions)
     except OSError as error:
         warnings.append(f"Scores could not be saved in {folder}: {error.strerror}.")
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()[:16]

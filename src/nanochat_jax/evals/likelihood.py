@@ -1,10 +1,18 @@
-"""How well a model predicts text: nats, and from them loss, perplexity and bits per byte."""
+"""The scorer: the log-likelihood that a model gives to a continuation of some tokens.
+
+Validation and `score` ask for whole documents, which are the continuations of a BOS token, and get
+the loss, the perplexity and bits per byte. CORE and multiple choice ask for the last few tokens
+after a long prompt. Both go the same way: `windows` cuts each continuation to fit the context, and
+`_batches` buckets the windows by length and packs them into a few compiled shapes. They differ only
+at the head, which takes every position of a document, but just the scored ones after a prompt.
+
+A negative log-likelihood is called `nats`, after its unit.
+"""
 
 import functools
 import math
-import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,20 +25,40 @@ from nanochat_jax.data.packing import NO_TARGET, Documents
 from nanochat_jax.inference.generation import text_prompt
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.kernels import Compute
-from nanochat_jax.model.loss import nats_of, token_nats
+from nanochat_jax.model.loss import cross_entropy, token_nats
 from nanochat_jax.model.params import Params, bind
 from nanochat_jax.runtime.compilation import reported
 from nanochat_jax.runtime.console import Progress
 
-SHORTEST_ROW = 128
-PASS_TOKENS = {"cpu": 1024, "gpu": 32_768, "tpu": 32_768}
+SHORTEST_ROW = 128  # tokens
+PASS_TOKENS = {"cpu": 1024, "gpu": 32_768, "tpu": 32_768}  # in one forward pass
+HEAD_POSITIONS = {"cpu": 64, "gpu": 1024, "tpu": 1024}  # scored ones that the head takes at once
 
-# The inputs and the targets of one document.
-Example = tuple[Integer[np.ndarray, "tokens"], Integer[np.ndarray, "tokens"]]
+Tokens = list[int] | Integer[np.ndarray, "tokens"]
+
+
+class Continuation(NamedTuple):
+    """What to score: `ids` begins with a BOS token, and those from `start` on are scored."""
+
+    ids: Tokens
+    start: int
+    # Of a conversation in a validation set: which of the ids count at all.
+    supervised: Bool[np.ndarray, "tokens"] | None = None
+
+
+@dataclass
+class ContinuationScore:
+    """The result for a continuation of a prompt."""
+
+    nats: float = 0.0
+    is_greedy: bool = True  # every scored token was the likeliest
+    is_cropped: bool = False  # the ids didn't all fit the context
 
 
 @dataclass
 class Likelihood:
+    """The result for a whole document. Those of several documents add up."""
+
     nats: float = 0.0
     tokens: int = 0
     text_nats: float = 0.0  # without the control tokens, which have no bytes
@@ -38,9 +66,16 @@ class Likelihood:
     bytes: int = 0
 
     def __add__(self, other: "Likelihood") -> "Likelihood":
-        return Likelihood(*map(operator.add, vars(self).values(), vars(other).values()))
+        return Likelihood(
+            self.nats + other.nats,
+            self.tokens + other.tokens,
+            self.text_nats + other.text_nats,
+            self.text_tokens + other.text_tokens,
+            self.bytes + other.bytes,
+        )
 
     def figures(self) -> dict[str, float | None]:
+        """Returns what `score` reports for a text."""
         return {key: getattr(self, key) for key in ("nats", "bytes", "tokens", "bits_per_byte")}
 
     @property
@@ -49,96 +84,209 @@ class Likelihood:
 
     @property
     def perplexity(self) -> float:
-        return math.exp(min(self.loss, 700))
+        return math.exp(min(self.loss, 700))  # a little more would overflow
 
     @property
     def bits_per_byte(self) -> float | None:
         return self.text_nats / (math.log(2) * self.bytes) if self.bytes else None
 
 
+class Window(NamedTuple):
+    """A part of a continuation that fits the context."""
+
+    inputs: Tokens
+    targets: Tokens  # of the last inputs
+
+
+class Scored(NamedTuple):
+    """Where in a batch the targets of one window are predicted."""
+
+    continuation: int  # the index of the one that the window is from
+    row: int
+    column: int  # of the first target
+    targets: Tokens
+
+
+class Batch(NamedTuple):
+    inputs: Int[np.ndarray, "batch seq"]
+    scored: list[Scored]
+
+
+# The rows that wait for a batch of one length. A row lists the windows that share its inputs, each
+# with the index of its continuation.
+Bucket = dict[Hashable, list[tuple[int, Window]]]
+
+
 def score(model: TrainedModel, texts: Iterable[str]) -> list[Likelihood]:
-    """The likelihood of each text, after a bos."""
-    rows = (np.array(text_prompt(text, model.tokenizer)) for text in texts)
-    return model.share_out(_measure_each, ((ids[:-1], ids[1:]) for ids in rows), Likelihood)
+    """Returns the likelihood of each text, after a BOS token."""
+    documents = (Continuation(np.array(text_prompt(text, model.tokenizer)), 1) for text in texts)
+    return model.share_out(_score_documents, documents, Likelihood)
 
 
 def validate_each(
     model: TrainedModel, held_out: Documents, most_tokens: int | None = None
 ) -> list[Likelihood]:
-    """The likelihood of every held-out document, or of a fixed, evenly spread sample."""
-    return model.share_out(_measure_each, _examples(held_out, most_tokens), Likelihood)
+    """Returns the likelihood of every held-out document, or of a fixed, evenly spread sample."""
+    return model.share_out(_score_documents, _sample(held_out, most_tokens), Likelihood)
+
+
+def score_continuations(
+    model: TrainedModel, continuations: Iterable[Continuation]
+) -> list[ContinuationScore]:
+    """Returns how likely each continuation is after its prompt."""
+    return model.share_out(_score_continuations, continuations, ContinuationScore)
 
 
 def bits_spread(
     documents: Sequence[Likelihood], config: ModelConfig
 ) -> tuple[float | None, float | None]:
-    """The standard error of bits per byte over documents, and what an even guess would score."""
-    total, count = sum(documents, Likelihood()), len(documents)
+    """Returns the standard error of bits per byte over documents, and a uniform guess's score."""
+    total = sum(documents, Likelihood())
     if not total.bytes:
         return None, None
-    misses = (one.text_nats - total.text_nats / total.bytes * one.bytes for one in documents)
-    spread = math.hypot(*misses) / (math.log(2) * total.bytes)
-    error = spread * math.sqrt(count / (count - 1)) if count > 1 else None
-    return error, math.log2(config.vocab_size) * total.text_tokens / total.bytes
+    chance = math.log2(config.vocab_size) * total.text_tokens / total.bytes
+    count = len(documents)
+    if count == 1:
+        return None, chance
+    nats_per_byte = total.text_nats / total.bytes
+    residuals = [document.text_nats - nats_per_byte * document.bytes for document in documents]
+    spread = math.hypot(*residuals) / (math.log(2) * total.bytes)
+    return spread * math.sqrt(count / (count - 1)), chance
 
 
-def row_length(tokens: int, context: int) -> int:
-    """Rows come in a few lengths, to spare both padding and compilations."""
-    return min(context, max(SHORTEST_ROW, 1 << (tokens - 1).bit_length()))
+def windows(continuation: Continuation, context: int) -> Iterator[Window]:
+    """Cuts a continuation to fit the context.
+
+    If the scored tokens fit one window, it holds as much of the prompt's end as it can. Otherwise
+    they go into windows that don't overlap.
+    """
+    ids, start, supervised = continuation
+    fits_one_window = len(ids) - start <= context
+    for first in range(start, len(ids), context):
+        end = min(first + context, len(ids))
+        begin = max(0, end - 1 - context) if fits_one_window else first - 1
+        targets = ids[first:end]
+        if supervised is not None:
+            targets = np.where(supervised[first:end], targets, NO_TARGET)
+        yield Window(ids[begin : end - 1], targets)
 
 
-def _examples(documents: Documents, most_tokens: int | None) -> Iterator[Example]:
-    left = most_tokens or len(documents.tokens)
-    for index in range(0, len(documents), max(1, len(documents.tokens) // left)):
+def _batches(
+    model: TrainedModel, continuations: Iterable[Continuation], share_rows: bool
+) -> Iterator[Batch]:
+    """Buckets the continuations' windows by length, and yields each bucket when it is full.
+
+    The options of a question often differ in their last token alone, and so have the same inputs.
+    With `share_rows`, such windows take one row between them.
+    """
+    context = model.config.context
+    pass_tokens = PASS_TOKENS[model.device.platform]
+    buckets: dict[tuple[int, int], Bucket] = defaultdict(dict)  # by the shape of their batch
+    for index, continuation in enumerate(continuations):
+        for part, window in enumerate(windows(continuation, context)):
+            # Rows come in a few lengths, to spare both padding and compilations.
+            power_of_two = 1 << (len(window.inputs) - 1).bit_length()
+            length = min(context, max(SHORTEST_ROW, power_of_two))
+            rows = max(1, pass_tokens // length)
+            shape = rows, length
+            key = tuple(window.inputs) if share_rows else (index, part)
+            if key not in buckets[shape] and len(buckets[shape]) == rows:
+                yield _pack(buckets.pop(shape), shape)
+            buckets[shape].setdefault(key, []).append((index, window))
+    for shape, bucket in buckets.items():
+        yield _pack(bucket, shape)
+
+
+def _pack(bucket: Bucket, shape: tuple[int, int]) -> Batch:
+    batch = Batch(np.zeros(shape, np.int32), [])
+    for row, sharing in enumerate(bucket.values()):
+        _, (inputs, _) = sharing[0]
+        batch.inputs[row, : len(inputs)] = inputs
+        for index, (_, targets) in sharing:
+            batch.scored.append(Scored(index, row, len(inputs) - len(targets), targets))
+    return batch
+
+
+def _score_documents(model: TrainedModel, documents: Iterable[Continuation]) -> list[Likelihood]:
+    """Sends every position through the head. Each has one target, so no row is shared."""
+    likelihoods: list[Likelihood] = []
+
+    def listed() -> Iterator[Continuation]:
+        for document in documents:
+            likelihoods.append(Likelihood())
+            yield document
+
+    tokens_seen = 0
+    with Progress() as progress:
+        for batch in _batches(model, listed(), share_rows=False):
+            targets = np.full_like(batch.inputs, NO_TARGET)
+            for _, row, column, ids in batch.scored:
+                targets[row, column : column + len(ids)] = ids
+                tokens_seen += len(ids)
+            on_device = _nats(model.config, model.compute, model.params, batch.inputs, targets)
+            nats = np.asarray(on_device, np.float64)
+            sizes = np.where(targets == NO_TARGET, 0, model.tokenizer.byte_lengths[targets])
+            for index, row, _, _ in batch.scored:
+                is_text = sizes[row] > 0
+                likelihoods[index] += Likelihood(
+                    nats=float(nats[row].sum()),
+                    tokens=int((targets[row] != NO_TARGET).sum()),
+                    text_nats=float(nats[row, is_text].sum()),
+                    text_tokens=int(is_text.sum()),
+                    bytes=int(sizes[row].sum()),
+                )
+            progress.show(f"Scoring: {tokens_seen:,} tokens")
+    return likelihoods
+
+
+def _score_continuations(
+    model: TrainedModel, continuations: Iterable[Continuation]
+) -> list[ContinuationScore]:
+    """Sends only the scored positions through the head, which spares most of the logits."""
+    config, compute, params = model.config, model.compute, model.params
+    at_once = HEAD_POSITIONS[model.device.platform]
+    scores: list[ContinuationScore] = []
+
+    def listed() -> Iterator[Continuation]:
+        for continuation in continuations:
+            scores.append(ContinuationScore(is_cropped=len(continuation.ids) - 1 > config.context))
+            yield continuation
+
+    for batch in _batches(model, listed(), share_rows=True):
+        picks = []  # a position among those of all the rows, and its target
+        owners = []  # the score that each pick counts towards
+        for index, row, column, targets in batch.scored:
+            for position, target in enumerate(targets, row * batch.inputs.shape[1] + column):
+                picks.append((position, target))
+                owners.append(scores[index])
+        hidden = _hidden(config, compute, params, batch.inputs)
+        padded = np.pad(np.array(picks, np.int32), ((0, -len(picks) % at_once), (0, 0)))
+        groups = padded.reshape(-1, at_once, 2)
+        results = jax.device_get([_pick(config, compute, params, hidden, g) for g in groups])
+        all_nats = np.concatenate([nats for nats, _ in results]).tolist()
+        all_greedy = np.concatenate([is_greedy for _, is_greedy in results]).tolist()
+        for owner, nats, is_greedy in zip(owners, all_nats, all_greedy, strict=False):
+            owner.nats += nats
+            owner.is_greedy &= is_greedy
+    return scores
+
+
+def _sample(documents: Documents, most_tokens: int | None) -> Iterator[Continuation]:
+    """Yields evenly spaced documents with about `most_tokens` targets in all, or else every one."""
+    tokens_left = most_tokens or len(documents.tokens)
+    stride = max(1, len(documents.tokens) // tokens_left)
+    for index in range(0, len(documents), stride):
         start, end = documents.offsets[index : index + 2].tolist()
         if documents.supervised is None:
-            end = min(end, start + 1 + left)
+            supervised = None
+            end = min(end, start + 1 + tokens_left)
+        else:  # a conversation stays whole
+            supervised = documents.supervised[start:end]
         ids = documents.tokens[start:end].astype(np.int32)
-        targets = ids[1:]
-        if documents.supervised is not None:
-            targets = np.where(documents.supervised[start + 1 : end], targets, NO_TARGET)
-        yield ids[:-1], targets
-        left -= len(targets)
-        if left <= 0:
+        yield Continuation(ids, 1, supervised)
+        tokens_left -= len(ids[1:])
+        if tokens_left <= 0:
             return
-
-
-def _measure_each(model: TrainedModel, examples: Iterable[Example]) -> list[Likelihood]:
-    """In windows of the context that don't overlap. Every window has a row to itself."""
-    context, pass_tokens = model.config.context, PASS_TOKENS[model.device.platform]
-    waiting: dict[int, list[tuple[Likelihood, Example]]] = defaultdict(list)
-    tallies, seen = [], 0
-    with Progress() as progress:
-        for inputs, targets in examples:
-            tallies.append(tally := Likelihood())
-            for start in range(0, len(inputs), context):
-                window = inputs[start : start + context], targets[start : start + context]
-                length = row_length(len(window[0]), context)
-                waiting[length].append((tally, window))
-                if len(waiting[length]) >= pass_tokens // length:
-                    _measure_rows(model, waiting.pop(length), length, pass_tokens)
-                seen += len(window[0])
-                progress.show(f"Scoring: {seen:,} tokens")
-        for length, windows in waiting.items():
-            _measure_rows(model, windows, length, pass_tokens)
-    return tallies
-
-
-def _measure_rows(
-    model: TrainedModel, windows: list[tuple[Likelihood, Example]], length: int, pass_tokens: int
-) -> None:
-    inputs = np.zeros((max(1, pass_tokens // length), length), np.int32)
-    targets = np.full_like(inputs, NO_TARGET)
-    for row, (_, (ids, wanted)) in enumerate(windows):
-        inputs[row, : len(ids)], targets[row, : len(ids)] = ids, wanted
-    nats = np.asarray(_nats(model.config, model.compute, model.params, inputs, targets), np.float64)
-    sizes = np.where(targets == NO_TARGET, 0, model.tokenizer.byte_lengths[targets])
-    for row, (tally, _) in enumerate(windows):
-        tally.nats += float(nats[row].sum())
-        tally.tokens += int((targets[row] != NO_TARGET).sum())
-        tally.text_nats += float(nats[row, sizes[row] > 0].sum())
-        tally.text_tokens += int((sizes[row] > 0).sum())
-        tally.bytes += int(sizes[row].sum())
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -153,91 +301,13 @@ def _nats(
     return token_nats(bind(config, params, compute), inputs, targets)
 
 
-# How likely the ends of token sequences are, in a few compiled shapes.
-
-PICKS = {"cpu": 64, "gpu": 1024, "tpu": 1024}  # positions that go through the head at once
-
-
-class Span(NamedTuple):
-    """`ids` starts with a bos, and those from `start` on are scored."""
-
-    ids: list[int]
-    start: int
-
-
-@dataclass
-class Verdict:
-    nats: float = 0.0
-    is_greedy: bool = True  # every scored token was the likeliest
-    is_cropped: bool = False
-
-
-class Window(NamedTuple):
-    inputs: tuple[int, ...]
-    targets: list[int]  # of its last inputs
-
-
-def windows(span: Span, context: int) -> Iterator[Window]:
-    """Keeps the end of what doesn't fit. Scored tokens that overflow go in windows of their own."""
-    ids, start = span
-    is_short = len(ids) - start <= context
-    for first in range(start, len(ids), context):
-        end = min(first + context, len(ids))
-        begin = max(0, end - 1 - context) if is_short else first - 1
-        yield Window(tuple(ids[begin : end - 1]), ids[first:end])
-
-
-# The options of a question often differ in the last token alone, and then share a row.
-Rows = dict[tuple[int, ...], list[tuple[list[int], Verdict]]]
-
-
-def judge(model: TrainedModel, spans: Iterable[Span]) -> list[Verdict]:
-    return model.share_out(_judge, spans, Verdict)
-
-
-def _judge(model: TrainedModel, spans: Iterable[Span]) -> list[Verdict]:
-    context, pass_tokens = model.config.context, PASS_TOKENS[model.device.platform]
-    waiting: dict[int, Rows] = defaultdict(dict)
-    verdicts = []
-    for span in spans:
-        verdicts.append(Verdict(is_cropped=len(span.ids) - 1 > context))
-        for inputs, targets in windows(span, context):
-            length = row_length(len(inputs), context)
-            if inputs not in waiting[length] and len(waiting[length]) >= max(
-                1, pass_tokens // length
-            ):
-                _judge_rows(model, waiting.pop(length), length, pass_tokens)
-            waiting[length].setdefault(inputs, []).append((targets, verdicts[-1]))
-    for length, rows in waiting.items():
-        _judge_rows(model, rows, length, pass_tokens)
-    return verdicts
-
-
-def _judge_rows(model: TrainedModel, rows: Rows, length: int, pass_tokens: int) -> None:
-    ids = np.zeros((max(1, pass_tokens // length), length), np.int32)
-    picks: list[tuple[int, int]] = []  # a position among all the rows', and its target
-    owners = []
-    for row, (inputs, wanted) in enumerate(rows.items()):
-        ids[row, : len(inputs)] = inputs
-        for targets, verdict in wanted:
-            picks += enumerate(targets, row * length + len(inputs) - len(targets))
-            owners += [verdict] * len(targets)
-    fixed, size = (model.config, model.compute, model.params), PICKS[model.device.platform]
-    hidden = _hidden(*fixed, ids)
-    padded = np.pad(np.array(picks, np.int32), ((0, -len(picks) % size), (0, 0)))
-    results = jax.device_get([_pick(*fixed, hidden, some) for some in padded.reshape(-1, size, 2)])
-    all_nats, hits = (np.concatenate(arrays).tolist() for arrays in zip(*results, strict=True))
-    for verdict, nats, is_greedy in zip(owners, all_nats, hits, strict=False):
-        verdict.nats += nats
-        verdict.is_greedy &= is_greedy
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1))
 @reported("scoring")
 def _hidden(
     config: ModelConfig, compute: Compute, params: Params, ids: Int[Array, "batch seq"]
 ) -> Float[Array, "tokens width"]:
-    return bind(config, params, compute)(ids)[0].reshape(ids.size, -1)
+    hidden, _ = bind(config, params, compute)(ids)
+    return hidden.reshape(ids.size, -1)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -249,6 +319,7 @@ def _pick(
     hidden: Float[Array, "tokens width"],
     picks: Int[Array, "picks 2"],
 ) -> tuple[Float[Array, "picks"], Bool[Array, "picks"]]:
-    places, targets = picks.T
-    logits = bind(config, params, compute).logits(hidden[places])
-    return nats_of(logits, targets), logits.argmax(1) == targets
+    """Returns the nats of each picked target, and whether it was the likeliest token."""
+    positions, targets = picks.T
+    logits = bind(config, params, compute).logits(hidden[positions])
+    return cross_entropy(logits, targets), logits.argmax(1) == targets

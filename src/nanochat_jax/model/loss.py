@@ -1,4 +1,9 @@
-"""Log-probabilities of targets, holding the logits of only one chunk of tokens at a time."""
+"""The cross-entropy loss, computed so that only one chunk of tokens' logits is held at a time.
+
+The logits of a whole batch would be the largest array of a training step. So the final hidden
+states are cut into chunks, and the chunks go through the head one after another. A loss is called
+`nats`, after its unit. A negative target, as padding has, is ignored.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,104 +20,121 @@ CHUNK_TOKENS = {"cpu": 1024, "gpu": 8192, "tpu": 4096}
 
 Logits = Float[Array, "tokens vocab"]
 Hidden = Float[Array, "tokens width"]
-Wanted = Int[Array, "tokens"]
+Targets = Int[Array, "tokens"]
 PerToken = Float[Array, "batch seq"]
 
 
 def token_nats(model: GPT, inputs: Ids, targets: Ids) -> PerToken:
-    """Minus the log-probability of each target, and 0 where the target is negative."""
-    return _by_chunk(model, inputs, targets, nats_of)
+    """Returns the negative log-probability of each target, and 0 where the target is negative."""
+    return _by_chunk(model, inputs, targets, cross_entropy)
 
 
 def total_nats(model: GPT, inputs: Ids, targets: Ids) -> Float[Array, ""]:
-    """The sum of `token_nats`. A chunk's gradient is made while its logits are still there."""
-    hidden, wanted = _chunks(model, inputs, targets)
+    """Returns the sum of `token_nats`. This is the loss of pretraining and fine-tuning.
 
-    def chunk_total(hidden: Hidden, wanted: Wanted) -> Float[Array, ""]:
-        return nats_of(model.logits(hidden), wanted).sum()
+    Since the result is one number, a chunk's gradient can be made in the forward pass, while its
+    logits are still there. The backward pass then only scales it.
+    """
+    hidden, targets = _chunks(model, inputs, targets)
+
+    def chunk_total(hidden: Hidden, targets: Targets) -> Float[Array, ""]:
+        return cross_entropy(model.logits(hidden), targets).sum()
 
     if len(hidden) == 1:
-        return chunk_total(hidden[0], wanted[0])
-    # `head` are whichever weights `logits` uses, with an adapter or in a model of one's own.
-    explicit, head = jax.closure_convert(chunk_total, hidden[0], wanted[0])
+        return chunk_total(hidden[0], targets[0])
+    # A custom gradient needs the weights as arguments. `head` are whichever ones `logits` uses,
+    # which may include a LoRA adapter's, or those of a user's architecture.
+    total_given_head, head = jax.closure_convert(chunk_total, hidden[0], targets[0])
 
     @jax.custom_vjp
-    def total(head: list[Array], hidden: Array, wanted: Array) -> Float[Array, ""]:
-        return jax.lax.map(lambda chunk: explicit(*chunk, *head), (hidden, wanted)).sum()
+    def total(head: list[Array], hidden: Array, targets: Array) -> Float[Array, ""]:
+        return jax.lax.map(lambda chunk: total_given_head(*chunk, *head), (hidden, targets)).sum()
 
-    def forward(head: list[Array], hidden: Array, wanted: Array) -> tuple[Float[Array, ""], Any]:
-        def visit(d_head: list[Array], chunk: tuple[Hidden, Wanted]) -> Any:
-            measure = jax.value_and_grad(lambda head, x: explicit(x, chunk[1], *head), (0, 1))
-            nats, (more, d_hidden) = measure(head, chunk[0])
-            return jax.tree.map(jnp.add, d_head, more), (nats, d_hidden)
+    def forward(head: list[Array], hidden: Array, targets: Array) -> tuple[Float[Array, ""], Any]:
+        def add_chunk(d_head: list[Array], chunk: tuple[Hidden, Targets]) -> Any:
+            chunk_hidden, chunk_targets = chunk
+            with_gradients = jax.value_and_grad(
+                lambda head, hidden: total_given_head(hidden, chunk_targets, *head), argnums=(0, 1)
+            )
+            nats, (chunk_d_head, d_hidden) = with_gradients(head, chunk_hidden)
+            return jax.tree.map(jnp.add, d_head, chunk_d_head), (nats, d_hidden)
 
         zeros = jax.tree.map(jnp.zeros_like, head)
-        d_head, (nats, d_hidden) = jax.lax.scan(visit, zeros, (hidden, wanted))
+        d_head, (nats, d_hidden) = jax.lax.scan(add_chunk, zeros, (hidden, targets))
         return nats.sum(), (d_head, d_hidden)
 
     def backward(grads: Any, d_total: Float[Array, ""]) -> Any:
-        return *jax.tree.map(lambda grad: d_total.astype(grad.dtype) * grad, grads), None
+        d_head, d_hidden = jax.tree.map(lambda grad: d_total.astype(grad.dtype) * grad, grads)
+        return d_head, d_hidden, None
 
     total.defvjp(forward, backward)
-    return total(head, hidden, wanted)
+    return total(head, hidden, targets)
 
 
 def policy_logprobs(
     model: GPT, inputs: Ids, targets: Ids, temperature: float
 ) -> tuple[PerToken, PerToken]:
-    """At this temperature, each target's log-probability and the entropy that it was drawn from."""
+    """Returns each target's log-probability at this temperature, and the entropy at its position.
 
-    def measure(logits: Logits, wanted: Wanted) -> tuple[Array, Array]:
+    Reinforcement learning trains on the first. The second has no gradient.
+    """
+
+    def measure(logits: Logits, targets: Targets) -> tuple[Array, Array]:
         logits = logits / temperature
-        spread = jax.nn.log_softmax(jax.lax.stop_gradient(logits))
-        return -nats_of(logits, wanted), -(jnp.exp(spread) * spread).sum(1)
+        logprobs = jax.nn.log_softmax(jax.lax.stop_gradient(logits))
+        return -cross_entropy(logits, targets), -(jnp.exp(logprobs) * logprobs).sum(1)
 
     return _by_chunk(model, inputs, targets, measure)
 
 
 @jax.custom_vjp
-def nats_of(logits: Logits, wanted: Wanted) -> Float[Array, "tokens"]:
-    return _nats_forward(logits, wanted)[0]
+def cross_entropy(logits: Logits, targets: Targets) -> Float[Array, "tokens"]:
+    """Returns the negative log-probability of each target under the softmax of its logits."""
+    nats, _ = _cross_entropy_forward(logits, targets)
+    return nats
 
 
-def _nats_forward(logits: Logits, wanted: Wanted) -> tuple[Float[Array, "tokens"], Any]:
+def _cross_entropy_forward(logits: Logits, targets: Targets) -> tuple[Float[Array, "tokens"], Any]:
     log_total = jax.nn.logsumexp(logits, axis=1, keepdims=True)
-    nats = log_total - jnp.take_along_axis(logits, wanted[:, None], axis=1)
-    return jnp.where(wanted >= 0, nats[:, 0], 0), (logits, log_total, wanted)
+    nats = log_total - jnp.take_along_axis(logits, targets[:, None], axis=1)
+    return jnp.where(targets >= 0, nats[:, 0], 0), (logits, log_total, targets)
 
 
-def _nats_backward(kept: Any, d_nats: Float[Array, "tokens"]) -> tuple[Logits, None]:
-    """One pass over the logits, where autodiff takes three."""
-    logits, log_total, wanted = kept
-    is_wanted = jnp.arange(logits.shape[1])[None] == wanted[:, None]
-    weight = jnp.where(wanted >= 0, d_nats, 0)[:, None]
-    return weight * (jnp.exp(logits - log_total) - is_wanted), None
+def _cross_entropy_backward(residuals: Any, d_nats: Float[Array, "tokens"]) -> tuple[Logits, None]:
+    """Computes softmax minus one-hot in one pass over the logits, where autodiff takes three."""
+    logits, log_total, targets = residuals
+    is_target = jnp.arange(logits.shape[1])[None] == targets[:, None]
+    weight = jnp.where(targets >= 0, d_nats, 0)[:, None]
+    return weight * (jnp.exp(logits - log_total) - is_target), None
 
 
-nats_of.defvjp(_nats_forward, _nats_backward)
+cross_entropy.defvjp(_cross_entropy_forward, _cross_entropy_backward)
 
 
 def _by_chunk(
-    model: GPT, inputs: Ids, targets: Ids, measure: Callable[[Logits, Wanted], Any]
+    model: GPT, inputs: Ids, targets: Ids, measure: Callable[[Logits, Targets], Any]
 ) -> Any:
-    def measure_chunk(chunk: tuple[Hidden, Wanted]) -> Any:
+    """Applies `measure` to each chunk's logits, and returns its results in the targets' shape."""
+
+    def measure_chunk(chunk: tuple[Hidden, Targets]) -> Any:
         return measure(model.logits(chunk[0]), chunk[1])
 
-    hidden, wanted = _chunks(model, inputs, targets)
+    hidden, chunked_targets = _chunks(model, inputs, targets)
     if len(hidden) == 1:
-        measured = measure_chunk((hidden[0], wanted[0]))
-    else:  # the backward pass makes each chunk's logits again
-        measured = jax.lax.map(jax.checkpoint(measure_chunk), (hidden, wanted))
+        measured = measure_chunk((hidden[0], chunked_targets[0]))
+    else:  # with activation checkpointing: the backward pass computes each chunk's logits again
+        measured = jax.lax.map(jax.checkpoint(measure_chunk), (hidden, chunked_targets))
     return jax.tree.map(lambda x: x.ravel()[: targets.size].reshape(targets.shape), measured)
 
 
 def _chunks(
     model: GPT, inputs: Ids, targets: Ids
 ) -> tuple[Float[Array, "chunks tokens width"], Int[Array, "chunks tokens"]]:
+    """Runs the model, and cuts its final hidden states and the targets into equal chunks."""
     hidden, _ = model(inputs)
     # The gradient of a loop over chunks is traced, which would hide the head from a debugger.
     chunks = 1 if is_eager() else -(-targets.size // CHUNK_TOKENS[model.compute.platform])
-    spare = -targets.size % chunks
-    hidden = jnp.pad(hidden.reshape(targets.size, -1), ((0, spare), (0, 0)))
-    wanted = jnp.pad(targets.ravel(), (0, spare), constant_values=-1).reshape(chunks, -1)
-    return hidden.reshape(*wanted.shape, -1), wanted
+    padding = -targets.size % chunks
+    hidden = jnp.pad(hidden.reshape(targets.size, -1), ((0, padding), (0, 0)))
+    targets = jnp.pad(targets.ravel(), (0, padding), constant_values=-1).reshape(chunks, -1)
+    return hidden.reshape(*targets.shape, -1), targets
