@@ -35,10 +35,10 @@ SHAPES = {
 
 
 @pytest.fixture(autouse=True)
-def _no_remembered_trials():
-    selection._fault.cache_clear()
+def _no_remembered_self_tests():
+    selection._self_test.cache_clear()
     yield
-    selection._fault.cache_clear()
+    selection._self_test.cache_clear()
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -110,7 +110,7 @@ def test_a_bad_kernel_is_replaced_with_a_warning_unless_it_was_named(monkeypatch
         selection.choose(SMALL, SystemConfig(attention="splash"), CPU)
 
 
-def test_a_sound_kernel_passes_its_trial(monkeypatch):
+def test_a_sound_kernel_passes_its_self_test(monkeypatch):
     monkeypatch.setattr(flash_attention, "splash", lambda *inputs: plain_attention(*inputs[:4]))
     monkeypatch.setitem(selection.ATTENTION, "cpu", "splash")
     assert selection.choose(SMALL, SystemConfig(), CPU) == (Compute(attention="splash"), [])

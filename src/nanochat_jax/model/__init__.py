@@ -1,1 +1,1 @@
-"""The architecture and what derives from its parameter tree."""
+"""The model: its architecture, its loss, and the kernels that compute them. Start at gpt.py."""

@@ -1,7 +1,10 @@
-"""Reads the model's named values in a forward pass: whole, or boiled down to statistics."""
+"""Collects the values that probes name in a forward pass, whole or as statistics.
+
+`named_values` runs the pass. `partials` reduces its values to sums and extremes, and `pooled`
+combines those of several passes, such as the micro-batches of a step.
+"""
 
 import math
-from collections.abc import Callable
 from typing import Any, get_args
 
 import jax
@@ -13,18 +16,20 @@ from nanochat_jax.errors import require, suggestion
 from nanochat_jax.model.gpt import GPT, Ids
 from nanochat_jax.model.probes import SATURATED, Statistic, probe, watching
 
+# By name, each value and the statistics that its probe asks for.
 Named = dict[str, tuple[Array, tuple[Statistic, ...]]]
 # By "name/statistic", what it takes to pool several passes: a sum or an extreme, and a count.
 Partials = dict[str, tuple[Float[Array, "..."], Float[Array, "..."]]]
 
 
 def named_values(model: GPT, ids: Ids) -> Named:
-    found: Named = {}
-    here = get_opaque_trace_state()
+    """Runs the model up to its logits, and returns every value that was named on the way."""
+    named: Named = {}
+    our_trace = get_opaque_trace_state()
 
     def keep(name: str, value: Array, statistics: tuple[Statistic, ...]) -> Array:
-        if get_opaque_trace_state() == here:
-            found[name] = jnp.asarray(value), statistics
+        if get_opaque_trace_state() == our_trace:
+            named[name] = jnp.asarray(value), statistics
         else:
             require(
                 not statistics,
@@ -37,49 +42,63 @@ def named_values(model: GPT, ids: Ids) -> Named:
         logits = probe("logits", model.logits(model(ids)[0]), "rms", "max")
         if cap := model.config.logit_cap:
             probe("logits_saturated", (jnp.abs(logits) > SATURATED * cap).mean(-1), "mean")
-    return found
+    return named
 
 
 def partials(named: Named, is_real: Bool[Array, "batch seq"]) -> Partials:
-    """Padding is left out of every value that starts with the axes of `is_real`."""
-    found = {}
+    """Reduces each value as far as its statistics allow within one pass.
+
+    Padding is left out of every value that starts with the axes of `is_real`.
+    """
+    reduced = {}
     for name, (value, statistics) in named.items():
-        x, counts = jnp.atleast_1d(value).astype(jnp.float32), jnp.ones((), bool)
+        x = jnp.atleast_1d(value).astype(jnp.float32)
+        mask = jnp.ones((), bool)
         if x.shape[:2] == is_real.shape:
-            counts = is_real.reshape(*is_real.shape, *[1] * (x.ndim - 2))
-        counts = jnp.broadcast_to(counts, x.shape)
+            mask = is_real.reshape(is_real.shape + (1,) * (x.ndim - 2))
+        mask = jnp.broadcast_to(mask, x.shape)
         for statistic in statistics:
-            found[f"{name}/{statistic}"] = _partial(statistic, x, counts), counts.sum(dtype=x.dtype)
-    return found
+            reduced[f"{name}/{statistic}"] = _reduce(statistic, x, mask), mask.sum(dtype=x.dtype)
+    return reduced
 
 
 def pooled(passes: Partials) -> dict[str, Float[Array, ""]]:
-    """From the partials of several passes, stacked on the first axis."""
-    pools: dict[str, Callable[[Array, Array], Array]] = {
-        "mean": lambda sums, counts: sums.sum() / counts.sum(),
-        "rms": lambda squares, counts: jnp.sqrt(squares.sum() / counts.sum()),
-        "min": lambda lows, _: lows.min(),
-        "max": lambda highs, _: highs.max(),
-        "dead": lambda highs, _: (highs.max(0) <= 0).mean(),
-    }
-    return {key: pools[key.rpartition("/")[2]](*parts) for key, parts in passes.items()}
+    """Returns the statistics, from the partials of several passes stacked on the first axis."""
+    statistics = {}
+    for key, (reduced, counts) in passes.items():
+        match key.rpartition("/")[2]:
+            case "mean":
+                statistics[key] = reduced.sum() / counts.sum()
+            case "rms":
+                statistics[key] = jnp.sqrt(reduced.sum() / counts.sum())
+            case "min":
+                statistics[key] = reduced.min()
+            case "max":
+                statistics[key] = reduced.max()
+            case "dead":
+                statistics[key] = (reduced.max(0) <= 0).mean()
+    return statistics
 
 
-def as_numbers(readings: dict[str, Any]) -> dict[str, float | None]:
-    """For JSON, which has no NaN."""
-    numbers = {key: float(value) for key, value in jax.device_get(readings).items()}
+def as_numbers(statistics: dict[str, Any]) -> dict[str, float | None]:
+    """Rounds the statistics for JSON, with None for one that isn't finite, as JSON has no NaN."""
+    numbers = {key: float(value) for key, value in jax.device_get(statistics).items()}
     return {key: float(f"{x:.6g}") if math.isfinite(x) else None for key, x in numbers.items()}
 
 
-def _partial(statistic: Statistic, x: Float[Array, "*any"], counts: Bool[Array, "*any"]) -> Array:
+def _reduce(statistic: Statistic, x: Float[Array, "*any"], mask: Bool[Array, "*any"]) -> Array:
     known = get_args(Statistic)
     require(
         statistic in known,
         f"A probe has no statistic {statistic!r}. {suggestion(statistic, known)}",
     )
-    if statistic in ("mean", "rms"):
-        return jnp.sum(x if statistic == "mean" else x * x, where=counts)
+    if statistic == "mean":
+        return jnp.sum(x, where=mask)
+    if statistic == "rms":
+        return jnp.sum(x * x, where=mask)
     if statistic == "min":
-        return x.min(where=counts, initial=jnp.inf)
-    axes = tuple(range(x.ndim - (statistic == "dead")))
-    return x.max(axes, where=counts, initial=-jnp.inf)
+        return x.min(where=mask, initial=jnp.inf)
+    if statistic == "max":
+        return x.max(where=mask, initial=-jnp.inf)
+    # "dead" needs each channel's largest value.
+    return x.max(tuple(range(x.ndim - 1)), where=mask, initial=-jnp.inf)

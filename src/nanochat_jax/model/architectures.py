@@ -1,4 +1,4 @@
-"""Architectures of a researcher's own, each one Python file with a `class Model(GPT)`.
+"""Loads a researcher's own architecture, which is one Python file with a `class Model(GPT)`.
 
 A stored run holds only the hash of that file. The hash leads to code only once the user has named
 a file with that content in this process, so opening a run can't run anything.
@@ -26,7 +26,7 @@ class Architecture(NamedTuple):
     model: type[GPT]
 
 
-_named: dict[str, Architecture] = {}  # by hash
+_loaded: dict[str, Architecture] = {}  # the files that the user has named, by hash
 
 
 def load_architecture(config: ModelConfig) -> ModelConfig:
@@ -41,40 +41,42 @@ def load_run_architecture(run: Run, file: Path | None) -> None:
 
     Under --debug it may have been edited, to print or to stop, and `run.model` then names it.
     """
-    wanted = run.model.architecture
+    trained_hash = run.model.architecture
     if file:
-        require(wanted is not None, f"{run.folder} is a plain GPT. Leave out --architecture.")
+        require(trained_hash is not None, f"{run.folder} is a plain GPT. Leave out --architecture.")
         edited = f"{file} is not the file that {run.folder} was trained with."
-        if _hash(_read(file)) != wanted:
+        if _hash(_read(file)) != trained_hash:
             copy = f"The run keeps a copy of that: {run.folder / ARCHITECTURE}."
             require(is_eager(), f"{edited} {copy} An edited file is taken only with --debug.")
             say(f"Note: {edited} --debug takes it all the same.")
         run.description["model"]["architecture"] = _load(file)
     require(
-        wanted is None or file is not None,
+        trained_hash is None or file is not None,
         f"{run.folder} has an architecture of its own, which is Python code. Read it, and if you "
         f"trust it, pass --architecture {run.folder / ARCHITECTURE}.",
     )
 
 
 def find(config: ModelConfig) -> Architecture | None:
+    """Returns the loaded architecture that the settings' hash names, or None for nanochat's."""
     if config.architecture is None:
         return None
     require(
-        config.architecture in _named,
+        config.architecture in _loaded,
         f"No file that was named holds the architecture {config.architecture}. Give its path.",
     )
-    return _named[config.architecture]
+    return _loaded[config.architecture]
 
 
 def _load(path: Path) -> str:
+    """Runs the file, unless one with the same content has been run, and returns its hash."""
     source = _read(path)
     key = _hash(source)
-    if key not in _named:
+    if key not in _loaded:
         model = run_source(source, path).get("Model")
         if not (isinstance(model, type) and issubclass(model, GPT)):
             raise UserError(f"{path} must define `class Model(GPT)`. See examples/swiglu.py.")
-        _named[key] = Architecture(path, source, model)
+        _loaded[key] = Architecture(path, source, model)
     return key
 
 

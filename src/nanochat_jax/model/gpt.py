@@ -1,6 +1,10 @@
-"""The whole architecture.
+"""nanochat's architecture, whole: a decoder-only transformer without biases or weights in norms.
 
-Axes: `batch` rows of `seq` tokens; a stream of `width` channels; `heads` query heads and
+It has rotary position embeddings (RoPE), QK norm, grouped-query attention (GQA) in sliding windows,
+a squared-ReLU MLP and logit soft-capping. nanochat adds value embeddings, x0, smear and backout,
+which the layers below explain. A `probe` only names a value for debugging, and returns it.
+
+Axes: `batch` rows of `seq` tokens; a residual stream of `width` channels; `heads` query heads and
 `kv_heads` key and value heads, each of `head_dim` channels; `vocab` tokens.
 """
 
@@ -25,7 +29,7 @@ Heads = Float[Array, "batch seq heads head_dim"]
 Ids = Int[Array, "batch seq"]
 Initializer = jax.nn.initializers.Initializer
 
-NO_TOKEN = -1
+NO_TOKEN = -1  # the id before a sequence's first token
 ACTIVATIONS = {"relu2": lambda x: jnp.square(nnx.relu(x)), "relu": nnx.relu, "gelu": nnx.gelu}
 
 
@@ -41,7 +45,7 @@ def norm(x: Stream, config: ModelConfig) -> Stream:
 
 
 def rope(x: Heads, positions: Ids, base: float) -> Heads:
-    """Turns the halves (a, b) of each head into (a·cos + b·sin, b·cos − a·sin)."""
+    """RoPE: rotates the halves (a, b) of each head into (a·cos + b·sin, b·cos − a·sin)."""
     half = x.shape[-1] // 2
     frequencies = base ** -(jnp.arange(half, dtype=jnp.float32) / half)
     angles = positions[..., None, None].astype(jnp.float32) * frequencies[None, None, None]
@@ -57,13 +61,13 @@ def uniform(low: float, high: float) -> Initializer:
 
 
 def fan_in(width: int, gain: float = 1.0) -> Initializer:
-    """Uniform with a standard deviation of gain / √width, so without outliers."""
+    """Draws weights with a standard deviation of gain / √width, uniformly, to avoid outliers."""
     bound = gain * math.sqrt(3 / width)
     return uniform(-bound, bound)
 
 
 class Table(nnx.Module):
-    """A vector for each token."""
+    """An embedding table, which holds a vector for each token."""
 
     def __init__(self, rows: int, channels: int, init: Initializer, rngs: nnx.Rngs) -> None:
         self.table = nnx.Param(init(rngs.params(), (rows, channels), jnp.float32))
@@ -73,6 +77,12 @@ class Table(nnx.Module):
 
 
 class Attention(nnx.Module):
+    """Causal self-attention. It is GQA if there are fewer `kv_heads` than `heads`.
+
+    Every second layer also gets value embeddings: `token_values`, looked up by the token's id
+    alone, which a learned gate for each head adds to the values.
+    """
+
     compute = Compute()  # `bind` sets it, here and in the model
 
     def __init__(self, config: ModelConfig, layer: int, rngs: nnx.Rngs) -> None:
@@ -105,7 +115,8 @@ class Attention(nnx.Module):
             q, k = rope(q, positions, config.rope_base), rope(k, positions, config.rope_base)
         gain = math.inf
         if config.qk_norm != "off":
-            # An RMS of 1 is a length of √head_dim. Unit length puts qk_scale on the score once.
+            # QK norm, which bounds the scores. An RMS of 1 is a length of √head_dim, and unit
+            # length puts qk_scale on the score once.
             is_unit = config.qk_norm == "unit"
             gain = math.sqrt(config.qk_scale / config.head_dim) if is_unit else config.qk_scale
             q, k = gain * rms_norm(q, config.norm_eps), gain * rms_norm(k, config.norm_eps)
@@ -126,6 +137,8 @@ class MLP(nnx.Module):
 
 
 class Block(nnx.Module):
+    """A pre-norm transformer block: attention, then the MLP, each added to the stream."""
+
     def __init__(self, config: ModelConfig, layer: int, rngs: nnx.Rngs) -> None:
         self.config = config
         self.attention = Attention(config, layer, rngs)
@@ -144,6 +157,8 @@ class Block(nnx.Module):
 
 
 class GPT(nnx.Module):
+    """The model. Calling it gives the final hidden states, and `logits` applies the head."""
+
     compute = Compute()
 
     def __init__(self, config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
@@ -158,12 +173,18 @@ class GPT(nnx.Module):
             {name: Table(vocab, kv_width, fan_in(width), rngs) for name in names}
         )
         if config.layer_scalars:
+            # x0 is the embedded input. Before each block the stream is rescaled and a share of x0
+            # is added back, by two learned scalars for that layer.
             self.resid_scales = nnx.Param(jnp.linspace(1.15, 1.05, depth))
             self.x0_scales = nnx.Param(jnp.linspace(0.20, 0.05, depth))
         if config.smear:
+            # Smear adds a gated share of the previous token's embedding to each token's, so that
+            # the first layer already sees pairs of tokens.
             self.smear_gate = Linear(config.smear_channels, 1, uniform(0, 0.02), rngs)
             self.smear_scale = nnx.Param(jnp.zeros((), jnp.float32))
         if config.backout:
+            # Backout subtracts a share of the middle layer's output before the head, to remove
+            # low-level features that the later layers needed but the prediction doesn't.
             self.backout_scale = nnx.Param(jnp.full((), 0.2, jnp.float32))
 
     def __call__(
@@ -173,7 +194,7 @@ class GPT(nnx.Module):
         positions: Ids | None = None,
         cache: list[LayerCache] | None = None,
     ) -> tuple[Stream, list[LayerCache]]:
-        """The final hidden states, and the cache with these tokens in it.
+        """Returns the final hidden states, and the KV cache with these tokens in it.
 
         By default each row is a sequence from its start. To continue one, give the id before
         each token (NO_TOKEN where there is none), the positions and the cache.
@@ -202,11 +223,12 @@ class GPT(nnx.Module):
         return norm(x, config), new_cache
 
     def logits(self, hidden: Float[Array, "*lead width"]) -> Float[Array, "*lead vocab"]:
-        """Apart from the forward pass, so that callers project only the positions they need."""
+        """Applies the head and logit soft-capping, to only the positions that a caller needs."""
         logits = self.head(hidden)[..., : self.config.vocab_size].astype(jnp.float32)
         return soft_cap(logits, self.config.logit_cap)
 
     def _embed(self, ids: Ids, previous_ids: Ids) -> Stream:
+        """Returns x0: the tokens' normalised embeddings, with smear."""
         x = norm(self.embedding(ids, self.dtype), self.config)
         if not self.config.smear:
             return x

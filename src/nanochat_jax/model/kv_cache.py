@@ -1,4 +1,12 @@
-"""Keys and values in pages, which any row of a batch can hold, and a walk over those in use."""
+"""The arrays of the paged KV cache, and how attention writes to them and reads them.
+
+Each layer keeps its keys and values in one pool of fixed-size pages. A row of a batch finds its own
+through a page table (vLLM's block table), so a request holds only the memory that it fills, and
+requests that begin alike can share pages.
+
+This file runs on the device, and is told the tables. `inference/kv_cache.py` runs on the host, and
+decides which request holds which page.
+"""
 
 from typing import NamedTuple
 
@@ -9,24 +17,29 @@ from jaxtyping import Array, Float, Int
 from nanochat_jax.config import SCRATCH, ModelConfig
 
 PADDING = -1  # the position of a token that only fills a compiled shape
-HIDDEN = -1e30  # a masked score. Finite, so that padding, which sees no key, doesn't turn into NaN
+MASKED = -1e30  # a masked score. Finite, so that padding, which sees no key, doesn't turn into NaN
 
 
 class Pages(NamedTuple):
+    """One layer's pool of pages. The page SCRATCH takes the writes of padding."""
+
     keys: Float[Array, "pages kv_heads page_size head_dim"]
     values: Float[Array, "pages kv_heads page_size head_dim"]
 
 
 class LayerCache(NamedTuple):
-    """Position p of a row lives in the page `table[row, p // page_size - dropped_pages[row]]`."""
+    """One layer's KV cache, as a batch sees it.
+
+    Position p of a row lives in the page `table[row, p // page_size - dropped_pages[row]]`.
+    """
 
     pages: Pages
-    table: Int[Array, "batch pages_per_row"]
-    dropped_pages: Int[Array, "batch"]
+    table: Int[Array, "batch pages_per_row"]  # the page table
+    dropped_pages: Int[Array, "batch"]  # that the window has slid past, and the table leaves out
 
 
 class Blocks(NamedTuple):
-    """Runs of pages, each from one row's window."""
+    """Keys and values that were read from the cache. A block is a few pages of one row's window."""
 
     rows: Int[Array, "blocks"]
     positions: Int[Array, "blocks keys"]
@@ -35,21 +48,23 @@ class Blocks(NamedTuple):
 
 
 def empty_pages(config: ModelConfig, pages: int, page_size: int, dtype: DTypeLike) -> list[Pages]:
+    """Returns a pool of zeroed pages for each layer."""
     shape = (pages, config.kv_heads, page_size, config.head_dim)
     return [Pages(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.depth)]
 
 
 def page_bytes(config: ModelConfig, page_size: int, dtype: DTypeLike) -> int:
-    """In all the layers."""
+    """Returns the memory that one page takes, with its keys and values in all the layers."""
     numbers = 2 * config.depth * config.kv_heads * page_size * config.head_dim
     return numbers * jnp.dtype(dtype).itemsize
 
 
 def private_cache(config: ModelConfig, rows: int, tokens: int, page_size: int) -> list[LayerCache]:
-    """Pages of its own for each row, for checks that need no scheduler."""
-    each = -(-tokens // page_size)
-    table = jnp.arange(1, rows * each + 1).reshape(rows, each)
-    layers = empty_pages(config, rows * each + 1, page_size, jnp.float32)
+    """Returns a KV cache in which every row has its own pages, for checks without a scheduler."""
+    pages_per_row = -(-tokens // page_size)
+    page_count = rows * pages_per_row + 1  # with the scratch page
+    table = jnp.arange(1, page_count).reshape(rows, pages_per_row)
+    layers = empty_pages(config, page_count, page_size, jnp.float32)
     return [LayerCache(pages, table, jnp.zeros(rows, jnp.int32)) for pages in layers]
 
 
@@ -59,24 +74,32 @@ def store(
     v: Float[Array, "batch kv_heads seq head_dim"],
     positions: Int[Array, "batch seq"],
 ) -> LayerCache:
+    """Returns the cache with these keys and values written at their positions."""
     keys, values = cache.pages
-    number, slot = jnp.divmod(positions, keys.shape[2])
-    page = _look_up(cache, jnp.arange(len(k)), number)
-    where = *_by_head(jnp.where(positions == PADDING, SCRATCH, page), keys), slot[:, None]
-    return cache._replace(pages=Pages(keys.at[where].set(k), values.at[where].set(v)))
+    page_size = keys.shape[2]
+    numbers, slots = jnp.divmod(positions, page_size)
+    pages = _look_up(cache, jnp.arange(len(k)), numbers)
+    pages = jnp.where(positions == PADDING, SCRATCH, pages)
+    index = (*_by_head(pages, keys), slots[:, None])
+    return cache._replace(pages=Pages(keys.at[index].set(k), values.at[index].set(v)))
 
 
-class Walk:
-    """Lists the blocks of all the rows end to end, so a long row costs the short ones nothing."""
+class BlockList:
+    """The blocks of pages that a batch attends to, listed row after row.
+
+    No row is padded to the longest, so a long row costs the short ones nothing.
+    """
 
     def __init__(
         self, cache: LayerCache, positions: Int[Array, "batch seq"], window: int, block_keys: int
     ) -> None:
-        self._cache, self._page_size = cache, cache.pages.keys.shape[2]
+        self._cache = cache
+        self._page_size = cache.pages.keys.shape[2]
         self._block_pages = max(1, block_keys // self._page_size)
-        self._first = jnp.maximum(positions[:, 0] - window, 0) // self._page_size
-        self._last = positions.max(axis=1) // self._page_size  # -1 for a row of padding
-        self._counts = (self._last - self._first) // self._block_pages + 1
+        self._first_page = jnp.maximum(positions[:, 0] - window, 0) // self._page_size
+        self._last_page = positions.max(axis=1) // self._page_size  # -1 for a row of padding
+        # How many blocks each row has, and by their cumulative sum where it ends in the list.
+        self._counts = (self._last_page - self._first_page) // self._block_pages + 1
         self._ends = (jnp.tri(len(positions), dtype=jnp.int32) * self._counts[None]).sum(axis=1)
 
     @property
@@ -84,40 +107,49 @@ class Walk:
         return self._ends[-1]
 
     def read(self, indices: Int[Array, "blocks"]) -> Blocks:
-        """What lies past a row's last page, or past the walk's end, has later positions."""
+        """Gathers the blocks at these indices of the list.
+
+        What lies past a row's last page, or past the list's end, gets later positions than any
+        query has, so the causal mask hides it.
+        """
         rows = (indices[:, None] >= self._ends[None, :-1]).sum(axis=1)
-        place_in_row = indices - (self._ends - self._counts)[rows]
-        start = place_in_row * self._block_pages + self._first[rows]
-        numbers = start[:, None] + jnp.arange(self._block_pages)[None]
-        is_used = numbers <= self._last[rows, None]
+        index_in_row = indices - (self._ends - self._counts)[rows]
+        first_page = index_in_row * self._block_pages + self._first_page[rows]
+        numbers = first_page[:, None] + jnp.arange(self._block_pages)[None]
+        is_used = numbers <= self._last_page[rows, None]
         pages = jnp.where(is_used, _look_up(self._cache, rows, numbers), SCRATCH)
         keys, values = (
             pool[_by_head(pages, pool)].reshape(len(rows), pool.shape[1], -1, pool.shape[3])
             for pool in self._cache.pages
         )
-        positions = start[:, None] * self._page_size + jnp.arange(keys.shape[2])[None]
+        positions = first_page[:, None] * self._page_size + jnp.arange(keys.shape[2])[None]
         return Blocks(rows, positions, keys, values)
 
 
 def window_pages(
     cache: LayerCache, positions: Int[Array, "batch"], window: int, count: int
 ) -> tuple[Int[Array, "batch count"], Int[Array, "batch"]]:
-    """The pages that each row's token sees, then the scratch page; and where the first starts."""
+    """Returns the pages that each row's one token sees, and the position at which they start.
+
+    Each row is filled up to `count` with the scratch page.
+    """
     page_size = cache.pages.keys.shape[2]
-    first = jnp.maximum(positions - window, 0) // page_size
-    numbers = first[:, None] + jnp.arange(count)[None]
+    first_page = jnp.maximum(positions - window, 0) // page_size
+    numbers = first_page[:, None] + jnp.arange(count)[None]
     pages = _look_up(cache, jnp.arange(len(positions)), numbers)
-    return jnp.where(numbers <= positions[:, None] // page_size, pages, SCRATCH), first * page_size
+    is_used = numbers <= positions[:, None] // page_size
+    return jnp.where(is_used, pages, SCRATCH), first_page * page_size
 
 
 def _look_up(
     cache: LayerCache, rows: Int[Array, "n"], numbers: Int[Array, "n pages"]
 ) -> Int[Array, "n pages"]:
+    """Translates page numbers, which count from a sequence's start, into pages of the pool."""
     return cache.table[rows[:, None], numbers - cache.dropped_pages[rows, None]]
 
 
 def _by_head(
     pages: Int[Array, "n pages"], pool: Float[Array, "all kv_heads page_size head_dim"]
 ) -> tuple[Int[Array, "n 1 pages"], Int[Array, "1 kv_heads 1"]]:
-    """An index that puts heads before tokens, which spares attention a transpose."""
+    """Returns an index that puts heads before tokens, which spares attention a transpose."""
     return pages[:, None], jnp.arange(pool.shape[1])[None, :, None]

@@ -1,4 +1,7 @@
-"""The one layer that all of the model's matrices go through."""
+"""The linear layer, which all of the model's weight matrices go through.
+
+So this is the one place where a matmul picks its kernel, and where a LoRA adapter is applied.
+"""
 
 from collections.abc import Callable
 
@@ -14,24 +17,24 @@ DOWN, UP, SCALE = ".lora_down", ".lora_up", "lora_scale"
 
 
 class Linear(nnx.Module):
-    """A product with float32 weights, done in the type of its input."""
+    """A matmul without a bias. The weights are float32, and are cast to the input's dtype."""
 
-    compute = Compute()
+    compute = Compute()  # `bind` sets it
 
     def __init__(
         self, inputs: int, outputs: int, init: jax.nn.initializers.Initializer, rngs: nnx.Rngs
     ) -> None:
         self.kernel = nnx.Param(init(rngs.params(), (inputs, outputs), jnp.float32))
-        self.weights_first = False  # the engine sets it
+        self.weights_first = False  # the engine sets it, for a few tokens on a CPU
         self.adapter: tuple[Float[Array, "inputs rank"], Float[Array, "rank outputs"]] | None = None
 
     def __call__(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
         if not self.adapter:
-            return self._product(x)
+            return self._matmul(x)
         down, up = (factor.astype(x.dtype) for factor in self.adapter)
-        return self._product(x) + (x @ down) @ up
+        return self._matmul(x) + (x @ down) @ up
 
-    def _product(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
+    def _matmul(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
         kernel = self.kernel[...].astype(x.dtype)
         multiply: Callable[[Array, Array], Array]
         if self.compute.fp8 and fp8.suits(kernel.shape):
@@ -44,11 +47,16 @@ class Linear(nnx.Module):
 
 
 def linears(model: nnx.Module) -> dict[str, Linear]:
-    found = ((".".join(map(str, path)), part) for path, part in nnx.iter_graph(model))
-    return {name: part for name, part in found if isinstance(part, Linear)}
+    """Returns every `Linear` of the model, by its dotted name."""
+    layers = {}
+    for path, module in nnx.iter_graph(model):
+        if isinstance(module, Linear):
+            layers[".".join(map(str, path))] = module
+    return layers
 
 
 def attach_adapters(model: nnx.Module, params: dict[str, Array]) -> None:
+    """Gives each `Linear` the LoRA factors that `params` holds for it, with the scale folded in."""
     for name, linear in linears(model).items():
         if name + UP in params:
             linear.adapter = nnx.data((params[name + DOWN], params[SCALE] * params[name + UP]))

@@ -1,4 +1,4 @@
-"""Low-rank adapters (Hu et al. 2021): a matrix W acts as W + scale · down · up.
+"""LoRA, low-rank adaptation (Hu et al. 2021): a frozen matrix W acts as W + scale · down · up.
 
 An adapted model is still one flat dictionary: the frozen weights, SCALE, and the two factors under
 the name of each `Linear`. `bind` takes it as it is, and `merged` turns it into plain weights.
@@ -15,9 +15,13 @@ from nanochat_jax.model.params import Params, bind, param_shapes
 
 
 def adapter_shapes(config: ModelConfig, rank: int) -> dict[str, jax.ShapeDtypeStruct]:
-    """Every `Linear` but the tiny gates. Without the head, a base model couldn't learn to write
-    the control tokens, which it has never seen and so can't tell apart."""
-    weights, shapes = param_shapes(config), {}
+    """Returns the shapes of the factors, for every `Linear` but the tiny gates.
+
+    That includes the head. Without it, a base model couldn't learn to write the control tokens,
+    which it has never seen and so can't tell apart.
+    """
+    weights = param_shapes(config)
+    shapes = {}
     for name in linears(bind(config, weights)):  # type: ignore[arg-type]
         if not name.endswith(("value_gate", "smear_gate")):
             inputs, outputs = weights[f"{name}.kernel"].shape
@@ -28,25 +32,27 @@ def adapter_shapes(config: ModelConfig, rank: int) -> dict[str, jax.ShapeDtypeSt
 
 @jax.jit(static_argnums=(0, 1))
 def init_adapter(config: ModelConfig, rank: int, key: jax.Array) -> Params:
-    """`up` is 0, so the adapted model starts as the frozen one."""
+    """Returns new factors. `up` is 0, so the adapted model starts as the frozen one."""
     adapter = {}
-    for place, (name, like) in enumerate(adapter_shapes(config, rank).items()):
+    for index, (name, factor) in enumerate(adapter_shapes(config, rank).items()):
         if name.endswith(UP):
-            adapter[name] = jnp.zeros(like.shape)
+            adapter[name] = jnp.zeros(factor.shape)
         else:
-            noise = jax.random.normal(jax.random.fold_in(key, place), like.shape)
-            adapter[name] = noise / math.sqrt(like.shape[0])
+            noise = jax.random.normal(jax.random.fold_in(key, index), factor.shape)
+            adapter[name] = noise / math.sqrt(factor.shape[0])
     return adapter
 
 
 def unadapted(params: Params) -> Params:
+    """Returns the frozen weights alone, without the adapter."""
     return {name: value for name, value in params.items() if not name.endswith((DOWN, UP, SCALE))}
 
 
 def merged(params: Params) -> Params:
-    """Plain weights that compute the same. Those that have no adapter are returned as they are."""
+    """Returns plain weights that compute the same. Those without an adapter stay as they are."""
     weights = unadapted(params)
-    for name in (name.removesuffix(UP) for name in params if name.endswith(UP)):
+    adapted = [name.removesuffix(UP) for name in params if name.endswith(UP)]
+    for name in adapted:
         change = jnp.matmul(params[name + DOWN], params[name + UP], precision="highest")
         weights[f"{name}.kernel"] += params[SCALE] * change
     return weights

@@ -1,4 +1,9 @@
-"""Weights as a flat dictionary by dotted name, which is how they are trained and stored."""
+"""The model's parameters, as a flat dictionary by dotted name: how they are trained and stored.
+
+`init_params` makes them, and `bind` puts them into a model that can be called. The optimizer's
+groups, the parameter counts and the FLOPs are all read off their names and shapes, so they hold for
+a user's architecture too.
+"""
 
 import functools
 from collections import Counter
@@ -22,64 +27,7 @@ from nanochat_jax.model.probes import name_modules
 
 Params = dict[str, Array]
 
-
-def init_params(config: ModelConfig, seed: int | Array) -> Params:
-    return _init(config, jax.random.key(seed))
-
-
-def param_shapes(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
-    """The shape of every weight, without making any."""
-    _, names, shapes = _skeleton(config, PLAIN)
-    return dict(zip(names, shapes, strict=True))
-
-
-def bind(config: ModelConfig, params: Params, compute: Compute = PLAIN) -> GPT:
-    """The model with these weights. Call it inside a compiled function, where it costs nothing."""
-    structure, names, _ = _skeleton(config, compute)
-    model = jax.tree.unflatten(structure, [params[name] for name in names])
-    if SCALE in params:
-        attach_adapters(model, params)
-    return model
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _init(config: ModelConfig, key: Array) -> Params:
-    return _by_name(_build(config, jnp.dtype("float32"), nnx.Rngs(params=key)))
-
-
-@functools.cache
-def _skeleton(config: ModelConfig, compute: Compute) -> tuple[Any, list[str], list[Any]]:
-    model = jax.eval_shape(lambda: _build(config, jnp.dtype(compute.dtype), nnx.Rngs(params=0)))
-    model.set_attributes(compute=compute)
-    name_modules(model)
-    shapes = _by_name(model)
-    return jax.tree.structure(model), list(shapes), list(shapes.values())
-
-
-def _build(config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> GPT:
-    if not (own := architectures.find(config)):
-        return GPT(config, dtype, rngs)
-    with blamed_on(own.path):
-        model = own.model(config, dtype, rngs)
-    for path, held in nnx.iter_graph(model):
-        require(
-            isinstance(held, nnx.Param) or not isinstance(held, nnx.Variable | jax.Array),
-            f"{own.path}: the model holds {'.'.join(map(str, path))}, which is no nnx.Param. "
-            "It can keep only weights, so make it one, or compute it in __call__.",
-        )
-    return model
-
-
-def _by_name(model: GPT) -> dict[str, Any]:
-    # The last part of each path is the `.value` inside an nnx.Param.
-    return {
-        jax.tree_util.keystr(path[:-1], simple=True, separator="."): leaf
-        for path, leaf in jax.tree.leaves_with_path(model)
-    }
-
-
-# Parameter groups, counts and FLOPs, all read off the parameter tree.
-
+# The optimizer's parameter groups. A weight is in the first one whose pattern matches its name.
 GROUPS = {
     "matrices": ["blocks.*.kernel"],
     "head": ["head.kernel"],
@@ -91,7 +39,28 @@ GROUPS = {
 }
 
 
+def init_params(config: ModelConfig, seed: int | Array) -> Params:
+    """Returns the weights of a new model, in float32."""
+    return _init(config, jax.random.key(seed))
+
+
+def param_shapes(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
+    """Returns the shape of every weight, without making any."""
+    _, names, shapes = _skeleton(config, PLAIN)
+    return dict(zip(names, shapes, strict=True))
+
+
+def bind(config: ModelConfig, params: Params, compute: Compute = PLAIN) -> GPT:
+    """Returns the model with these weights. Call it in a compiled function, where it is free."""
+    structure, names, _ = _skeleton(config, compute)
+    model = jax.tree.unflatten(structure, [params[name] for name in names])
+    if SCALE in params:
+        attach_adapters(model, params)
+    return model
+
+
 def group_of(name: str) -> str:
+    """Returns the optimizer group of the weight with this name."""
     for group, patterns in GROUPS.items():
         if any(fnmatchcase(name, pattern) for pattern in patterns):
             return group
@@ -102,7 +71,7 @@ def group_of(name: str) -> str:
 
 
 def parameter_counts(config: ModelConfig) -> Counter[str]:
-    """The number of weights in each group, padding included."""
+    """Returns the number of weights in each group, padding included."""
     counts: Counter[str] = Counter()
     for name, shape in param_shapes(config).items():
         require(
@@ -114,13 +83,56 @@ def parameter_counts(config: ModelConfig) -> Counter[str]:
 
 
 def scaling_parameters(config: ModelConfig) -> int:
-    """The weights that nanochat sets the horizon by: the layers' matrices and the head."""
+    """Counts the weights that nanochat sets the horizon by: the layers' matrices and the head."""
     counts = parameter_counts(config)
     return counts["matrices"] + counts["head"]
 
 
 def flops_per_token(config: ModelConfig) -> int:
-    """Forward and backward: 6 for each weight in a product, and attention over each window."""
-    weights = sum(s.size for name, s in param_shapes(config).items() if name.endswith(".kernel"))
+    """Returns the FLOPs of training on one token, forward and backward.
+
+    Those are 6 for each weight in a matmul, and the attention over each layer's window.
+    """
+    shapes = param_shapes(config)
+    weights = sum(shape.size for name, shape in shapes.items() if name.endswith(".kernel"))
     keys = sum(config.window(layer) for layer in range(config.depth))
     return 6 * weights + 12 * config.heads * config.head_dim * keys
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _init(config: ModelConfig, key: Array) -> Params:
+    return _by_name(_build(config, jnp.dtype("float32"), nnx.Rngs(params=key)))
+
+
+@functools.cache
+def _skeleton(config: ModelConfig, compute: Compute) -> tuple[Any, list[str], list[Any]]:
+    """Returns the model's tree structure, and the names and shapes of its leaves, in order."""
+    model = jax.eval_shape(lambda: _build(config, jnp.dtype(compute.dtype), nnx.Rngs(params=0)))
+    model.set_attributes(compute=compute)
+    name_modules(model)
+    shapes = _by_name(model)
+    return jax.tree.structure(model), list(shapes), list(shapes.values())
+
+
+def _build(config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> GPT:
+    """Constructs nanochat's model, or the user's if the settings name an architecture."""
+    architecture = architectures.find(config)
+    if architecture is None:
+        return GPT(config, dtype, rngs)
+    with blamed_on(architecture.path):
+        model = architecture.model(config, dtype, rngs)
+    for path, node in nnx.iter_graph(model):
+        require(
+            isinstance(node, nnx.Param) or not isinstance(node, nnx.Variable | jax.Array),
+            f"{architecture.path}: the model holds {'.'.join(map(str, path))}, which is no "
+            "nnx.Param. It can keep only weights, so make it one, or compute it in __call__.",
+        )
+    return model
+
+
+def _by_name(model: GPT) -> dict[str, Any]:
+    # The last part of each path is the `.value` inside an nnx.Param.
+    return {
+        jax.tree_util.keystr(path[:-1], simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(model)
+    }

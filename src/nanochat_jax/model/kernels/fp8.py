@@ -1,4 +1,4 @@
-"""A product with FP8 operands, forward and backward, by nanochat's recipe.
+"""A matmul with FP8 operands, forward and backward, by nanochat's recipe.
 
 Each tensor gets one scale, from its largest magnitude. Inputs and weights are e4m3, which is more
 precise, and gradients e5m2, which reaches further.
@@ -10,13 +10,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 Matrix = Float[Array, "rows columns"]
-Scaled = tuple[Matrix, Float[Array, ""]]  # FP8 values, and what to multiply them by
+Quantised = tuple[Matrix, Float[Array, ""]]  # FP8 values, and what to multiply them by
 
 SIDE_MULTIPLE = 16
 SHORTEST_SIDE = 128
 
 
 def suits(shape: tuple[int, ...]) -> bool:
+    """Returns whether a weight matrix of this shape is multiplied in FP8."""
     return all(side % SIDE_MULTIPLE == 0 and side >= SHORTEST_SIDE for side in shape)
 
 
@@ -24,31 +25,40 @@ def suits(shape: tuple[int, ...]) -> bool:
 def matmul(
     x: Float[Array, "tokens inputs"], kernel: Float[Array, "inputs outputs"]
 ) -> Float[Array, "tokens outputs"]:
+    """Returns `x @ kernel` in the dtype of `x`, from operands that are quantised to FP8."""
     return _forward(x, kernel)[0]
 
 
-def _forward(x: Matrix, kernel: Matrix) -> tuple[Matrix, tuple[Scaled, Scaled]]:
-    kept = _scaled(x, jnp.float8_e4m3fn), _scaled(kernel, jnp.float8_e4m3fn)
-    return _product(*kept, (1, 0), x.dtype), kept
+def _forward(x: Matrix, kernel: Matrix) -> tuple[Matrix, tuple[Quantised, Quantised]]:
+    x_fp8 = _quantise(x, jnp.float8_e4m3fn)
+    kernel_fp8 = _quantise(kernel, jnp.float8_e4m3fn)
+    return _product(x_fp8, kernel_fp8, (1, 0), x.dtype), (x_fp8, kernel_fp8)
 
 
-def _backward(kept: tuple[Scaled, Scaled], cotangent: Matrix) -> tuple[Matrix, Matrix]:
-    (x, kernel), grad, dtype = kept, _scaled(cotangent, jnp.float8_e5m2), cotangent.dtype
-    return _product(grad, kernel, (1, 1), dtype), _product(x, grad, (0, 0), dtype)
+def _backward(residuals: tuple[Quantised, Quantised], cotangent: Matrix) -> tuple[Matrix, Matrix]:
+    x_fp8, kernel_fp8 = residuals
+    grad_fp8 = _quantise(cotangent, jnp.float8_e5m2)
+    d_x = _product(grad_fp8, kernel_fp8, (1, 1), cotangent.dtype)
+    d_kernel = _product(x_fp8, grad_fp8, (0, 0), cotangent.dtype)
+    return d_x, d_kernel
 
 
 matmul.defvjp(_forward, _backward)
 
 
-def _scaled(x: Matrix, dtype: DTypeLike) -> Scaled:
-    most = float(jnp.finfo(dtype).max)
-    scale = jnp.maximum(jnp.abs(x).max().astype(jnp.float32), 1e-12) / most
+def _quantise(x: Matrix, dtype: DTypeLike) -> Quantised:
+    largest = float(jnp.finfo(dtype).max)
+    scale = jnp.maximum(jnp.abs(x).max().astype(jnp.float32), 1e-12) / largest
     # Rounding may carry a value just past the range, which would cast to NaN.
-    return jnp.clip(x.astype(jnp.float32) / scale, -most, most).astype(dtype), scale
+    return jnp.clip(x.astype(jnp.float32) / scale, -largest, largest).astype(dtype), scale
 
 
-def _product(left: Scaled, right: Scaled, summed: tuple[int, int], dtype: DTypeLike) -> Matrix:
-    """Sums over one axis of each. `@` would first bring the two kinds of FP8 to one type."""
+def _product(
+    left: Quantised, right: Quantised, summed: tuple[int, int], dtype: DTypeLike
+) -> Matrix:
+    """Multiplies over the axes `summed`. `@` would first bring both kinds of FP8 to one type."""
+    left_values, left_scale = left
+    right_values, right_scale = right
     axes = (summed[:1], summed[1:]), ((), ())
-    product = jax.lax.dot_general(left[0], right[0], axes, preferred_element_type=dtype)
-    return (product.astype(jnp.float32) * (left[1] * right[1])).astype(dtype)
+    product = jax.lax.dot_general(left_values, right_values, axes, preferred_element_type=dtype)
+    return (product.astype(jnp.float32) * (left_scale * right_scale)).astype(dtype)

@@ -1,4 +1,9 @@
-"""The one place that chooses kernels. Each is tried against the XLA path before it is used."""
+"""The one place that chooses kernels for a device, and the self-tests that they must pass first.
+
+Plain XLA works everywhere. A faster kernel depends on drivers and libraries, so before it is used
+it is run on a small input and compared with the XLA path. If it fails, an automatic choice falls
+back to XLA with a warning, and a kernel that the user named is refused.
+"""
 
 import functools
 from collections.abc import Callable
@@ -18,41 +23,49 @@ from nanochat_jax.model.params import param_shapes
 from nanochat_jax.runtime import hosts
 from nanochat_jax.runtime.devices import capability, compute_dtype
 
+# What "auto" means on each platform. On the others it is "xla".
 ATTENTION = {"gpu": "cudnn", "tpu": "splash"}
 DECODING = {"tpu": "paged"}
 FP8_CAPABILITY = 8.9
-# Of the norm of each result. Accelerators round the operands of float32 products too.
+
+# The relative error that a self-test allows. Accelerators round a float32 matmul's operands too.
 TOLERANCE = 0.03
+SELF_TEST_TOKENS = 256
+SELF_TEST_WINDOW = 6  # so short that one key too many or too few shows
+SELF_TEST_CAP = 2.0  # so low that it bends the scores
 
 Chosen = tuple[Compute, list[str]]  # with a warning for each fallback
 
 
 def choose(config: ModelConfig, system: SystemConfig, device: jax.Device) -> Chosen:
-    """For training and scoring. Every host gets the same choice."""
+    """Chooses the dtype and the kernels for training and scoring. Every host gets the same."""
     compute = intended(config, system, device)
-
-    def trial() -> str | None:
-        return next(filter(None, hosts.gather(_fault(attention_error, config, compute))), None)
-
-    fault = compute.attention != "xla" and (_misfit(config, compute) or trial())
-    return _settle(compute, "attention", fault, system.attention, "--system.attention")
-
-
-def choose_decoding(config: ModelConfig, compute: Compute, wanted: str, page_size: int) -> Chosen:
-    name = DECODING.get(compute.platform, "xla") if wanted == "auto" else wanted
-    compute = replace(compute, decoding=name)
-    fault = name != "xla" and _fault(decoding_error, config, compute, page_size)
-    return _settle(compute, "decoding", fault, wanted, "--decoding")
+    fault = _incompatibility(config, compute)
+    if not fault and compute.attention != "xla":
+        faults = hosts.gather(_self_test(attention_error, config, compute))
+        fault = next((fault for fault in faults if fault), None)
+    return _attention_or_xla(compute, fault, system.attention)
 
 
 def untried(config: ModelConfig, system: SystemConfig, device: jax.Device) -> Chosen:
-    """What `choose` gives if every trial passes, for a device that isn't there."""
+    """Returns what `choose` would if the self-test passed, for a device that isn't there."""
     compute = intended(config, system, device)
-    fault = _misfit(config, compute)
-    return _settle(compute, "attention", fault, system.attention, "--system.attention")
+    return _attention_or_xla(compute, _incompatibility(config, compute), system.attention)
+
+
+def choose_decoding(config: ModelConfig, compute: Compute, setting: str, page_size: int) -> Chosen:
+    """Adds to `compute` the kernel that reads the KV cache. `setting` is the user's --decoding."""
+    kernel = DECODING.get(compute.platform, "xla") if setting == "auto" else setting
+    compute = replace(compute, decoding=kernel)
+    fault = None if kernel == "xla" else _self_test(decoding_error, config, compute, page_size)
+    if not fault:
+        return compute, []
+    warning = _fallback_warning(kernel, fault, setting, "--decoding")
+    return replace(compute, decoding="xla"), [warning]
 
 
 def intended(config: ModelConfig, system: SystemConfig, device: jax.Device) -> Compute:
+    """Returns what the settings ask for on this device, before any kernel is tested."""
     if system.fp8:
         require(
             device.platform != "gpu" or capability(device) >= FP8_CAPABILITY,
@@ -71,95 +84,118 @@ def intended(config: ModelConfig, system: SystemConfig, device: jax.Device) -> C
 
 
 def fp8_layers(config: ModelConfig) -> int:
-    shapes = param_shapes(config).items()
-    return sum(name.endswith(".kernel") and fp8.suits(like.shape) for name, like in shapes)
-
-
-def _misfit(config: ModelConfig, compute: Compute) -> str | None:
-    """Why a kernel can't serve, where that is known without a trial."""
-    if compute.attention == "splash" and compute.platform == "gpu":
-        return "it is for TPUs"
-    reasons = {
-        "it needs an NVIDIA GPU": compute.platform != "gpu",
-        "it needs bfloat16": compute.dtype != "bfloat16",
-        "it has no cap on the scores": bool(config.attention_cap),
-        "its heads are multiples of 8 channels": config.head_dim % 8 != 0,
-    }
-    return next((why for why in reasons if reasons[why] and compute.attention == "cudnn"), None)
-
-
-@functools.cache
-def _fault(measure: Callable[..., float], config: ModelConfig, compute: Compute, *more: int) -> str:
-    try:
-        with jax.default_device(jax.local_devices(backend=compute.platform)[0]):
-            error = measure(config, compute, *more)
-    except Exception as failure:  # each library and driver has its own
-        return f"it failed its trial ({type(failure).__name__}: {first_line(failure)})"
-    return "" if error <= TOLERANCE else f"it differed from the XLA path by {error:.0%}"
-
-
-def _settle(compute: Compute, role: str, fault: Any, wanted: str, flag: str) -> Chosen:
-    if not fault:
-        return compute, []
-    why = f"The {getattr(compute, role)} kernel can't be used: {fault}."
-    if wanted != "auto":
-        raise UserError(f"{why} Pass {flag} xla.")
-    plain: dict[str, Any] = {role: "xla"}
-    return replace(compute, **plain), [f"{why} Using the slower XLA path."]
-
-
-# How far a kernel is from the XLA path, on a small input of the model's own heads.
-
-TRIAL_TOKENS = 256
-TRIAL_WINDOW = 6  # so short that one key too many or too few shows
-TRIAL_CAP = 2.0  # and so low that it bends the scores
+    """Counts the linear layers whose shapes suit FP8."""
+    weights = param_shapes(config).items()
+    return sum(name.endswith(".kernel") and fp8.suits(weight.shape) for name, weight in weights)
 
 
 def attention_error(config: ModelConfig, compute: Compute) -> float:
-    """The worst of the values and their three gradients, with a window and without."""
-    length = min(config.context, TRIAL_TOKENS)
-    heads = config.heads, config.kv_heads, config.kv_heads, config.heads
-    *inputs, cotangent = _noise(compute, *((2, length, n, config.head_dim) for n in heads))
+    """The self-test of a kernel for whole rows: returns its relative error against the XLA path.
 
-    def run(compute: Compute, inputs: Any, cotangent: Any) -> list[Any]:
+    That is the worst of the output and its three gradients, with a sliding window and without, on
+    random inputs with the model's own heads.
+    """
+    length = min(config.context, SELF_TEST_TOKENS)
+    query_shape = (2, length, config.heads, config.head_dim)
+    key_shape = (2, length, config.kv_heads, config.head_dim)
+    q, k, v, cotangent = _random_arrays(compute, [query_shape, key_shape, key_shape, query_shape])
+    cap = SELF_TEST_CAP if config.attention_cap else 0.0
+
+    def run(compute: Compute, q: Any, k: Any, v: Any, cotangent: Any) -> list[Any]:
         def mix(q: Any, k: Any, v: Any, window: int) -> Any:
-            return attend(q, k, v, jnp.arange(length)[None], window, _cap(config), None, compute)[0]
+            return attend(q, k, v, jnp.arange(length)[None], window, cap, None, compute)[0]
 
         passes = [
-            jax.vjp(functools.partial(mix, window=w), *inputs) for w in (TRIAL_WINDOW, length)
+            jax.vjp(functools.partial(mix, window=window), q, k, v)
+            for window in (SELF_TEST_WINDOW, length)
         ]
         return [(mixed, pull_back(cotangent)) for mixed, pull_back in passes]
 
-    return _worst_error(run, compute, inputs, cotangent)
+    return _worst_error(run, compute, q, k, v, cotangent)
 
 
 def decoding_error(config: ModelConfig, compute: Compute, page_size: int) -> float:
-    positions = np.array([[TRIAL_TOKENS - 1], [PADDING], [0], [page_size % TRIAL_TOKENS]])
-    [cache] = private_cache(replace(config, depth=1), len(positions), TRIAL_TOKENS, page_size)
-    heads = config.heads, config.kv_heads, config.kv_heads
-    inputs = _noise(compute, *((len(positions), 1, n, config.head_dim) for n in heads))
-    cache = cache._replace(pages=Pages(*_noise(compute, *(pool.shape for pool in cache.pages))))
+    """The self-test of the paged-attention kernel: returns its relative error against XLA."""
+    # A long row, a row of padding, a first token, and the first token of a second page.
+    positions = np.array([[SELF_TEST_TOKENS - 1], [PADDING], [0], [page_size % SELF_TEST_TOKENS]])
+    rows = len(positions)
+    [cache] = private_cache(replace(config, depth=1), rows, SELF_TEST_TOKENS, page_size)
+    query_shape = (rows, 1, config.heads, config.head_dim)
+    key_shape = (rows, 1, config.kv_heads, config.head_dim)
+    q, k, v = _random_arrays(compute, [query_shape, key_shape, key_shape])
+    keys, values = _random_arrays(compute, [pool.shape for pool in cache.pages])
+    cache = cache._replace(pages=Pages(keys, values))
+    cap = SELF_TEST_CAP if config.attention_cap else 0.0
 
-    def run(compute: Compute, inputs: Any, cache: Any) -> list[Any]:
-        q, k, v = inputs
-        places, windows = jnp.asarray(positions), (TRIAL_WINDOW, TRIAL_TOKENS)
-        mixed = [attend(q, k, v, places, w, _cap(config), cache, compute)[0] for w in windows]
-        return [rows[positions[:, 0] != PADDING] for rows in mixed]
+    def run(compute: Compute, q: Any, k: Any, v: Any, cache: Any) -> list[Any]:
+        on_device = jnp.asarray(positions)
+        outputs = [
+            attend(q, k, v, on_device, window, cap, cache, compute)[0]
+            for window in (SELF_TEST_WINDOW, SELF_TEST_TOKENS)
+        ]
+        return [mixed[positions[:, 0] != PADDING] for mixed in outputs]
 
-    return _worst_error(run, compute, inputs, cache)
+    return _worst_error(run, compute, q, k, v, cache)
+
+
+def _incompatibility(config: ModelConfig, compute: Compute) -> str | None:
+    """Returns why the attention kernel can't serve, where that is known without running it."""
+    if compute.attention == "splash" and compute.platform == "gpu":
+        return "it is for TPUs"
+    if compute.attention == "cudnn":
+        if compute.platform != "gpu":
+            return "it needs an NVIDIA GPU"
+        if compute.dtype != "bfloat16":
+            return "it needs bfloat16"
+        if config.attention_cap:
+            return "it has no cap on the scores"
+        if config.head_dim % 8:
+            return "its heads are multiples of 8 channels"
+    return None
+
+
+@functools.cache
+def _self_test(
+    measure_error: Callable[..., float], config: ModelConfig, compute: Compute, *arguments: int
+) -> str | None:
+    """Runs a self-test, once in a process. Returns why the kernel failed, if it did."""
+    try:
+        with jax.default_device(jax.local_devices(backend=compute.platform)[0]):
+            error = measure_error(config, compute, *arguments)
+    except Exception as failure:  # each library and driver has its own
+        return f"it failed its self-test ({type(failure).__name__}: {first_line(failure)})"
+    if error <= TOLERANCE:  # which a NaN is not
+        return None
+    return f"it differed from the XLA path by {error:.0%}"
+
+
+def _attention_or_xla(compute: Compute, fault: str | None, setting: str) -> Chosen:
+    if not fault:
+        return compute, []
+    warning = _fallback_warning(compute.attention, fault, setting, "--system.attention")
+    return replace(compute, attention="xla"), [warning]
+
+
+def _fallback_warning(kernel: str, fault: str, setting: str, flag: str) -> str:
+    """Returns the warning for a fallback to XLA. Raises instead if the user named the kernel."""
+    why = f"The {kernel} kernel can't be used: {fault}."
+    if setting != "auto":
+        raise UserError(f"{why} Pass {flag} xla.")
+    return f"{why} Using the slower XLA path."
 
 
 def _worst_error(run: Callable[..., Any], compute: Compute, *inputs: Any) -> float:
-    both = compute, replace(compute, attention="xla", decoding="xla")
-    found, expected = (jax.tree.leaves(jax.jit(run, static_argnums=0)(c, *inputs)) for c in both)
-    pairs = ((np.float64(a), np.float64(b)) for a, b in zip(found, expected, strict=True))
-    return float(np.max([np.linalg.norm(a - b) / (np.linalg.norm(b) + 1e-6) for a, b in pairs]))
+    """Returns the largest relative error of any result of `run`, against the XLA path's."""
+    compiled = jax.jit(run, static_argnums=0)
+    by_kernel = jax.tree.leaves(compiled(compute, *inputs))
+    by_xla = jax.tree.leaves(compiled(replace(compute, attention="xla", decoding="xla"), *inputs))
+    errors = []
+    for actual, expected in zip(by_kernel, by_xla, strict=True):
+        difference = np.float64(actual) - np.float64(expected)
+        errors.append(np.linalg.norm(difference) / (np.linalg.norm(np.float64(expected)) + 1e-6))
+    return float(np.max(errors))
 
 
-def _noise(compute: Compute, *shapes: tuple[int, ...]) -> list[Any]:
+def _random_arrays(compute: Compute, shapes: list[tuple[int, ...]]) -> list[Any]:
     generator = np.random.default_rng(0)
     return [generator.normal(size=shape).astype(jnp.dtype(compute.dtype)) for shape in shapes]
-
-
-def _cap(config: ModelConfig) -> float:
-    return TRIAL_CAP if config.attention_cap else 0.0
