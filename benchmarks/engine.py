@@ -1,4 +1,4 @@
-"""Generation beside upstream's engine, on the same weights, taking turns in one process.
+"""Times our engine against upstream's, on the same weights, taking turns in one process.
 
 python benchmarks/engine.py --upstream PATH_OF_A_NANOCHAT_CHECKOUT    (needs torch)
 """
@@ -28,13 +28,15 @@ CASES = ("1 row", "16 rows", "64 prompts")
 
 
 def upstream_engine(model: TrainedModel) -> Any:
+    """Returns upstream's engine, with this model's weights."""
     from nanochat.engine import Engine as UpstreamEngine
     from nanochat.gpt import GPT, GPTConfig
 
     config, control = model.config, model.tokenizer.control
     sizes = config.vocab_size, config.depth, config.heads, config.kv_heads, config.width
-    theirs, weights = GPT(GPTConfig(CONTEXT, *sizes, "L")), {}
+    theirs = GPT(GPTConfig(CONTEXT, *sizes, "L"))
     theirs.init_weights()
+    weights = {}
     for name, value in model.params.items():
         weights[UPSTREAM.name(name)] = torch.tensor(UPSTREAM.theirs(name, np.asarray(value)))
     theirs.load_state_dict(weights)
@@ -46,11 +48,10 @@ def upstream_engine(model: TrainedModel) -> Any:
 
 
 def compare(model: TrainedModel, rounds: int, cases: list[str]) -> list[list[str]]:
-    ours, theirs, rng = (
-        Engine(model, EngineConfig()),
-        upstream_engine(model),
-        np.random.default_rng(0),
-    )
+    """Returns a table row for each case: both speeds in tokens per second, and their ratio."""
+    ours = Engine(model, EngineConfig())
+    theirs = upstream_engine(model)
+    rng = np.random.default_rng(0)
     ours.warm_up()
     probe = random_prompt(model, PROMPT_TOKENS, rng)
     [reply] = complete(ours, [probe], Sampling(temperature=0, max_tokens=32))
@@ -67,19 +68,21 @@ def compare(model: TrainedModel, rounds: int, cases: list[str]) -> list[list[str
 
     rows = []
     for case in cases:
-        is_mixed, samples = case == "64 prompts", 16 if case == "16 rows" else 1
+        is_mixed = case == "64 prompts"
+        samples = 16 if case == "16 rows" else 1
         rates: dict[Any, list[float]] = {run_ours: [], run_theirs: []}
         for turn in range(-(-rounds // 3) if is_mixed else rounds):
-            # New prompts each time, or ours would find them in its cache.
+            # New prompts each time, or ours would find them in its prefix cache.
             lengths = rng.integers(8, 257, 64) if is_mixed else [PROMPT_TOKENS]
             prompts = [random_prompt(model, length, rng) for length in lengths]
-            for run in list(rates)[:: -1 if turn % 2 else 1]:
+            order = (run_theirs, run_ours) if turn % 2 else (run_ours, run_theirs)
+            for run in order:
                 time.sleep(REST_SECONDS)
                 start = time.perf_counter()
                 tokens = run(prompts, samples)
                 rates[run].append(tokens / (time.perf_counter() - start))
                 assert tokens == len(prompts) * samples * NEW_TOKENS
-        ratios = [a / b for a, b in zip(*rates.values(), strict=True)]
+        ratios = [a / b for a, b in zip(rates[run_ours], rates[run_theirs], strict=True)]
         speeds = (f"{median(side):,.0f}" for side in rates.values())
         rows.append(
             [case, *speeds, f"{median(ratios):.2f}", f"{min(ratios):.2f}–{max(ratios):.2f}"]

@@ -23,20 +23,21 @@ from nanochat_jax.training.step import peak_bytes
 
 
 def compile_decoding(model: ModelConfig, device: jax.Device) -> jax.stages.Compiled:
-    """With the engine's default rows, and pages for all of them."""
+    """Compiles the step for the engine's default rows, with KV-cache pages for all of them."""
     rows, page_size = EngineConfig.rows, EngineConfig.page_size
-    each = Layout(model.context, rows, 0, page_size, 1, 1).pages_per_request
+    pages_per_request = Layout(model.context, rows, 0, page_size, 1, 1).pages_per_request
+    pages = rows * (pages_per_request + 1) + 1
     weights = {
-        name: like.update(dtype=jnp.bfloat16) if name.endswith((".kernel", ".table")) else like
-        for name, like in param_shapes(model).items()
+        name: shape.update(dtype=jnp.bfloat16) if name.endswith((".kernel", ".table")) else shape
+        for name, shape in param_shapes(model).items()
     }
     inputs = (
         Weights(weights, {}),
-        jax.eval_shape(lambda: empty_pages(model, rows * (each + 1) + 1, page_size, jnp.bfloat16)),
-        jax.ShapeDtypeStruct((rows, model_runner.HEADER + each + 2), jnp.int32),
+        jax.eval_shape(lambda: empty_pages(model, pages, page_size, jnp.bfloat16)),
+        jax.ShapeDtypeStruct((rows, model_runner.HEADER + pages_per_request + 2), jnp.int32),
         jax.ShapeDtypeStruct((rows, model.vocab_size), jnp.float32),
     )
-    placed = jax.tree.map(lambda like: like.update(sharding=SingleDeviceSharding(device)), inputs)
+    placed = jax.tree.map(lambda shape: shape.update(sharding=SingleDeviceSharding(device)), inputs)
     return model_runner._step.lower(
         model, Compute("bfloat16", "tpu", "xla", "paged"), 1, *placed
     ).compile()

@@ -1,1 +1,1 @@
-"""The one generation engine, and text in and out of it."""
+"""Inference: the one generation engine, and text in and out of it. Start at engine.py."""

@@ -16,20 +16,25 @@ from nanochat_jax.inference.trained import TrainedModel
 
 
 class Chat:
+    """A conversation with one model, in which the calculator answers the model's calls."""
+
     def __init__(self, model: TrainedModel, sampling: Sampling, system: str | None = None) -> None:
-        self.engine, self._sampling = Engine(model), sampling
+        self.engine = Engine(model)
+        self._sampling = sampling
         self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
         self.reset()
 
     def reset(self) -> None:
+        """Forgets all but the system message."""
         self.messages = list(self._opening)
         self.dropped = 0  # old messages that the last prompt left out
 
     def send(self, text: str) -> Generator[Output, None, None]:
         """Streams the reply. A refused message leaves the history as it was."""
-        model, asked = self.engine.model, {"role": "user", "content": text}
+        model = self.engine.model
+        question = {"role": "user", "content": text}
         prompt, self.dropped = chat_prompt(
-            [*self.messages, asked], model.tokenizer, model.config.context
+            [*self.messages, question], model.tokenizer, model.config.context
         )
         reply = Completion()
         try:
@@ -37,9 +42,9 @@ class Chat:
                 for output in outputs:
                     reply.outputs.append(output)
                     yield output
-        finally:
+        finally:  # a reply that was interrupted is kept as far as it got
             if reply.outputs:
-                self.messages += [asked, reply.message]
+                self.messages += [question, reply.message]
 
     def save(self, path: Path) -> None:
         """Adds the conversation to a file as one line, which `sft` can train on."""
@@ -48,8 +53,9 @@ class Chat:
         line = json.dumps({"messages": self.messages}, ensure_ascii=False) + "\n"
         with path.open("a+b") as file:
             file.seek(max(0, file.tell() - 1))
-            ends_mid_line = file.read(1) not in (b"", b"\n")
-            file.write(b"\n" * ends_mid_line + line.encode())
+            if file.read(1) not in (b"", b"\n"):  # the file ends in mid-line
+                line = "\n" + line
+            file.write(line.encode())
 
     def load(self, path: Path) -> None:
         """Goes on from the last conversation in a file."""

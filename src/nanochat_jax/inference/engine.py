@@ -1,11 +1,19 @@
-"""The one engine: add a request, take a step, cancel. Requests join and leave at any step."""
+"""The inference engine, which serves every command that generates: add a request, step, cancel.
+
+It does continuous batching: requests join and leave the batch at any step. In a step,
+
+1. the scheduler (`scheduler.py`) picks the tokens to run, and gives them pages of the KV cache;
+2. the model runner (`model_runner.py`) runs the model and samples, once for the chunks of new
+   prompts (prefill) and once for the requests that are past their prompts (decoding);
+3. each request's `Reply` (`reply.py`) turns its new token into text, and says when it has ended.
+"""
 
 import itertools
 from dataclasses import replace
 
 from nanochat_jax.config import EngineConfig, ModelConfig, Sampling
 from nanochat_jax.errors import PromptTooLong, require
-from nanochat_jax.inference.model_runner import Runner, lay_out
+from nanochat_jax.inference.model_runner import ModelRunner, choose_layout
 from nanochat_jax.inference.reply import Output, Reply
 from nanochat_jax.inference.sampling import pack
 from nanochat_jax.inference.scheduler import Piece, Request, Scheduler
@@ -18,33 +26,27 @@ from nanochat_jax.runtime.eager import is_eager
 ONE_AT_A_TIME = EngineConfig(rows=1)
 
 
-def check_prompt(prompt: list[int], config: ModelConfig) -> None:
-    if len(prompt) > config.context:
-        raise PromptTooLong(
-            f"The prompt takes {len(prompt):,} tokens with its bos, and the model's context "
-            f"is {config.context:,}. Shorten it."
-        )
-    # The device would clamp an id that is out of range, and say nothing.
-    is_valid = bool(prompt) and 0 <= min(prompt) <= max(prompt) < config.vocab_size
-    require(is_valid, f"A prompt needs at least one id, each from 0 to {config.vocab_size - 1}.")
-
-
 class Engine:
+    """Generates for many requests at once, with one model on one device."""
+
     def __init__(self, model: TrainedModel, config: EngineConfig = ONE_AT_A_TIME) -> None:
         compute, warnings = choose_decoding(
             model.config, model.compute, config.decoding, config.page_size
         )
-        if warnings or compute.decoding != "xla":
-            say_once(f"Note: {warnings[0]}" if warnings else "Decoding by the paged kernel.")
-        model = replace(model, compute=compute)
-        self.model, self.layout = model, lay_out(model, config)
+        if warnings:
+            say_once(f"Note: {warnings[0]}")
+        elif compute.decoding != "xla":
+            say_once("Decoding by the paged kernel.")
+        self.model = replace(model, compute=compute)
+        self.layout = choose_layout(self.model, config)
         self.scheduler = Scheduler(self.layout, config.share_prefixes)
-        self._runner = Runner(model, self.layout)
-        self._requests: dict[int, tuple[Request, Reply]] = {}
+        self._runner = ModelRunner(self.model, self.layout)
+        self._requests: dict[int, tuple[Request, Reply]] = {}  # waiting or running, by id
         self._ids = itertools.count()
 
     @property
     def busy(self) -> bool:
+        """Whether any request is waiting or running."""
         return bool(self._requests)
 
     def __contains__(self, request: int) -> bool:
@@ -56,7 +58,7 @@ class Engine:
             self._runner.warm_up()
 
     def set_weights(self, params: Params) -> None:
-        """Other weights for the same model, between requests. Nothing is compiled again."""
+        """Swaps in new weights for the same model, between requests. Nothing is compiled again."""
         assert not self.busy, "a running request's pages belong to the old weights"
         self.model = replace(self.model, params=params)
         self._runner.set_model(self.model)
@@ -66,14 +68,13 @@ class Engine:
         check_prompt(prompt, self.model.config)
 
     def add(self, prompt: list[int], sampling: Sampling, tools: bool = False) -> int:
-        """Queues a prompt, which starts with a bos, and returns the id of the request.
+        """Queues a prompt, which starts with a BOS token, and returns the id of the request.
 
         With `tools`, the calculator answers the model's calls.
         """
         self.check(prompt)
-        request = Request(
-            next(self._ids), list(prompt), sampling, pack(sampling, sampling.draw_seed())
-        )
+        settings = pack(sampling, sampling.draw_seed())
+        request = Request(next(self._ids), list(prompt), sampling, settings)
         reply = Reply(request.id, self.model.tokenizer, sampling, tools)
         self._requests[request.id] = request, reply
         self.scheduler.waiting.append(request)
@@ -85,7 +86,7 @@ class Engine:
             self.scheduler.remove(self._requests.pop(request)[0])
 
     def step(self) -> list[Output]:
-        """Reads a few chunks of new prompts, and adds a token to each request past its prompt.
+        """Prefills a few chunks of new prompts, and decodes a token for every other request.
 
         If it raises, the running requests are gone, and those that were waiting can go on.
         """
@@ -94,26 +95,43 @@ class Engine:
             for source, target in plan.copies:
                 self._runner.copy_page(source, target)
             return self._run(plan.prefill, self.layout.chunk) + self._run(plan.decode, 1)
-        except BaseException:  # Ctrl-C too: the device may have consumed the cache
+        except BaseException:  # Ctrl-C too: the device may have consumed the KV cache
             self._runner.forget_cache()
             self.scheduler.forget_cache()
-            self._requests = {r.id: self._requests[r.id] for r in self.scheduler.waiting}
+            self._requests = {
+                request.id: self._requests[request.id] for request in self.scheduler.waiting
+            }
             raise
 
     def _run(self, pieces: list[Piece], length: int) -> list[Output]:
+        """Runs one forward pass, and hands each sampled token to its request."""
         outputs: list[Output] = []
         if not pieces:
             return outputs
-        sampled = self._runner.start(pieces, length)
+        result = self._runner.start(pieces, length)
         for piece in pieces:  # while the device works
             self.scheduler.advance(piece)
-        for (request, _, end), (token, logprobs) in zip(pieces, sampled(), strict=True):
-            if end < len(request.ids):
+        sampled = self._runner.wait(pieces, result)
+        for (request, _, end), (token, logprobs) in zip(pieces, sampled, strict=True):
+            if end < len(request.ids):  # more of its prompt is to come, so the token is not needed
                 continue
             request.counts[token] = request.counts.get(token, 0) + 1
-            for output in self._requests[request.id][1].add(token, logprobs):
+            _, reply = self._requests[request.id]
+            for output in reply.add(token, logprobs):
                 request.ids.append(output.token)
                 outputs.append(output)
             if output.finish_reason:
                 self.cancel(request.id)
         return outputs
+
+
+def check_prompt(prompt: list[int], config: ModelConfig) -> None:
+    """Refuses a prompt that is empty, is longer than the context, or has an unknown id."""
+    if len(prompt) > config.context:
+        raise PromptTooLong(
+            f"The prompt takes {len(prompt):,} tokens with its BOS token, and the model's "
+            f"context is {config.context:,}. Shorten it."
+        )
+    # The device would clamp an id that is out of range, and say nothing.
+    is_valid = bool(prompt) and 0 <= min(prompt) <= max(prompt) < config.vocab_size
+    require(is_valid, f"A prompt needs at least one id, each from 0 to {config.vocab_size - 1}.")

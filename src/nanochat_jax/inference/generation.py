@@ -1,4 +1,8 @@
-"""Whole replies from the engine, for callers that wait for them."""
+"""Drives the engine for callers that wait for their replies.
+
+`generate` continues a text, `stream` yields one request's tokens, and `complete` runs a batch of
+prompts to their ends. `Engines` shares such a batch among all devices, for evaluation and RL.
+"""
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +20,7 @@ from nanochat_jax.runtime.console import Progress
 
 @dataclass
 class Completion:
-    """What was generated. Only `outputs` has the ending token."""
+    """What was generated for one prompt. Only `outputs` has the token that ended it."""
 
     outputs: list[Output] = field(default_factory=list)
 
@@ -64,14 +68,21 @@ class Completion:
         return {"role": "assistant", "content": self.parts if self.has_calls else self.text}
 
 
+def generate(model: TrainedModel, prompt: str, sampling: Sampling) -> Completion:
+    """Continues plain text, after a BOS token."""
+    [completion] = complete(Engine(model), [text_prompt(prompt, model.tokenizer)], sampling)
+    return completion
+
+
 def text_prompt(text: str, tokenizer: Tokenizer) -> list[int]:
+    """Returns the ids of plain text, after a BOS token."""
     return [tokenizer.control.bos, *tokenizer.encode(text)]
 
 
 def stream(
     engine: Engine, prompt: list[int], sampling: Sampling, tools: bool = False
 ) -> Generator[Output, None, None]:
-    """The tokens of one request, on an engine that has no other."""
+    """Yields the tokens of one request, on an engine that has no other."""
     request = engine.add(prompt, sampling, tools)
     try:
         while engine.busy:
@@ -87,9 +98,10 @@ def complete(
     tools: bool = False,
     first: int = 0,
 ) -> list[Completion]:
-    """Equal prompts get independent samples, and are read only once.
+    """Generates a reply to each prompt, and returns them in the prompts' order.
 
-    `first` is the place of the first prompt in a longer list, and decides the random numbers.
+    Equal prompts get independent samples, and with prefix caching are prefilled only once.
+    `first` is the index of the first prompt in a longer list, and decides the random numbers.
     """
     for prompt in prompts:
         engine.check(prompt)
@@ -102,45 +114,42 @@ def complete(
         while engine.busy:
             for output in engine.step():
                 completions[output.request].outputs.append(output)
-                done += bool(output.finish_reason)
+                if output.finish_reason:
+                    done += 1
             progress.show(f"Generating: {done:,} of {len(prompts):,} done")
     return list(completions.values())
 
 
-def generate(model: TrainedModel, prompt: str, sampling: Sampling) -> Completion:
-    """Continues plain text, after a bos."""
-    return complete(Engine(model), [text_prompt(prompt, model.tokenizer)], sampling)[0]
-
-
-# An engine on each of a model's devices, for evaluation and RL. They share out the prompts.
-
-
 class Engines:
+    """An engine on each of a model's devices. They share out the prompts."""
+
     def __init__(self, model: TrainedModel, config: EngineConfig) -> None:
         self._engines = [Engine(replica, config) for replica in model.replicas]
         self._is_shared = bool(model.copies)
 
     def warm_up(self) -> None:
+        """Compiles every engine's shapes, side by side."""
+
         def warm_up(engine: Engine, _: slice) -> list[Any]:
             engine.warm_up()
             return []
 
-        hosts.share_out(self._engines, warm_up, 0, _completion)
+        hosts.share_out(self._engines, warm_up, 0, _completion_from_json)
 
     def set_weights(self, model: TrainedModel) -> None:
         for engine, replica in zip(self._engines, model.replicas, strict=True):
             engine.set_weights(replica.params)
 
     def complete(self, prompts: Sequence[list[int]], sampling: Sampling) -> list[Completion]:
-        """With the calculator. Every host gets every reply, whichever device wrote it."""
+        """Generates with the calculator. Every host gets every reply, whichever device wrote it."""
 
-        def take(engine: Engine, share: slice) -> list[Completion]:
+        def complete_share(engine: Engine, share: slice) -> list[Completion]:
             return complete(engine, prompts[share], sampling, tools=True, first=share.start)
 
         if not self._is_shared:
-            return take(self._engines[0], slice(0, None))
-        return hosts.share_out(self._engines, take, len(prompts), _completion)
+            return complete_share(self._engines[0], slice(0, None))
+        return hosts.share_out(self._engines, complete_share, len(prompts), _completion_from_json)
 
 
-def _completion(fields: dict[str, Any]) -> Completion:
+def _completion_from_json(fields: dict[str, Any]) -> Completion:
     return Completion([Output(*output) for output in fields["outputs"]])

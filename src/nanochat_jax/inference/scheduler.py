@@ -1,4 +1,14 @@
-"""Decides which tokens each step feeds, and gives them pages. The oldest request comes first."""
+"""The scheduler: decides which tokens each step runs, and gives them pages of the KV cache.
+
+The oldest request always comes first. Four things follow from how a step is planned:
+
+- Continuous batching: a waiting request is admitted as soon as a row and enough pages are free.
+- Chunked prefill: a step reads only a few chunks of prompts, so a long one never stalls decoding.
+- Prefix caching: a new request starts from the cached pages that match the start of its prompt.
+- Preemption: when pages run out, the newest request gives up its own, and is computed again later.
+
+It touches no array, and imports no JAX.
+"""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -10,15 +20,17 @@ from nanochat_jax.inference.kv_cache import Layout, PagePool, extend_prefix
 
 @dataclass(eq=False)
 class Request:
+    """One sequence that is being generated, and its share of the KV cache."""
+
     id: int
     ids: list[int]  # the prompt, then what was generated
     sampling: Sampling
     settings: tuple[int, ...] = ()  # the sampling and the seed, as the device takes them
     counts: dict[int, int] = field(default_factory=dict)  # of the tokens sampled, for penalties
     cached: int = 0  # how many of the ids have been through the model
-    pages: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)  # its page table
     dropped_pages: int = 0  # those before `pages`, which no layer's window reaches any more
-    prefix: bytes = b""  # the digest of the ids in its full pages
+    prefix: bytes = b""  # the hash of the ids in its full pages
 
 
 class Piece(NamedTuple):
@@ -29,48 +41,56 @@ class Piece(NamedTuple):
     end: int
 
 
-class Plan(NamedTuple):
+class StepPlan(NamedTuple):
+    """What the model runner is to do in one step."""
+
     copies: list[tuple[int, int]]  # from a page to a page, in this order and before the rest
     prefill: list[Piece]
     decode: list[Piece]
 
 
+class PrefixMatch(NamedTuple):
+    """The start of a prompt that is in the KV cache already."""
+
+    full_pages: list[int]  # that match as a whole
+    prefix: bytes  # the hash of their tokens
+    partial_page: int  # the one after them, of which only the start matches
+    tokens: int  # how many match in all
+
+
 @dataclass
 class Totals:
-    fed_tokens: int = 0
-    reused_tokens: int = 0
+    """Counts over the scheduler's life, for the server's metrics."""
+
+    fed_tokens: int = 0  # that went through the model
+    reused_tokens: int = 0  # that prefix caching spared
     preemptions: int = 0
 
 
 class Scheduler:
+    """Keeps the queue of waiting requests, the list of running ones, and the pool of pages."""
+
     def __init__(self, layout: Layout, share_prefixes: bool = True) -> None:
-        self.layout, self._share_prefixes = layout, share_prefixes
+        self.layout = layout
+        self._share_prefixes = share_prefixes
         self.pool = PagePool(layout.pages)
         self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []
+        self.running: list[Request] = []  # the oldest first
         self.totals = Totals()
 
-    def remove(self, request: Request) -> None:
-        (self.running if request in self.running else self.waiting).remove(request)
-        # Last page first, so that a prefix is forgotten from its end.
-        for page in reversed(request.pages):
-            self.pool.release(page)
-        request.pages, request.cached, request.dropped_pages, request.prefix = [], 0, 0, b""
-
-    def forget_cache(self) -> None:
-        """For when the pages' contents are lost. The running requests go with them."""
-        self.pool, self.running = PagePool(self.layout.pages), []
-
-    def plan(self) -> Plan:
-        plan = Plan([], [], [])
-        for request in self.running:  # pre-emption shortens the list from its end
-            self._feed(request, plan)
-        while self.waiting and len(self.running) < self.layout.rows and self._admit(plan):
-            self._feed(self.running[-1], plan)
+    def plan(self) -> StepPlan:
+        """Plans a step: first the running requests, then as many waiting ones as fit."""
+        plan = StepPlan([], [], [])
+        for request in self.running:  # preemption shortens the list from its end
+            self._schedule(request, plan)
+        while self.waiting and len(self.running) < self.layout.rows:
+            if not self._admit(plan):
+                break
+            self._schedule(self.running[-1], plan)
         return plan
 
     def advance(self, piece: Piece) -> None:
-        """Notes that a piece has been through the model."""
+        """Notes that a piece has been through the model, and so is in the KV cache."""
         request, size = piece.request, self.layout.page_size
         for start in range(piece.start - piece.start % size, piece.end, size):
             tokens = request.ids[start : min(start + size, piece.end)]
@@ -81,25 +101,51 @@ class Scheduler:
                 request.prefix = extend_prefix(request.prefix, tokens)
         request.cached = piece.end
         self.totals.fed_tokens += piece.end - piece.start
+        # Release the pages that the sliding window has left behind.
         while request.dropped_pages < self.layout.first_page_seen(request.cached):
             self.pool.release(request.pages.pop(0))
             request.dropped_pages += 1
 
-    def _feed(self, request: Request, plan: Plan) -> None:
+    def remove(self, request: Request) -> None:
+        """Takes a request off its queue, and releases its pages."""
+        if request in self.running:
+            self.running.remove(request)
+        else:
+            self.waiting.remove(request)
+        # Last page first, so that a prefix is forgotten from its end.
+        for page in reversed(request.pages):
+            self.pool.release(page)
+        request.pages = []
+        request.dropped_pages = 0
+        request.cached = 0
+        request.prefix = b""
+
+    def forget_cache(self) -> None:
+        """Empties the pool when the pages' contents are lost. The running requests go too."""
+        self.pool = PagePool(self.layout.pages)
+        self.running = []
+
+    def _schedule(self, request: Request, plan: StepPlan) -> None:
+        """Adds a request's next tokens to the plan: one to decode, or chunks to prefill."""
         layout, start = self.layout, request.cached
         if start + 1 == len(request.ids):
-            if self._make_room(request):
+            if self._allocate(request):
                 plan.decode.append(Piece(request, start, start + 1))
-        elif (spare := layout.chunks - len(plan.prefill)) and self._make_room(request):
-            room = (request.dropped_pages + len(request.pages)) * layout.page_size
-            end = min(len(request.ids), start + spare * layout.chunk, room)
+            return
+        spare_chunks = layout.chunks - len(plan.prefill)
+        if spare_chunks and self._allocate(request):
+            end_of_pages = (request.dropped_pages + len(request.pages)) * layout.page_size
+            end = min(len(request.ids), start + spare_chunks * layout.chunk, end_of_pages)
             for first in range(start, end, layout.chunk):
                 plan.prefill.append(Piece(request, first, min(first + layout.chunk, end)))
 
-    def _make_room(self, request: Request) -> bool:
-        """Gives it pages for its ids. If they run out, the newest request waits and starts over."""
-        wanted = self._pages_wanted(request, request.dropped_pages)
-        while len(request.pages) < wanted:
+    def _allocate(self, request: Request) -> bool:
+        """Gives a request pages for its ids, and preempts the newest request while none is free.
+
+        Returns False if the one preempted was this request itself.
+        """
+        needed = self._pages_needed(request, request.dropped_pages)
+        while len(request.pages) < needed:
             if self.pool.free:
                 request.pages.append(self.pool.take())
                 continue
@@ -111,53 +157,58 @@ class Scheduler:
                 return False
         return True
 
-    def _pages_wanted(self, request: Request, dropped: int) -> int:
+    def _pages_needed(self, request: Request, dropped_pages: int) -> int:
         spanned = -(-len(request.ids) // self.layout.page_size)
-        return min(spanned - dropped, self.layout.pages_per_request)
+        return min(spanned - dropped_pages, self.layout.pages_per_request)
 
-    def _admit(self, plan: Plan) -> bool:
-        """Starts the next request from the longest prefix in the cache, unless it should wait."""
+    def _admit(self, plan: StepPlan) -> bool:
+        """Starts the next waiting request from its longest cached prefix, unless it should wait."""
         request, layout = self.waiting[0], self.layout
-        whole, prefix, partial, cached = self._look_up(request.ids)
-        if cached + 1 < len(request.ids) and (
-            len(plan.prefill) == layout.chunks or self._is_coming(request.ids, cached, plan)
-        ):
-            return False
-        dropped = layout.first_page_seen(cached)
-        shared = whole[dropped:]
-        needed = self._pages_wanted(request, dropped) - sum(map(self.pool.is_held, shared))
-        # A spare page for each running request, or the newcomer would soon be pre-empted.
+        match = self._match_prefix(request.ids)
+        if match.tokens + 1 < len(request.ids):  # it needs a prefill
+            is_prefill_full = len(plan.prefill) == layout.chunks
+            if is_prefill_full or self._will_be_cached(request.ids, match.tokens, plan):
+                return False
+        dropped_pages = layout.first_page_seen(match.tokens)
+        shared = match.full_pages[dropped_pages:]
+        already_held = sum(self.pool.is_held(page) for page in shared)
+        needed = self._pages_needed(request, dropped_pages) - already_held
+        # A spare page for each running request, or the newcomer would soon be preempted.
         if needed + len(self.running) > self.pool.free:
             return False
+
         for page in shared:
             self.pool.hold(page)
-        request.pages, request.dropped_pages = shared, dropped
-        request.cached, request.prefix = cached, prefix
-        if cached % layout.page_size:  # the rest of this page will differ, so it needs its own
+        request.pages = shared
+        request.dropped_pages = dropped_pages
+        request.cached = match.tokens
+        request.prefix = match.prefix
+        if match.tokens % layout.page_size:  # copy on write: the rest of this page will differ
             request.pages.append(self.pool.take())
-            plan.copies.append((partial, request.pages[-1]))
-        self.totals.reused_tokens += cached
+            plan.copies.append((match.partial_page, request.pages[-1]))
+        self.totals.reused_tokens += match.tokens
         self.running.append(self.waiting.popleft())
         return True
 
-    def _look_up(self, ids: list[int]) -> tuple[list[int], bytes, int, int]:
-        """The cached pages that match in whole, their digest, one in part, and their tokens.
+    def _match_prefix(self, ids: list[int]) -> PrefixMatch:
+        """Looks up the longest start of `ids` that is in the KV cache.
 
-        The last id is left out: it has to be fed, for its logits.
+        The last id is left out: it has to go through the model, for its logits.
         """
-        size, prefix = self.layout.page_size, b""
-        whole: list[int] = []
+        size = self.layout.page_size
+        prefix = b""
+        full_pages: list[int] = []
         while True:
-            start = len(whole) * size
+            start = len(full_pages) * size
             tokens = ids[start : min(start + size, len(ids) - 1)]
             page, length = self.pool.find(prefix, tokens)
             if length < size:
-                return whole, prefix, page, start + length
-            whole.append(page)
+                return PrefixMatch(full_pages, prefix, page, start + length)
+            full_pages.append(page)
             prefix = extend_prefix(prefix, tokens)
 
-    def _is_coming(self, ids: list[int], cached: int, plan: Plan) -> bool:
-        """Whether this step computes more of these ids anyway, as for samples of one prompt."""
+    def _will_be_cached(self, ids: list[int], cached: int, plan: StepPlan) -> bool:
+        """Returns whether this step prefills more of `ids` anyway, as for samples of one prompt."""
         end = min(cached + self.layout.page_size, len(ids) - 1)
         return self._share_prefixes and any(
             piece.start <= cached < piece.end and piece.request.ids[:end] == ids[:end]

@@ -1,4 +1,7 @@
-"""The model's one tool: arithmetic, and "text".count("x"). Nothing is ever executed."""
+"""The calculator, which is the model's one tool: arithmetic, and "text".count("x").
+
+An expression is parsed and worked out here. Nothing that the model writes is ever executed.
+"""
 
 import ast
 import operator
@@ -7,7 +10,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 # Without powers, a number can have no more digits than the expression has, so this bounds the work.
-LONGEST = 500
+LONGEST_EXPRESSION = 500
 SIGNIFICANT_DIGITS = 15
 
 _OPERATORS = {
@@ -23,11 +26,12 @@ _ARITHMETIC = re.compile(r"[0-9.,+\-*/() ]+")
 
 
 def calculate(expression: str) -> str | None:
-    """The result as the training texts spell it, or None for anything that it won't do."""
-    if len(expression) > LONGEST:
+    """Returns the result as the training texts spell it, or None for anything that it won't do."""
+    if len(expression) > LONGEST_EXPRESSION:
         return None
     if count := _COUNT.fullmatch(expression):
-        return str(count[1][1:-1].count(count[2][1:-1]))
+        text, substring = count[1][1:-1], count[2][1:-1]  # without their quotes
+        return str(text.count(substring))
     if not _ARITHMETIC.fullmatch(expression):
         return None
     source = expression.replace(",", "").strip()
@@ -38,7 +42,7 @@ def calculate(expression: str) -> str | None:
 
 
 def _value(node: ast.expr, source: str) -> Fraction:
-    """In exact fractions, so that 0.1 + 0.2 is 0.3."""
+    """Evaluates a syntax tree in exact fractions, so that 0.1 + 0.2 is 0.3."""
     match node:
         case ast.Constant(value=int() | float()):
             return Fraction(source[node.col_offset : node.end_col_offset])
@@ -53,6 +57,7 @@ def _value(node: ast.expr, source: str) -> Fraction:
 
 
 def _spelled(value: Fraction) -> str:
+    """Writes a whole number in full, and any other as a rounded decimal without an exponent."""
     if value.denominator == 1:
         return str(value)
     return format(Decimal(f"{float(value):.{SIGNIFICANT_DIGITS}g}"), "f")

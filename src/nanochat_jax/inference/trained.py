@@ -1,4 +1,8 @@
-"""A model with its weights and its tokenizer: all that generation and scoring need."""
+"""A trained model, ready for generation or scoring, and how it is loaded from a run's folder.
+
+A LoRA run's checkpoints hold only the adapter. Its frozen weights are stored once, beside them, and
+loading merges the two.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -31,6 +35,8 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class TrainedModel:
+    """A model's settings, weights and tokenizer, with the kernels that run it."""
+
     config: ModelConfig
     params: Params  # on one device
     tokenizer: Tokenizer
@@ -44,19 +50,23 @@ class TrainedModel:
 
     @property
     def replicas(self) -> list[Self]:
+        """The model on each of this host's devices."""
         return [replace(self, params=params, copies=()) for params in self.copies or [self.params]]
 
     def with_weights(self, params: Params) -> Self:
-        """Every device that holds some of these gets all. What is split is made smaller first."""
-        found = {}
+        """Returns the model with these weights, whole on every device that holds a shard of them.
+
+        A sharded matrix is cast to the compute dtype first, so that less has to be gathered.
+        """
+        by_name = {}  # each weight's copies, one for each device
         for name, value in params.items():
-            is_cast = not value.is_fully_replicated and name.endswith((".kernel", ".table"))
-            found[name] = local_copies(value.astype(self.compute.dtype) if is_cast else value)
-        copies = tuple(
-            dict(zip(found, own, strict=True)) for own in zip(*found.values(), strict=True)
-        )
+            if not value.is_fully_replicated and name.endswith((".kernel", ".table")):
+                value = value.astype(self.compute.dtype)
+            by_name[name] = local_copies(value)
+        by_device = zip(*by_name.values(), strict=True)
+        copies = tuple(dict(zip(by_name, weights, strict=True)) for weights in by_device)
         is_shared = len(value.sharding.device_set) > 1
-        return replace(self, params=copies[0], copies=copies * is_shared)
+        return replace(self, params=copies[0], copies=copies if is_shared else ())
 
     def share_out(
         self,
@@ -64,15 +74,20 @@ class TrainedModel:
         items: Iterable[Item],
         kind: Callable[..., Result],
     ) -> list[Result]:
-        """`work` gives a result of the dataclass `kind` for each item."""
+        """Splits the items among the devices of all hosts, and returns the results in order.
+
+        `work` gives a result of the dataclass `kind` for each item of a share.
+        """
         if not self.copies:
             return work(self, items)
         listed = list(items)
 
-        def take(replica: Self, share: slice) -> list[Result]:
+        def work_on_share(replica: Self, share: slice) -> list[Result]:
             return work(replica, listed[share])
 
-        return hosts.share_out(self.replicas, take, len(listed), lambda fields: kind(**fields))
+        return hosts.share_out(
+            self.replicas, work_on_share, len(listed), lambda fields: kind(**fields)
+        )
 
 
 def load(
@@ -83,13 +98,15 @@ def load(
     step: int | None = None,
     for_scoring: bool = False,
 ) -> TrainedModel:
-    """The model at a run's newest checkpoint. A run with its own architecture needs that named.
+    """Loads a run's model, by default from the newest checkpoint.
 
-    For scoring it goes on every device, with the kernel for whole rows. Otherwise it takes one.
+    A run with an architecture of its own needs that file named. For scoring, the model goes on
+    every device, with the fastest attention kernel for whole rows. Otherwise it takes one device.
     """
     run = Run.open(folder)
     load_run_architecture(run, architecture)
-    step, devices = step or checkpoints.latest_step(run), select_devices(device)
+    step = step or checkpoints.latest_step(run)
+    devices = select_devices(device)
     if step < run.steps:
         say(f"{folder} is unfinished: using step {step:,} of {run.steps:,}.")
     if run.is_synthetic:
@@ -104,28 +121,30 @@ def load(
     return TrainedModel(run.model, {}, Tokenizer.load(folder), compute).with_weights(params)
 
 
-# A run's weights from its folder. A LoRA run's checkpoints hold only the adapter.
-
-
 def trained_shapes(model: ModelConfig, rank: int) -> dict[str, jax.ShapeDtypeStruct]:
+    """Returns the shapes of the weights that train: a LoRA adapter's, or at rank 0 all."""
     return lora.adapter_shapes(model, rank) if rank else param_shapes(model)
 
 
 def restore_frozen(run: Run, placement: Placement) -> Params:
-    """What the trained weights need to make a model: nothing, or all but the adapter."""
+    """Reads a LoRA run's frozen weights, with the adapter's scale. Other runs have none."""
     if not run.lora.rank:
         return {}
     step = run.description["init"]["step"]
     cure = f"Copy checkpoints/{step}/params of the run that this one started from to there."
-    like, path = placement.weights(param_shapes(run.model)), checkpoints.place(run, FROZEN)
-    require(not (file := path.exists() and checkpoints.damage(path)), f"{file} is damaged. {cure}")
-    weights = checkpoints.read(path, like, cure)
+    shapes = placement.weights(param_shapes(run.model))
+    path = checkpoints.place(run, FROZEN)
+    if path.exists():
+        damaged_file = checkpoints.damage(path)
+        require(not damaged_file, f"{damaged_file} is damaged. {cure}")
+    weights = checkpoints.read(path, shapes, cure)
     scale = np.float32(run.lora.scale)
     return weights | {SCALE: jax.device_put(scale, placement.weights(scale).sharding)}
 
 
 def restore_weights(run: Run, step: int, placement: Placement) -> Params:
-    like = placement.weights(trained_shapes(run.model, run.lora.rank))
-    trained = checkpoints.restore(run, step, "params", like)
+    """Reads the weights of a step, with a LoRA adapter merged into them."""
+    shapes = placement.weights(trained_shapes(run.model, run.lora.rank))
+    trained = checkpoints.restore(run, step, "params", shapes)
     weights = lora.merged(restore_frozen(run, placement) | trained)
     return jax.device_put(weights, shardings(placement.weights(weights)))
