@@ -19,6 +19,7 @@ from nanochat_jax.model.kernels import Compute
 
 BOS = ENDLESS.tokenizer.control.bos
 THREE_ROWS = EngineConfig(rows=3)
+LONGEST = 400  # tokens in a prompt and its reply
 
 
 def prompt(length):
@@ -26,14 +27,16 @@ def prompt(length):
 
 
 def logits_before(model, ids, reply):
-    return full_logits(model.config, model.params, ids + reply)[len(ids) - 1 : -1]
+    """Pads to one length, so that the full pass is compiled once for each model."""
+    padded = np.pad(ids + reply, (0, LONGEST - len(ids + reply)))
+    return full_logits(model.config, model.params, padded)[len(ids) - 1 :][: len(reply)]
 
 
 @pytest.mark.parametrize("length", [1, 32, 33, 160])
 def test_greedy_text_equals_the_full_pass_across_chunks_and_past_the_context(length):
-    sampling = Sampling(temperature=0, max_tokens=400 - length, logprobs=0)
+    sampling = Sampling(temperature=0, max_tokens=LONGEST - length, logprobs=0)
     [reply] = complete(Engine(ENDLESS), [prompt(length)], sampling)
-    assert (len(reply.ids), reply.finish_reason) == (400 - length, "length")
+    assert (len(reply.ids), reply.finish_reason) == (LONGEST - length, "length")
     exact = log_softmax(logits_before(ENDLESS, prompt(length), reply.ids))
     np.testing.assert_allclose(exact[np.arange(len(exact)), reply.ids], exact.max(-1), atol=1e-4)
     reported = [output.logprobs.chosen for output in reply.outputs]

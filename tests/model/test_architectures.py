@@ -8,7 +8,11 @@ from helpers import COMMAND, ROOT, TINY, TINY_FLAGS, conversation, write_jsonl
 from nanochat_jax.model.params import parameter_counts
 
 EXAMPLE = ROOT / "examples" / "swiglu.py"
-SMALL = ["--model.depth", 1, "--model.context", 20, "--json"]
+# The faults are in the MLP, so the rest of the model is as quick to compile as it can be.
+SMALL = [
+    *("--model.depth", 1, "--model.context", 20, "--model.value-embeddings", "off", "--json"),
+    *("--model.no-rope", "--model.no-smear", "--model.no-backout", "--model.no-layer-scalars"),
+]
 # An MLP that returns EXPRESSION, where y is the sound result.
 PLANTED = """
 import jax
@@ -78,17 +82,24 @@ def test_a_mistake_in_the_file_gets_one_message(old, new, message, tmp_path, cli
     assert status == 2 and message in errors
 
 
-def test_a_run_trains_its_architecture_and_opens_only_when_that_is_named(data, tmp_path, cli):
+@pytest.fixture
+def trained(data, tmp_path, cli):
+    """A run of the example, its result, and a file that the example makes whenever it is run."""
     mark, file, run = tmp_path / "was-run", tmp_path / "mine.py", tmp_path / "run"
     file.write_text(f"{EXAMPLE.read_text()}\nopen({str(mark)!r}, 'w').close()\n")
     flags = [*TINY_FLAGS, "--train.steps", 20, "--monitor.no-samples", "--json"]
     _, output, _ = cli(
         "pretrain", "--data", data, "--out", run, "--model.architecture", file, *flags
     )
-    result, plain = json.loads(output), parameter_counts(TINY.resolve(256)).total()
+    mark.unlink()
+    return run, json.loads(output), mark
+
+
+def test_a_run_trains_its_architecture_and_opens_only_when_that_is_named(trained, tmp_path, cli):
+    run, result, mark = trained
+    plain = parameter_counts(TINY.resolve(256)).total()
     assert result["parameters"] == plain + 2 * (3 * 32 * 85 - 2 * 32 * 128)
     assert result["val_loss"] < 3.5
-    mark.unlink()
 
     talks = write_jsonl(tmp_path / "talks.jsonl", [{"messages": conversation("a", "b")}])
     sft = ["sft", "--init", run, "--data", talks, "--val", talks, "--out", tmp_path / "chat"]
@@ -97,11 +108,20 @@ def test_a_run_trains_its_architecture_and_opens_only_when_that_is_named(data, t
         assert status == 2 and f"--architecture {run / 'architecture.py'}" in errors
     status, _, errors = cli("generate", run, "--architecture", EXAMPLE)
     assert status == 2 and "is not the file" in errors
+    assert not mark.exists()
 
-    # In a new process, which hasn't seen the file. A path in place of the hash leads nowhere.
+    assert cli(*sft, "--architecture", run / "architecture.py", "--monitor.no-samples")[0] == 0
+    copy = tmp_path / "chat" / "architecture.py"
+    assert copy.read_text() == (tmp_path / "mine.py").read_text()
+
+
+@pytest.mark.processes
+def test_a_process_that_has_not_seen_the_file_runs_it_only_when_it_is_named(trained, tmp_path):
+    run, _, mark = trained
+    # A path in place of the hash leads nowhere.
     forged = shutil.copytree(run, tmp_path / "forged")
     description = json.loads((run / "run.json").read_text())
-    description["model"]["architecture"] = str(file)
+    description["model"]["architecture"] = str(tmp_path / "mine.py")
     (forged / "run.json").write_text(json.dumps(description))
     for command, expected in (
         (["generate", run], 2),
@@ -114,5 +134,3 @@ def test_a_run_trains_its_architecture_and_opens_only_when_that_is_named(data, t
     named = ["--architecture", run / "architecture.py", "--temperature", "0", "--max-tokens", "5"]
     done = subprocess.run([*COMMAND, "generate", run, *named, "--json"], capture_output=True)
     assert len(json.loads(done.stdout)["ids"]) == 5 and mark.exists()
-    assert cli(*sft, *named[:2], "--monitor.no-samples")[0] == 0
-    assert (tmp_path / "chat" / "architecture.py").read_text() == file.read_text()

@@ -63,7 +63,7 @@ def test_the_paged_kernel_gives_the_values_of_the_xla_path(shape, page_size):
 def test_the_engine_writes_the_same_by_the_paged_kernel_past_the_context():
     prompts = [[ENDLESS.tokenizer.control.bos, *range(length)] for length in (3, 40, 150)]
     sampling = Sampling(temperature=0, max_tokens=40)
-    engines = [Engine(ENDLESS, EngineConfig(4, decoding=name)) for name in ("paged", "xla")]
+    engines = [Engine(ENDLESS, EngineConfig(3, decoding=name)) for name in ("paged", "xla")]
     paged, plain = ([r.ids for r in complete(engine, prompts, sampling)] for engine in engines)
     assert engines[0].model.compute.decoding == "paged" and paged == plain
 
