@@ -33,10 +33,10 @@ SHAPES = {
 
 
 @pytest.fixture(autouse=True)
-def _no_remembered_trials():
-    selection._fault.cache_clear()
+def _no_remembered_self_tests():
+    selection._self_test.cache_clear()
     yield
-    selection._fault.cache_clear()
+    selection._self_test.cache_clear()
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -61,7 +61,7 @@ def test_the_paged_kernel_gives_the_values_of_the_xla_path(shape, page_size):
 def test_the_engine_writes_the_same_by_the_paged_kernel_past_the_context():
     prompts = [[ENDLESS.tokenizer.control.bos, *range(length)] for length in (3, 40, 150)]
     sampling = Sampling(temperature=0, max_tokens=40)
-    engines = [Engine(ENDLESS, EngineConfig(4, decoding=name)) for name in ("paged", "xla")]
+    engines = [Engine(ENDLESS, EngineConfig(3, decoding=name)) for name in ("paged", "xla")]
     paged, plain = ([r.ids for r in complete(engine, prompts, sampling)] for engine in engines)
     assert engines[0].model.compute.decoding == "paged" and paged == plain
 
@@ -108,7 +108,7 @@ def test_a_bad_kernel_is_replaced_with_a_warning_unless_it_was_named(monkeypatch
         selection.choose(SMALL, SystemConfig(attention="splash"), CPU)
 
 
-def test_a_sound_kernel_passes_its_trial(monkeypatch):
+def test_a_sound_kernel_passes_its_self_test(monkeypatch):
     monkeypatch.setattr(flash_attention, "splash", lambda *inputs: plain_attention(*inputs[:4]))
     monkeypatch.setitem(selection.ATTENTION, "cpu", "splash")
     assert selection.choose(SMALL, SystemConfig(), CPU) == (Compute(attention="splash"), [])
