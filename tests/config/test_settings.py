@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from nanochat_jax.cli.flags import PresetFlags, parse_layered, parse_pretraining
-from nanochat_jax.cli.pretrain import Flags
+from nanochat_jax.cli.train import PretrainFlags
 from nanochat_jax.config import ModelConfig, PretrainConfig, settings
 from nanochat_jax.errors import UserError
 from nanochat_jax.model.params import parameter_counts
@@ -12,7 +12,7 @@ from nanochat_jax.runtime.devices import compute_dtype
 
 def parsed(*arguments):
     arguments = ["--data", "d", "--out", "o", *map(str, arguments)]
-    return parse_layered(Flags, "pretrain", arguments, settings.preset("nano"))[1]
+    return parse_layered(PretrainFlags, "pretrain", arguments, settings.preset("nano"))[1]
 
 
 def test_nano_has_the_published_shape():

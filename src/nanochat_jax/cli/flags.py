@@ -1,10 +1,15 @@
-"""Dataclasses into flags, and results into standard output."""
+"""Parses a command line into dataclasses, with tyro, and prints a command's result.
+
+Each field of a dataclass becomes a flag, and its docstring becomes the flag's help. The groups of
+flags that several commands take are here too.
+"""
 
 import argparse
 import dataclasses
 import json
 import typing
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -19,61 +24,47 @@ from nanochat_jax.runtime.console import printable
 
 T = TypeVar("T")
 
-# A nested dataclass whose flags take no prefix.
+# A nested dataclass whose flags take no prefix: --top-k, and not --sampling.top-k.
 Inline = Annotated[T, tyro.conf.arg(name="")]
+# A flag that is off unless it is given, and has no --no-… twin.
 Switch = tyro.conf.FlagCreatePairsOff[bool]
 
-_registry = ConstructorRegistry()
 
-
-@_registry.primitive_rule
-def _numbers_such_as_1e9(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[float] | None:
-    if info.type not in (int, float):
-        return None
-    read, kinds = (whole_number, (int,)) if info.type is int else (number, (int, float))
-    return PrimitiveConstructorSpec(
-        nargs=1,
-        metavar="INT" if info.type is int else "FLOAT",
-        instance_from_str=lambda words: read(words[0]),
-        is_instance=lambda value: isinstance(value, kinds),
-        str_from_instance=lambda value: [str(value)],
-    )
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class DebugFlags:  # cli/main.py acts on it
     debug: Switch = False
     """Compile nothing, so that print() and breakpoint() in the model show real values. Slow."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class RunFlags(DebugFlags):
     run: tyro.conf.Positional[Path]
     """The folder of a run."""
     device: Device = "auto"
-    """auto: an accelerator if JAX finds one."""
+    """The kind of device to compute on. auto: a GPU or TPU if JAX finds one."""
     dtype: Dtype = "auto"
-    """Type of the computation. auto: bfloat16 on accelerators with it."""
+    """The precision to compute in. auto: bfloat16 on accelerators that have it."""
     architecture: Path | None = None
-    """The Python file of a run that has an architecture of its own. It is run."""
+    """The Python file of a run that has an architecture of its own. Its code is run."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class PresetFlags:
     preset: str | None = None
-    """nano, small, medium, large, xlarge, speedrun, or 2025 for that year's architecture."""
+    """Settings to start from: nano, small, medium, large, xlarge or speedrun.
+    2025 gives that year's architecture."""
     config: Path | None = None
     """A TOML file of settings. It overrides the preset, and flags override it."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class TaskDataFlags:
     task_data: Path | None = None
     """A folder that holds gsm8k, mmlu, arc, humaneval, smoltalk or core, in place of downloads.
     None: $NANOCHAT_TASK_DATA, if that is set."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ScoringFlags(TaskDataFlags):
     limit: int | None = None
     """Score only this many examples of each task, always the same ones."""
@@ -81,119 +72,154 @@ class ScoringFlags(TaskDataFlags):
     """Let HumanEval run the code that the model writes, in a child process with limits."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class FinetuneFlags(DebugFlags, TaskDataFlags):
-    init: Path
-    """The run to start from."""
-    out: Path
-    """The folder of the new run."""
-    architecture: Path | None = None
-    """The Python file of a first run that has an architecture of its own. It is run."""
-    config: Path | None = None
-    """A TOML file of settings. Flags override it."""
-    json: Switch = False
-    """Print the result as JSON."""
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class ReadingFlags:
     """How to find the documents in a file."""
 
     column: str = "text"
     """The field of a record that holds its text."""
     separator: str = END_OF_TEXT
-    r"""What parts the documents of a plain text file. Write a line break as \n."""
+    r"""The text that separates the documents of a plain text file. Write a line break as \n."""
 
     @property
     def literal_separator(self) -> str:
+        """The separator, with a real line break wherever the flag spelled one."""
         return self.separator.replace(r"\n", "\n")
 
 
-def parse(flags: type[T], command: str, arguments: list[str]) -> T:
-    arguments = _gathered(arguments, _list_flags(flags))
-    return tyro.cli(flags, args=arguments, prog=f"nanochat {command}", registry=_registry)
+def parse(flags_class: type[T], command: str, arguments: list[str]) -> T:
+    """Returns the flags that `arguments` give. With --help or a mistake, it prints and exits."""
+    arguments = _join_repeated_lists(arguments, _list_flags(flags_class))
+    registry = ConstructorRegistry()
+    registry.primitive_rule(_number_rule)
+    return tyro.cli(flags_class, args=arguments, prog=f"nanochat {command}", registry=registry)
 
 
-def parse_pretraining(flags: type[T], command: str, arguments: list[str]) -> tuple[T, Any]:
-    name = peek("--preset", arguments)
-    defaults = settings.preset(name) if name else PretrainConfig()
-    return parse_layered(flags, command, arguments, defaults)
+def parse_pretraining(
+    flags_class: type[T], command: str, arguments: list[str]
+) -> tuple[T, PretrainConfig]:
+    """Returns the flags and pretraining's settings: --preset, then --config, then the flags."""
+    preset = peek("--preset", arguments)
+    defaults = settings.preset(preset) if preset else PretrainConfig()
+    return parse_layered(flags_class, command, arguments, defaults)
 
 
-def parse_layered(flags: type[T], command: str, arguments: list[str], config: Any) -> tuple[T, Any]:
-    """Parses `flags` with a config beside them: `config`, then --config's file, then the flags."""
+def parse_layered(
+    flags_class: type[T], command: str, arguments: list[str], defaults: Any
+) -> tuple[T, Any]:
+    """Returns the flags and the settings: `defaults`, then --config's file, then the flags."""
     if path := peek("--config", arguments):
-        config = settings.override_from_file(config, Path(path))
-    return parse_over(flags, command, arguments, config)
+        defaults = settings.override_from_file(defaults, Path(path))
+    return parse_with_settings(flags_class, command, arguments, defaults)
 
 
-def parse_over(flags: type[T], command: str, arguments: list[str], config: Any) -> tuple[T, Any]:
-    """Parses `flags`, and flags that change `config`."""
-    # Flags are parsed over a config without a horizon, so that any one they give replaces it.
-    blank = {name: None for name in settings.HORIZONS if hasattr(config.train, name)}
-    shown = dataclasses.replace(config, train=dataclasses.replace(config.train, **blank))
-    both = dataclasses.make_dataclass(
-        "Both",
+def parse_with_settings(
+    flags_class: type[T], command: str, arguments: list[str], defaults: Any
+) -> tuple[T, Any]:
+    """Returns the flags, and `defaults` as changed by flags such as --model.depth."""
+    # Only one of steps, tokens and FLOPs may be set. So the parser starts from none of them, and
+    # whichever the flags give then replaces the one in `defaults`.
+    no_horizon = {name: None for name in settings.HORIZONS if hasattr(defaults.train, name)}
+    start = replace(defaults, train=replace(defaults.train, **no_horizon))
+    flags_and_settings = dataclasses.make_dataclass(
+        "FlagsAndSettings",
         [
-            ("flags", Inline[flags]),  # type: ignore[valid-type, misc]
-            ("settings", Inline[type(config)], dataclasses.field(default=shown)),  # type: ignore[misc]
+            ("flags", Inline[flags_class]),  # type: ignore[valid-type, misc]
+            ("settings", Inline[type(defaults)], dataclasses.field(default=start)),  # type: ignore[misc]
         ],
-        namespace={"__doc__": flags.__doc__},
+        namespace={"__doc__": flags_class.__doc__},
     )
-    parsed: Any = parse(both, command, arguments)
-    return parsed.flags, settings.override(config, _changes(shown, parsed.settings))
+    parsed: Any = parse(flags_and_settings, command, arguments)
+    return parsed.flags, settings.override(defaults, _differences(start, parsed.settings))
 
 
 def peek(flag: str, arguments: list[str]) -> str | None:
-    """The value of a flag that decides the defaults of the others."""
+    """Returns one flag's value ahead of parsing, for a flag that sets the others' defaults."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument(flag, dest="value")
     try:
-        return parser.parse_known_args(arguments)[0].value
+        known, _ = parser.parse_known_args(arguments)
     except argparse.ArgumentError:
         raise UserError(f"{flag} needs a value.") from None
+    return known.value
 
 
 def print_json(value: Any) -> None:
     print(json.dumps(value))
 
 
-def print_result(found: T, as_json: bool, describe: Callable[[T], object]) -> None:
-    print(json.dumps(found) if as_json else printable(str(describe(found))))
+def print_result(result: T, as_json: bool, describe: Callable[[T], object]) -> None:
+    """Prints the result as JSON, or else in the words that `describe` gives it."""
+    if as_json:
+        print_json(result)
+    else:
+        print(printable(str(describe(result))))
 
 
-def _list_flags(flags: Any) -> set[str]:
-    names = set()
-    for name, kind in typing.get_type_hints(flags).items():
+def _number_rule(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[float] | None:
+    """Teaches tyro to read every int and float as people write them, such as 1e9 or 1.5B."""
+    if info.type is int:
+        return PrimitiveConstructorSpec(
+            nargs=1,
+            metavar="INT",
+            instance_from_str=lambda words: whole_number(words[0]),
+            is_instance=lambda value: isinstance(value, int),
+            str_from_instance=lambda value: [str(value)],
+        )
+    if info.type is float:
+        return PrimitiveConstructorSpec(
+            nargs=1,
+            metavar="FLOAT",
+            instance_from_str=lambda words: number(words[0]),
+            is_instance=lambda value: isinstance(value, int | float),
+            str_from_instance=lambda value: [str(value)],
+        )
+    return None
+
+
+def _list_flags(flags_class: Any) -> set[str]:
+    """Returns the flags that take any number of values."""
+    flags = set()
+    for name, kind in typing.get_type_hints(flags_class).items():
         if dataclasses.is_dataclass(kind):
-            names |= _list_flags(kind)
+            flags |= _list_flags(kind)
         elif typing.get_origin(kind) is list or ... in typing.get_args(kind):
-            names.add(f"--{name.replace('_', '-')}")
-    return names
+            flags.add(f"--{name.replace('_', '-')}")
+    return flags
 
 
-def _gathered(arguments: list[str], list_flags: set[str]) -> list[str]:
-    """Joins the values of a list's flag that is given twice. tyro would keep only the last."""
-    groups: list[list[str]] = [[]]
-    seen: dict[str, list[str]] = {}
-    current = groups[0]
+def _join_repeated_lists(arguments: list[str], list_flags: set[str]) -> list[str]:
+    """Rewrites `--data a --data b` as `--data a b`, since tyro would keep only the last."""
+    group: list[str] = []  # a flag and its values. The first group is what precedes any flag
+    groups = [group]
+    group_of_flag: dict[str, list[str]] = {}
     for word in arguments:
         flag, _, value = word.partition("=")
-        if (flag := flag.replace("_", "-")) in list_flags:
-            if flag not in seen:
-                groups.append(seen.setdefault(flag, [flag]))
-            current = seen[flag]
-            current += [value] * bool(value)
+        flag = flag.replace("_", "-")
+        if flag in list_flags:
+            if flag not in group_of_flag:
+                group_of_flag[flag] = [flag]
+                groups.append(group_of_flag[flag])
+            group = group_of_flag[flag]
+            if value:
+                group.append(value)
         elif word.startswith("--"):
-            groups.append(current := [word])
+            group = [word]
+            groups.append(group)
         else:
-            current.append(word)
+            group.append(word)
     return [word for group in groups for word in group]
 
 
-def _changes(before: Any, after: Any) -> dict[str, Any]:
-    return {
-        name: _changes(getattr(before, name), value) if dataclasses.is_dataclass(value) else value
-        for name, value in vars(after).items()
-        if value != getattr(before, name)
-    }
+def _differences(before: Any, after: Any) -> dict[str, Any]:
+    """Returns the settings in which `after` differs from `before`, nested by section."""
+    changes = {}
+    for name, value in vars(after).items():
+        old_value = getattr(before, name)
+        if value == old_value:
+            continue
+        if dataclasses.is_dataclass(value):
+            changes[name] = _differences(old_value, value)
+        else:
+            changes[name] = value
+    return changes

@@ -1,15 +1,17 @@
-"""Finds the subcommand, and turns failures into one message and an exit status."""
+"""The entry point: runs the command that was named, and turns its failures into one message.
+
+The exit status is 2 for a mistake of the user's, 1 if training diverged or memory ran out, and
+128 plus the signal's number if a signal stopped the command.
+"""
 
 import gc
 import importlib
 import io
-import itertools
 import os
 import shlex
 import signal
 import sys
 from bdb import BdbQuit
-from contextlib import ExitStack
 from typing import NoReturn
 
 from nanochat_jax import __version__
@@ -24,112 +26,141 @@ from nanochat_jax.errors import (
 )
 from nanochat_jax.runtime.console import mute, say
 
-# Each is a module here with a `main(arguments)`. None imports JAX before its flags are parsed.
+# For each command: the file of this folder that holds its `run_NAME`, and its line in the help.
 COMMANDS = {
-    "demo": "Do the whole job in minutes: prepare, pretrain, fine-tune, chat.",
-    "prepare": "Turn text into a tokenizer and token files.",
-    "pretrain": "Train a base model on prepared data.",
-    "plan": "Say what pretraining would take: memory, hours and cost.",
-    "sft": "Fine-tune a run on conversations.",
-    "rl": "Improve a chat run on a task by its rewards, with GRPO.",
-    "merge": "Add a LoRA run's adapter into its weights.",
-    "import": "Make a run of a model from nanochat or transformers.",
-    "export": "Write a run's model for nanochat, transformers or as safetensors.",
-    "eval": "Score a run: bits per byte, CORE, the chat tasks and ChatCORE.",
-    "harness": "Score a run with lm-evaluation-harness.",
-    "speedrun": "Do nanochat's whole recipe, from the download to the report.",
-    "launch": "Run pretrain, sft, rl or eval as one job on many hosts.",
-    "generate": "Continue a text.",
-    "score": "Measure how well a run predicts each document in a file.",
-    "chat": "Talk to a run in the terminal.",
-    "serve": "Serve a run over HTTP, with a chat page.",
-    "sweep": "Train a family of models, for a scaling law or an ablation.",
-    "fit": "Fit scaling laws to a sweep, or to any table of runs.",
-    "report": "Draw a sweep, a table or runs as one HTML page, with figures.",
-    "check": "Test an architecture of your own for leaks and dead weights.",
-    "inspect": "Look inside a run: its weights, what it makes of a prompt, or a batch.",
-    "profile": "Say where a training step's time goes, and what bounds it.",
-    "doctor": "List versions, devices and kernels, and look for faults in the set-up.",
-    "completion": "Print a script that completes these commands in bash, zsh or fish.",
+    "demo": ("train", "Do the whole job in minutes: prepare, pretrain, fine-tune, chat."),
+    "prepare": ("data", "Turn text into a tokenizer and token files."),
+    "pretrain": ("train", "Train a base model on prepared data."),
+    "plan": ("debug", "Say what pretraining would take: memory, hours and cost."),
+    "sft": ("train", "Fine-tune a run on conversations."),
+    "rl": ("train", "Improve a chat run on a task by its rewards, with GRPO."),
+    "merge": ("train", "Add a LoRA run's adapter into its weights."),
+    "import": ("data", "Make a run of a model from nanochat or transformers."),
+    "export": ("data", "Write a run's model for nanochat, transformers or as safetensors."),
+    "eval": ("use", "Score a run: bits per byte, CORE, the chat tasks and ChatCORE."),
+    "harness": ("use", "Score a run with lm-evaluation-harness."),
+    "speedrun": ("train", "Do nanochat's whole recipe, from the download to the report."),
+    "launch": ("train", "Run pretrain, sft, rl or eval as one job on many hosts."),
+    "generate": ("use", "Continue a text."),
+    "score": ("use", "Measure how well a run predicts each document in a file."),
+    "chat": ("use", "Talk to a run in the terminal."),
+    "serve": ("use", "Serve a run over HTTP, with a chat page."),
+    "sweep": ("sweep", "Train a family of models, for a scaling law or an ablation."),
+    "fit": ("study", "Fit scaling laws to a sweep, or to any table of runs."),
+    "report": ("study", "Draw a sweep, a table or runs as one HTML page, with figures."),
+    "check": ("debug", "Test an architecture of your own for leaks and dead weights."),
+    "inspect": ("debug", "Look inside a run: its weights, what it makes of a prompt, or a batch."),
+    "profile": ("debug", "Say where a training step's time goes, and what bounds it."),
+    "doctor": ("debug", "List versions, devices and kernels, and look for faults in the set-up."),
+    "completion": (
+        "completion",
+        "Print a script that completes these commands in bash, zsh or fish.",
+    ),
 }
-NEEDS_VALUES = (  # of jax.errors
+# What JAX raises when compiled code asks for an array's value. They are matched by name, since
+# this file must not import JAX.
+TRACER_ERRORS = (
     "ConcretizationTypeError",
     "TracerArrayConversionError",
     "TracerBoolConversionError",
     "TracerIntegerConversionError",
 )
-MEMORY_CURES = {
-    "serve": "Lower --rows or --pages, or pass --dtype bfloat16.",
-    "rl": "Lower --engine.rows, --train.max-tokens or --system.micro-batch-rows.",
-    **dict.fromkeys(
-        ("pretrain", "sft", "speedrun", "profile"),
-        "Lower --system.micro-batch-rows, or pass --system.remat on or --system.sharding full.",
-    ),
-    **dict.fromkeys(
-        ("generate", "chat", "score", "eval", "harness", "inspect"),
-        "Pass --dtype bfloat16, or --device cpu to use the machine's memory.",
-    ),
-}
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
+    """Runs the command line `arguments`, or else the process's own, and exits."""
     gc.set_threshold(20_000)  # importing JAX and tracing make many objects that stay
     if os.environ.get("NO_COLOR"):  # only the help has colour, and tyro has a variable of its own
         os.environ["PYTHON_TYRO_ANSI_CODES"] = "False"
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the model's characters
         sys.stdout.reconfigure(errors="backslashreplace")
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+
     try:
         _dispatch(arguments)
         sys.stdout.flush()
     except UserError as error:
         _fail(f"Error: {error}", 2)
     except Diverged as error:
-        again = f"\nTo step through it: {shlex.join(['nanochat', *arguments, '--debug'])}"
-        _fail(f"Error: {error}{again * (not _asks_to_debug(arguments))}", 1)
+        message = f"Error: {error}"
+        if not _asks_to_debug(arguments):
+            message += f"\nTo step through it: {shlex.join(['nanochat', *arguments, '--debug'])}"
+        _fail(message, 1)
     except OutOfMemory as error:
         _fail(f"Error: {error}", 1)
     except Interrupted as stop:
         _fail(str(stop), 128 + stop.signal_number)
     except (KeyboardInterrupt, BdbQuit):
         _fail("Stopped.", 128 + signal.SIGINT)
-    except BrokenPipeError:  # the reader, such as `head`, has what it wanted
+    except BrokenPipeError:  # the reader, such as `head`, has all that it needs
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         if error.errno is None:
             raise
         _fail(f"Error: {describe_os_error(error)}", 2)
     except Exception as error:
-        if type(error).__name__ in NEEDS_VALUES and not _asks_to_debug(arguments):
+        if type(error).__name__ in TRACER_ERRORS and not _asks_to_debug(arguments):
             error.add_note("\nCompiled code has no values to look at. With --debug it has.")
         if not is_out_of_memory(error):
             raise
-        cure = MEMORY_CURES.get(arguments[0], "Use a smaller model, or a larger machine.")
-        _fail(f"Error: There isn't enough memory. {cure}", 1)
+        _fail(f"Error: There isn't enough memory. {_memory_advice(arguments[0])}", 1)
     sys.exit(0)
+
+
+def run_command(name: str, arguments: list[str]) -> None:
+    """Imports the one file that holds the command `name`, and runs the command."""
+    file, _ = COMMANDS[name]
+    module = importlib.import_module(f"nanochat_jax.cli.{file}")
+    getattr(module, f"run_{name}")(arguments)
 
 
 def _dispatch(arguments: list[str]) -> None:
     name = arguments[0] if arguments else "--help"
     if name in ("-h", "--help"):
-        print("usage: nanochat COMMAND [options]\n")
-        print("\n".join(f"  {command:<12}{summary}" for command, summary in COMMANDS.items()))
-        print("\nnanochat COMMAND --help lists a command's options.")
+        _print_help()
     elif name == "--version":
         print(f"nanochat-jax {__version__}")
-    elif name in COMMANDS:
-        with ExitStack() as stack:
-            if _asks_to_debug(arguments):
-                from nanochat_jax.runtime.eager import eager
-
-                stack.enter_context(eager())
-            importlib.import_module(f"nanochat_jax.cli.{name}").main(arguments[1:])
-    else:
+    elif name not in COMMANDS:
         raise UserError(f"There is no command {name!r}. {suggestion(name, COMMANDS)}")
+    elif _asks_to_debug(arguments):
+        from nanochat_jax.runtime.eager import eager
+
+        with eager():
+            run_command(name, arguments[1:])
+    else:
+        run_command(name, arguments[1:])
+
+
+def _print_help() -> None:
+    print("usage: nanochat COMMAND [options]\n")
+    for name, (_, summary) in COMMANDS.items():
+        print(f"  {name:<12}{summary}")
+    print("\nnanochat COMMAND --help lists a command's options.")
 
 
 def _asks_to_debug(arguments: list[str]) -> bool:
-    return arguments[0] != "completion" and "--debug" in itertools.takewhile("--".__ne__, arguments)
+    """Says whether the command itself was given --debug."""
+    if arguments[0] == "completion":  # its arguments are a line that is still being typed
+        return False
+    if "--" in arguments:  # what follows is for another program
+        arguments = arguments[: arguments.index("--")]
+    return "--debug" in arguments
+
+
+def _memory_advice(command: str) -> str:
+    """Names the flags with which the command would need less memory."""
+    if command == "serve":
+        return "Lower --rows or --pages, or pass --dtype bfloat16."
+    if command == "rl":
+        return "Lower --engine.rows, --train.max-tokens or --system.micro-batch-rows."
+    if command in ("pretrain", "sft", "speedrun", "profile"):
+        return (
+            "Lower --system.micro-batch-rows, or pass --system.remat on or --system.sharding full."
+        )
+    if command in ("generate", "chat", "score", "eval", "harness", "inspect"):
+        return "Pass --dtype bfloat16, or --device cpu to use the machine's memory."
+    return "Use a smaller model, or a larger machine."
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -1,17 +1,26 @@
+"""The sweep command, which trains a family of models and ends by fitting and drawing them."""
+
 import dataclasses
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nanochat_jax.cli.flags import DebugFlags, Inline, Switch, parse_over, peek, print_json
+from nanochat_jax.cli.flags import DebugFlags, Inline, Switch, parse_with_settings, peek, print_json
 from nanochat_jax.errors import UserError
 from nanochat_jax.runtime.console import say
-from nanochat_jax.scaling import spec as quick
-from nanochat_jax.scaling.spec import Axes, SweepSpec, read_spec, with_flags
+from nanochat_jax.scaling.spec import (
+    OUT,
+    Axes,
+    SweepSpec,
+    quick_spec,
+    read_spec,
+    starter_data,
+    with_flags,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(DebugFlags):
+class SweepFlags(DebugFlags):
     """Train a family of models, fit them and draw them. The same command again resumes."""
 
     out: Path | None = None
@@ -19,7 +28,7 @@ class Flags(DebugFlags):
     config: Path | None = None
     """A TOML file that describes the sweep. Flags override it."""
     quick: Switch = False
-    """A first sweep that takes minutes on a laptop. It needs no other flag."""
+    """Run a first sweep that takes minutes on a laptop. It needs no other flag."""
     preset: str | None = None
     """The settings to start from, as in pretrain."""
     axes: Inline[Axes]
@@ -30,63 +39,73 @@ class Flags(DebugFlags):
     dry_run: Switch = False
     """Print the plan, and stop."""
     point: int | None = None
-    """Run only the point with this index, as one task of a job array."""
+    """Train only the point (one model of the sweep) with this index, as a task of a job array."""
     workers: int | None = None
-    """Points at once, each on its own cores or GPU. None: up to 4 on a CPU, otherwise 1.
-    0: in this process."""
+    """How many points to train at once, each on its own cores or GPU.
+    None: up to 4 on a CPU, otherwise 1. 0: in this process."""
     json: Switch = False
     """Print the points as JSON, in place of the fit."""
 
 
-def main(arguments: list[str]) -> None:
+def run_sweep(arguments: list[str]) -> None:
     flags, spec = parse_spec(arguments)
-    out = flags.out or (quick.OUT if flags.quick else None)
-    if out is None:
+    if flags.out is None and not flags.quick:
         raise UserError("Name the sweep's folder with --out, or try --quick.")
+    out = flags.out or OUT
     if flags.quick and not spec.axes.data:
-        spec = replace(spec, axes=replace(spec.axes, data=quick.starter_data(out)))
+        spec = replace(spec, axes=replace(spec.axes, data=starter_data(out)))
 
     from nanochat_jax.scaling.sweep import sweep
 
     result = sweep(spec, out, dry_run=flags.dry_run, point=flags.point, workers=flags.workers)
-    statuses = [row["status"] for row in result["points"] if flags.point in (None, row["point"])]
     if flags.json:
         print_json(result)
-    if not flags.dry_run and flags.point is None and "finished" in statuses:
-        _conclude(out, is_quiet=flags.json)
-    if not flags.dry_run and "failed" in statuses:
+    if flags.dry_run:
+        return
+    points = result["points"]
+    if flags.point is not None:
+        points = [point for point in points if point["point"] == flags.point]
+    statuses = [point["status"] for point in points]
+    if flags.point is None and "finished" in statuses:
+        _fit_and_draw(out, print_fit=not flags.json)
+    if "failed" in statuses:
         say(f"{statuses.count('failed')} of the points failed. The same command tries them again.")
         sys.exit(1)
 
 
-def parse_spec(arguments: list[str]) -> tuple[Flags, SweepSpec]:
-    if arguments and not arguments[0].startswith("-"):
+def parse_spec(arguments: list[str]) -> tuple[SweepFlags, SweepSpec]:
+    """Returns the flags and the sweep: --quick, then the preset, then the file, then the flags."""
+    if arguments and not arguments[0].startswith("-"):  # `sweep FILE` is `sweep --config FILE`
         arguments = ["--config", *arguments]
-    spec = quick.quick_spec() if "--quick" in arguments else SweepSpec()
+    spec = quick_spec() if "--quick" in arguments else SweepSpec()
     preset = peek("--preset", arguments)
     if path := peek("--config", arguments):
         spec = read_spec(Path(path), spec, preset)
     elif preset:
         spec = spec.with_preset(preset)
-    with_defaults: type[Flags] = dataclasses.make_dataclass(
-        "Flags",
+
+    # The axes so far become the defaults of their flags, in a subclass that is made for them.
+    flags_class: type[SweepFlags] = dataclasses.make_dataclass(
+        "SweepFlags",
         [("axes", Inline[Axes], dataclasses.field(default=spec.axes))],
-        bases=(Flags,),
+        bases=(SweepFlags,),
         frozen=True,
         kw_only=True,
-        namespace={"__doc__": Flags.__doc__},
+        namespace={"__doc__": SweepFlags.__doc__},
     )
-    flags, base = parse_over(with_defaults, "sweep", arguments, spec.base)
-    return flags, with_flags(replace(spec, axes=flags.axes, base=base), flags.grid, flags.variants)
+    flags, base = parse_with_settings(flags_class, "sweep", arguments, spec.base)
+    spec = replace(spec, axes=flags.axes, base=base)
+    return flags, with_flags(spec, flags.grid, flags.variants)
 
 
-def _conclude(out: Path, is_quiet: bool) -> None:
+def _fit_and_draw(out: Path, print_fit: bool) -> None:
     from nanochat_jax.reports.report import write_study
     from nanochat_jax.scaling.fit.analysis import analyse
     from nanochat_jax.scaling.fit.options import FitOptions
     from nanochat_jax.scaling.fit.summary import as_text
 
-    found = analyse(out, FitOptions())
-    if not is_quiet:
-        print(as_text(found))
-    say(f"\nThe figures are in {write_study(found, out)}")
+    analysis = analyse(out, FitOptions())
+    if print_fit:
+        print(as_text(analysis))
+    page = write_study(analysis, out)
+    say(f"\nThe figures are in {page}")

@@ -1,0 +1,97 @@
+"""The commands that bring text and models in, and take models out: prepare, import and export."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import tyro
+
+from nanochat_jax.cli.flags import Inline, ReadingFlags, Switch, parse, print_result
+from nanochat_jax.interop.options import ExportFormat, ImportOptions
+from nanochat_jax.runtime.console import say_notes
+
+
+@dataclass(frozen=True)
+class PrepareFlags:
+    """Turn text into a tokenizer and token files. The same command again resumes."""
+
+    sources: tyro.conf.Positional[list[str]]
+    """Text, JSON Lines, JSON, CSV or parquet files, or folders of them.
+    Or a data set: tinystories, tinystories:valid, tinystories:100MB, climbmix:SHARDS, synthetic."""
+    out: Path
+    """The folder to write."""
+    val: str | None = None
+    """The text for validation. None: a data set's own, or else 2% of the sources."""
+    tokenizer: str = "bpe"
+    """bpe trains a byte-pair encoding on the text, and bytes makes each byte a token.
+    To reuse a tokenizer, name a run, prepared data or nanochat's tokenizer.pkl."""
+    vocab_size: int | None = None
+    """The number of tokens in a trained tokenizer. None: 32,768."""
+    reading: Inline[ReadingFlags] = ReadingFlags()
+    json: Switch = False
+    """Print the figures as JSON."""
+
+
+def run_prepare(arguments: list[str]) -> None:
+    flags = parse(PrepareFlags, "prepare", arguments)
+
+    from nanochat_jax.data.prepare import prepare, summary
+
+    manifest = prepare(
+        flags.sources,
+        flags.out,
+        val=flags.val,
+        tokenizer=flags.tokenizer,
+        vocab_size=flags.vocab_size,
+        column=flags.reading.column,
+        separator=flags.reading.literal_separator,
+    )
+    print_result(manifest, flags.json, summary)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportFlags:
+    """Make a run of a model from nanochat or transformers. No code in its files is run."""
+
+    source: tyro.conf.Positional[str]
+    """A folder, or a repository of the Hugging Face Hub as OWNER/NAME or OWNER/NAME@REVISION."""
+    out: Path
+    """The folder of the new run."""
+    options: Inline[ImportOptions] = field(default_factory=ImportOptions)
+    json: Switch = False
+    """Print the result as JSON."""
+
+
+def run_import(arguments: list[str]) -> None:
+    flags = parse(ImportFlags, "import", arguments)
+
+    from nanochat_jax.interop.importing import import_run
+
+    result = import_run(flags.source, flags.out, flags.options)
+    say_notes(result["warnings"])
+    print_result(result, flags.json, lambda _: flags.out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportFlags:
+    """Write a run's newest weights for nanochat, for transformers, or as plain safetensors."""
+
+    run: tyro.conf.Positional[Path]
+    """The folder of a run."""
+    format: ExportFormat
+    """What to write. nanochat is the folder layout of the original nanochat."""
+    out: Path
+    """A new folder."""
+    architecture: Path | None = None
+    """The Python file of a run that has an architecture of its own. Its code is run."""
+    json: Switch = False
+    """Print the files and the notes as JSON."""
+
+
+def run_export(arguments: list[str]) -> None:
+    flags = parse(ExportFlags, "export", arguments)
+
+    from nanochat_jax.interop.exporting import export
+
+    result = export(flags.run, flags.format, flags.out, flags.architecture)
+    say_notes(result["warnings"])
+    print_result(result, flags.json, lambda _: flags.out)
