@@ -1,4 +1,4 @@
-"""The settings of SFT, LoRA and RL."""
+"""The settings of the stages after pretraining: supervised fine-tuning (SFT), LoRA and RL."""
 
 import math
 from dataclasses import dataclass
@@ -7,19 +7,19 @@ from nanochat_jax.config.inference import EngineConfig, Sampling
 from nanochat_jax.config.training import JobConfig, MonitorConfig, Monitoring, PretrainConfig
 from nanochat_jax.errors import require, require_at_least
 
-UPSTREAM_TOP_K = 50  # of its RL
+UPSTREAM_TOP_K = 50  # what nanochat's own RL samples with
 
 
 @dataclass(frozen=True)
 class FinetuneConfig:
-    """How long and how fast to fine-tune. What is left at None follows from the first run."""
+    """How long and how fast to fine-tune. What is left at None follows from the starting run."""
 
     steps: int | None = None
-    """Optimizer steps, wrapping around the data as needed. None: one epoch."""
+    """Optimizer steps, going over the data again as needed. None: one epoch."""
     batch_tokens: int | None = None
-    """Tokens in a step, a multiple of the context. None: as in the first run."""
+    """The batch size: tokens in a step, a multiple of the context. None: as in the starting run."""
     lr_scale: float | None = None
-    """Multiplies the optimizer's table of learning rates."""
+    """Multiplies every learning rate of the optimizer."""
 
     def __post_init__(self) -> None:
         require_at_least(1, "train.", self, "steps", "batch_tokens")
@@ -28,7 +28,7 @@ class FinetuneConfig:
 
 @dataclass(frozen=True)
 class LoraConfig:
-    """Train a low-rank adapter, and leave the first run's weights as they are."""
+    """LoRA: train a low-rank adapter, and leave the starting run's weights frozen."""
 
     rank: int = 0
     """The rank of the change to each matrix. 0: no adapter, and every weight trains."""
@@ -43,11 +43,14 @@ class LoraConfig:
 
     @property
     def scale(self) -> float:
+        """What the adapter's output is multiplied by: alpha / rank."""
         return 2.0 if self.alpha is None else self.alpha / self.rank
 
 
 @dataclass(frozen=True)
 class SftConfig(JobConfig):
+    """All the settings of `nanochat sft`."""
+
     monitor: MonitorConfig = MonitorConfig()
     train: FinetuneConfig = FinetuneConfig()
     lora: LoraConfig = LoraConfig()
@@ -58,26 +61,27 @@ class RolloutConfig:
     """How many replies to sample and learn from, and how fast."""
 
     steps: int | None = None
-    """Batches of replies, wrapping around the problems as needed. None: one epoch."""
+    """How many batches of replies, going over the problems again as needed. None: one epoch."""
     prompts: int = 16
     """Problems in a step."""
     samples: int = 16
-    """Replies to each problem. They are one group, and are compared with each other."""
+    """Replies (rollouts) to each problem. They form a group, and are compared with each other."""
     max_tokens: int | None = None
-    """The longest reply. None: 256, or what a generated task needs."""
+    """The most tokens in a reply. None: 256, or what a generated task needs."""
     temperature: float = 1.0
-    """Of the sampling, and so of the policy that is trained."""
+    """The temperature of the sampling, and so of the policy that is trained."""
     top_k: int = 0
     """Sample among this many of the likeliest tokens. 0: among all, as the loss assumes."""
     lr_scale: float | None = None
-    """Multiplies RL's table of learning rates. None: 0.05."""
+    """Multiplies every learning rate of RL. None: 0.05."""
 
     def __post_init__(self) -> None:
         require_at_least(1, "train.", self, "steps", "prompts", "max_tokens")
         require_at_least(2, "train.", self, "samples")
         require_at_least(0, "train.", self, "lr_scale")
         require(self.temperature > 0, "train.temperature must be above 0, so that replies differ.")
-        Sampling(self.temperature, self.top_k, max_tokens=self.max_tokens or 1)  # checks them
+        # Sampling checks the ranges of these three.
+        Sampling(temperature=self.temperature, top_k=self.top_k, max_tokens=self.max_tokens or 1)
 
 
 @dataclass(frozen=True)
@@ -87,9 +91,10 @@ class GrpoConfig:
     divide_by_spread: bool = True
     """Divide each advantage by the standard deviation of its group's rewards."""
     clip: float = 0.2
-    """A token stops pulling once its probability has moved by this share. 0: never."""
+    """PPO's clipping: a token stops pulling once its probability has moved by this share.
+    0: never."""
     kl: float = 0.04
-    """The weight of the KL divergence from the first run's model."""
+    """The weight of the KL divergence from the reference model, which is the starting run's."""
     updates: int = 2
     """Optimizer updates on each batch of replies."""
 
@@ -105,7 +110,7 @@ class RlMonitorConfig(Monitoring):
     val_problems: int = 400
     """The most held-out problems in a validation."""
     val_samples: int = 8
-    """Replies to each of them: the k of pass@k."""
+    """Replies to each held-out problem: the k of pass@k."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -114,6 +119,8 @@ class RlMonitorConfig(Monitoring):
 
 @dataclass(frozen=True)
 class RlConfig(JobConfig):
+    """All the settings of `nanochat rl`."""
+
     monitor: RlMonitorConfig = RlMonitorConfig()
     engine: EngineConfig = EngineConfig(rows=64)
     train: RolloutConfig = RolloutConfig()
@@ -131,5 +138,7 @@ class RlConfig(JobConfig):
 
 @dataclass(frozen=True)
 class SpeedrunConfig(PretrainConfig):
+    """All the settings of `nanochat speedrun`: pretraining's, and the length of what follows."""
+
     sft: FinetuneConfig = FinetuneConfig()
     rl: RolloutConfig = RolloutConfig(top_k=UPSTREAM_TOP_K)

@@ -1,4 +1,4 @@
-"""The settings of sampling and of the engine."""
+"""The settings of generation: how tokens are sampled, and how the engine uses the device."""
 
 import math
 import random
@@ -9,7 +9,7 @@ from typing import Literal, Self
 from nanochat_jax.errors import require, require_at_least
 
 MOST_LOGPROBS = 20
-SCRATCH = 0  # the page of the cache that padding writes to. No request ever holds it
+SCRATCH = 0  # the page of the KV cache that padding writes to. No request ever holds it
 
 
 @dataclass(frozen=True)
@@ -17,23 +17,23 @@ class Sampling:
     """How to choose tokens, and how many."""
 
     temperature: float = 0.6
-    """0 always takes the likeliest token."""
+    """Higher values make the text more varied. 0 always takes the likeliest token (greedy)."""
     top_k: int = 50
-    """Choose among this many of the likeliest tokens. 0: among all."""
+    """Top-k sampling: choose among this many of the likeliest tokens. 0: among all."""
     top_p: float = 1.0
-    """Then among the fewest of those that hold this share of their probability."""
+    """Nucleus sampling: of those, keep the fewest that hold this share of their probability."""
     presence_penalty: float = 0.0
-    """Taken off the logit of each token that has been generated before."""
+    """Subtracted from the logit of each token that has been generated before."""
     frequency_penalty: float = 0.0
-    """Taken off it once for each time."""
+    """Subtracted from a token's logit once for each time that it has been generated."""
     max_tokens: int = 512
     """The most tokens to generate. Generation goes on past the context."""
     stop: tuple[str, ...] = ()
-    """The text ends just before the first of these."""
+    """Stop strings. The text ends just before the first of them."""
     seed: int | None = None
     """The same seed gives the same text. None: a new one each time."""
     logprobs: int | None = None
-    """Report each token's log-probability, and those of this many of the likeliest."""
+    """Report each token's log-probability, and those of this many of the likeliest tokens."""
 
     def __post_init__(self) -> None:
         require(0 <= self.temperature < math.inf, "temperature must be 0 or more.")
@@ -54,10 +54,11 @@ class Sampling:
         return bool(self.presence_penalty or self.frequency_penalty)
 
     def draw_seed(self) -> int:
+        """Returns the seed as 32 bits, or a fresh random one if none was given."""
         return secrets.randbits(32) if self.seed is None else self.seed % 2**32
 
     def for_sample(self, index: int) -> Self:
-        """The settings for one of several samples, which must be independent.
+        """Returns the settings for one of several samples, which must be independent.
 
         Adding the index to the seed would make the samples of seed 1 repeat those of seed 0.
         """
@@ -71,18 +72,20 @@ class EngineConfig:
     """How generation uses the device. None of it changes the text, beyond rounding."""
 
     rows: int = 32
-    """Requests that are decoded together."""
+    """The most requests that are decoded together (continuous batching)."""
     pages: int | None = None
-    """Pages in the cache. None: enough for every row, if they fit in 2 GiB of a CPU's memory or
-    half of what an accelerator has free."""
+    """Pages in the KV cache. None: enough for every row, if they fit.
+    The limit is 2 GiB of a CPU's memory, or half of what an accelerator has free."""
     page_size: int = 16
-    """Tokens in a page."""
+    """Tokens in a page of the KV cache."""
     chunk: int | None = None
-    """Tokens in a chunk of a prompt. A step reads up to 4 chunks of 32 on a CPU, else 8 of 128."""
+    """Chunked prefill: a prompt is read in chunks of this many tokens.
+    None: a step reads up to 4 chunks of 32 on a CPU, or else 8 of 128."""
     share_prefixes: bool = True
-    """Let a request start from the pages of any earlier one that began with the same tokens."""
+    """Prefix caching: a request reuses the KV cache of any that began with the same tokens."""
     decoding: Literal["auto", "xla", "paged"] = "auto"
-    """The kernel that reads the pages. auto: paged on a TPU, if it passes its trial."""
+    """The kernel that reads the KV cache. paged is the paged attention kernel for a TPU.
+    auto: paged on a TPU if it passes its self-test, or else xla."""
 
     def __post_init__(self) -> None:
         require_at_least(1, "", self, "rows", "pages", "page_size", "chunk")

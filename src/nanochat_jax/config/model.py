@@ -1,16 +1,18 @@
-"""The architecture's settings."""
+"""The settings of the architecture, and the sizes that follow from them."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from nanochat_jax.errors import require, require_at_least
 
+# What the sizes that are left at 0 are derived from.
 WIDTH_PER_LAYER = 64
 HEAD_SIZE = 128
 WINDOW_MULTIPLE = 128
 
 
 def round_up(number: int, multiple: int) -> int:
+    """Returns the smallest multiple of `multiple` that is `number` or more."""
     return -(-number // multiple) * multiple
 
 
@@ -19,59 +21,62 @@ class ModelConfig:
     """The architecture. The defaults are nanochat's."""
 
     depth: int = 12
-    """Number of layers. On its own it derives the shape and the whole training recipe."""
+    """The number of layers. The shape and the whole training recipe can follow from it alone."""
     width: int = 0
-    """Size of the residual stream. 0: 64 × depth, rounded up to a multiple of 128."""
+    """The size of the residual stream (d_model). 0: 64 × depth, rounded up to a multiple of 128."""
     heads: int = 0
-    """Query heads. 0: the fewest that keep a head at 128 channels or under."""
+    """Attention heads for queries. 0: the fewest that keep a head at 128 channels or under."""
     kv_heads: int = 0
-    """Key and value heads; fewer than heads is grouped-query attention. 0: as many as heads."""
+    """Heads for keys and values. Fewer than heads is grouped-query attention (GQA).
+    0: as many as heads."""
     context: int = 2048
-    """Tokens in a training row, and the window of an L layer."""
+    """The context length: tokens in a training row (a sequence), and a long layer's window."""
     vocab_size: int = 0
-    """0: the tokenizer's."""
+    """The number of tokens in the vocabulary. 0: the tokenizer's."""
     window_pattern: str = "SSSL"
-    """Short and long windows, repeated over the layers. The last layer is always long."""
+    """Sliding-window attention: S is a layer with a short window, and L one with a long window.
+    The pattern repeats over the layers. The last layer is always long."""
     short_window: int = 0
-    """Window of an S layer. 0: a quarter of the context, rounded up to a multiple of 128."""
+    """Tokens in a short window. 0: a quarter of the context, rounded up to a multiple of 128."""
     rope: bool = True
-    """Rotary position embeddings."""
+    """Use rotary position embeddings (RoPE)."""
     rope_base: float = 100_000.0
-    """Base of the rotary frequencies."""
+    """The base of RoPE's frequencies (theta)."""
     norm: Literal["rms", "layer"] = "rms"
-    """Normalisation of the stream, always without weights. layer also removes the mean."""
+    """rms is RMSNorm, and layer is LayerNorm, which also removes the mean. Neither has weights."""
     norm_eps: float = 1.1920929e-7
-    """Added under the root of every norm."""
+    """The epsilon that is added under the square root of every norm."""
     activation: Literal["relu2", "relu", "gelu"] = "relu2"
-    """The MLP's nonlinearity."""
+    """The MLP's activation function. relu2 is ReLU squared."""
     mlp_ratio: int = 4
-    """The MLP's hidden size, in widths."""
+    """The MLP's hidden size, as a multiple of the width."""
     qk_norm: Literal["rms", "unit", "off"] = "rms"
-    """Scale queries and keys to an RMS of 1, to a length of 1, or not at all."""
+    """QK norm: scale queries and keys to an RMS of 1, to a length of 1, or not at all."""
     qk_scale: float = 1.2
-    """Multiplies queries and keys after rms, or the scores after unit."""
+    """Multiplies the queries and keys if qk_norm is rms, or the attention scores if it is unit."""
     value_embeddings: Literal["per_layer", "shared", "off"] = "per_layer"
-    """Token tables added to the values of the last layer and every second one before it."""
+    """Embedding tables added to attention's values, in every second layer back from the last.
+    Each of those layers has its own table, or all share one."""
     value_gate_channels: int = 12
-    """Channels of the stream that the value gates read."""
+    """How many channels of the residual stream the gate of a value embedding reads."""
     value_gate_scale: float = 3.0
-    """The most that a value gate lets through."""
+    """The most that such a gate multiplies a value embedding by."""
     smear: bool = True
     """Mix the previous token's embedding into each token's."""
     smear_channels: int = 24
-    """Channels of the embedding that the smear gate reads."""
+    """How many channels of the embedding the smear's gate reads."""
     backout: bool = True
-    """Subtract a share of the middle layer's output before the head."""
+    """Subtract a learned share of the middle layer's output before the output head."""
     layer_scalars: bool = True
-    """Before each layer, rescale the stream and add back the embedding."""
+    """Before each layer, rescale the residual stream and add back the token's embedding."""
     logit_cap: float = 15.0
-    """Soft bound on the output logits. 0: off."""
+    """Soft-capping: a smooth bound on the output logits. 0: off."""
     attention_cap: float = 0.0
-    """Soft bound on the attention scores. 0: off."""
+    """Soft-capping of the attention scores. 0: off."""
     vocab_multiple: int = 64
-    """Tables are padded to a multiple of this many rows."""
+    """The embedding tables and the head are padded to a multiple of this many tokens."""
     architecture: str | None = None
-    """A Python file with a `class Model(GPT)` of your own, which is run. None: nanochat's."""
+    """A Python file with a `class Model(GPT)` of your own. Its code is run. None: nanochat's."""
 
     def __post_init__(self) -> None:
         require_at_least(1, "model.", self, "depth", "context", "mlp_ratio", "vocab_multiple")
@@ -85,15 +90,14 @@ class ModelConfig:
         )
 
     def resolve(self, vocab_size: int) -> Self:
-        """Fill in every size that was left at 0, and check that the sizes fit together."""
+        """Returns a copy with every size that was left at 0 filled in, if the sizes fit."""
         require(
             self.vocab_size in (0, vocab_size),
             f"model.vocab_size is {self.vocab_size}, but the tokenizer has {vocab_size} tokens. "
             "Leave it out, or prepare the data with that --vocab-size.",
         )
         width = self.width or round_up(WIDTH_PER_LAYER * self.depth, HEAD_SIZE)
-        fitting = (n for n in range(-(-width // HEAD_SIZE), width) if width % (2 * n) == 0)
-        heads = self.heads or next(fitting, 1)
+        heads = self.heads or _default_heads(width)
         kv_heads = self.kv_heads or heads
         require(
             width % (2 * heads) == 0,
@@ -104,14 +108,14 @@ class ModelConfig:
             heads % kv_heads == 0,
             f"model.heads ({heads}) must be a multiple of model.kv_heads ({kv_heads}).",
         )
-        quarter = round_up(self.context, 4 * WINDOW_MULTIPLE) // 4
+        quarter_context = round_up(self.context, 4 * WINDOW_MULTIPLE) // 4
         return replace(
             self,
             vocab_size=vocab_size,
             width=width,
             heads=heads,
             kv_heads=kv_heads,
-            short_window=self.short_window or quarter,
+            short_window=self.short_window or quarter_context,
             value_gate_channels=min(self.value_gate_channels, width),
             smear_channels=min(self.smear_channels, width),
         )
@@ -125,13 +129,23 @@ class ModelConfig:
         return round_up(self.vocab_size, self.vocab_multiple)
 
     def window(self, layer: int) -> int:
-        """How many earlier tokens the layer sees, besides the token itself."""
+        """Returns how many earlier tokens the layer sees, besides the token itself."""
         letter = self.window_pattern[layer % len(self.window_pattern)]
         is_long = letter == "L" or layer == self.depth - 1
         return self.context if is_long else min(self.short_window, self.context)
 
     def value_table(self, layer: int) -> str | None:
-        """The name of the table of value embeddings that the layer reads, if it reads one."""
-        if self.value_embeddings == "off" or (self.depth - 1 - layer) % 2:
+        """Returns the name of the layer's table of value embeddings, or None if it has none."""
+        layers_after = self.depth - 1 - layer
+        if self.value_embeddings == "off" or layers_after % 2 == 1:
             return None
         return "shared" if self.value_embeddings == "shared" else f"layer{layer}"
+
+
+def _default_heads(width: int) -> int:
+    """Returns the fewest heads that split the width into even sizes of at most HEAD_SIZE."""
+    fewest = round_up(width, HEAD_SIZE) // HEAD_SIZE
+    for heads in range(fewest, width):
+        if width % (2 * heads) == 0:
+            return heads
+    return 1

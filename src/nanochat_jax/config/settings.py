@@ -1,4 +1,9 @@
-"""Lays a preset, then a TOML file, then flags over the default config."""
+"""The presets, and the one way in which settings are changed.
+
+A command starts from the default config, and lays a preset, a TOML file and its flags over it, in
+that order. Each layer is a nested dict such as {"model": {"depth": 4}}, which `override` checks and
+applies. The keyword arguments of the Python API go through it too.
+"""
 
 import dataclasses
 import numbers
@@ -19,23 +24,8 @@ from nanochat_jax.files.text import open_text, rest_of
 
 Config = TypeVar("Config")
 
-KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-NUMBERS = 'Write a number as in 0.5, 1_000_000, 1.5e9 or "1.5B".'
-LONGEST_TOML = 2**20
-HORIZONS = ("steps", "tokens", "flops")
-
-
-def _shape(width: int, depth: int, heads: int, kv_heads: int, context: int) -> dict[str, Any]:
-    return {
-        "width": width,
-        "depth": depth,
-        "heads": heads,
-        "kv_heads": kv_heads,
-        "context": context,
-    }
-
-
-# Upstream's before 11 January 2026, as in its public d32 and d34 and in transformers' NanoChat.
+# nanochat's architecture before 11 January 2026, as in its public d32 and d34 and in
+# transformers' NanoChat.
 ARCHITECTURE_2025: dict[str, Any] = {
     "value_embeddings": "off",
     "layer_scalars": False,
@@ -47,13 +37,21 @@ ARCHITECTURE_2025: dict[str, Any] = {
 }
 PRESETS: dict[str, dict[str, Any]] = {
     "nano": {
-        "model": _shape(128, 4, 4, 4, 64) | {"attention_cap": 30.0, "value_embeddings": "shared"},
+        "model": {
+            "width": 128,
+            "depth": 4,
+            "heads": 4,
+            "kv_heads": 4,
+            "context": 64,
+            "attention_cap": 30.0,
+            "value_embeddings": "shared",
+        },
         "train": {"tokens_per_parameter": 1.0},
     },
-    "small": {"model": _shape(512, 6, 8, 8, 2048)},
-    "medium": {"model": _shape(1024, 12, 16, 8, 2048)},
-    "large": {"model": _shape(2048, 24, 32, 8, 4096)},
-    "xlarge": {"model": _shape(4096, 32, 32, 8, 4096)},
+    "small": {"model": {"width": 512, "depth": 6, "heads": 8, "kv_heads": 8, "context": 2048}},
+    "medium": {"model": {"width": 1024, "depth": 12, "heads": 16, "kv_heads": 8, "context": 2048}},
+    "large": {"model": {"width": 2048, "depth": 24, "heads": 32, "kv_heads": 8, "context": 4096}},
+    "xlarge": {"model": {"width": 4096, "depth": 32, "heads": 32, "kv_heads": 8, "context": 4096}},
     "speedrun": {"model": {"depth": 24}, "train": {"tokens_per_parameter": 8.0}},
     "2025": {"model": ARCHITECTURE_2025},
 }
@@ -65,45 +63,27 @@ RL_PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
+HORIZONS = ("steps", "tokens", "flops")  # the three ways to say how long to train
+LONGEST_TOML = 2**20  # in characters
+TYPES_IN_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+NUMBER_ADVICE = 'Write a number as in 0.5, 1_000_000, 1.5e9 or "1.5B".'
+
 
 def preset(name: str) -> PretrainConfig:
-    return _preset(PretrainConfig(), name, PRESETS)
+    """Returns the settings of one of pretraining's presets."""
+    return override(PretrainConfig(), _look_up(name, PRESETS))
 
 
 def rl_preset(name: str) -> RlConfig:
-    return _preset(RlConfig(), name, RL_PRESETS)
-
-
-def _preset(defaults: Config, name: str, presets: dict[str, dict[str, Any]]) -> Config:
-    if name not in presets:
-        raise UserError(f"There is no preset {name!r}. {suggestion(name, presets)}")
-    return override(defaults, presets[name])
-
-
-def override_from_file(config: Config, path: Path) -> Config:
-    with reading_toml(path) as changes:
-        return override(config, changes)
-
-
-@contextmanager
-def reading_toml(path: Path) -> Iterator[dict[str, Any]]:
-    """The file's content. A mistake that is found while using it gets the file's name."""
-    with open_text(path) as file:
-        text = rest_of(file, path, LONGEST_TOML)
-    try:
-        yield tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(
-            f"{path} is not valid TOML: {error}. Text needs quotes. {NUMBERS}"
-        ) from None
-    except RecursionError:
-        raise UserError(f"{path} is nested too deeply. Flatten it.") from None
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
+    """Returns the settings of one of RL's presets."""
+    return override(RlConfig(), _look_up(name, RL_PRESETS))
 
 
 def override(config: Config, changes: Mapping[str, Any], prefix: str = "") -> Config:
-    """A copy of `config` with the nested `changes`. Unknown keys and wrong types are errors."""
+    """Returns a copy of `config` with the nested `changes`.
+
+    Unknown keys and wrong types are errors. `prefix` is the section's name in their messages.
+    """
     kinds = typing.get_type_hints(type(config))
     values: dict[str, Any] = {}
     for key, value in changes.items():
@@ -119,13 +99,46 @@ def override(config: Config, changes: Mapping[str, Any], prefix: str = "") -> Co
             values[name] = override(getattr(config, name), value, f"{prefix}{name}.")
         else:
             raise UserError(f"{prefix}{name} is a section: write its settings under [{name}].")
+
     # A horizon replaces that of an earlier layer, whichever unit each is in.
     if any(values.get(name) is not None for name in (*HORIZONS, "tokens_per_parameter")):
-        values = {name: None for name in HORIZONS if name in kinds} | values
+        for name in HORIZONS:
+            if name in kinds:
+                values.setdefault(name, None)
     return dataclasses.replace(config, **values)  # type: ignore[type-var]
 
 
+def override_from_file(config: Config, path: Path) -> Config:
+    """Returns a copy of `config` with the changes in a TOML file."""
+    with reading_toml(path) as changes:
+        return override(config, changes)
+
+
+@contextmanager
+def reading_toml(path: Path) -> Iterator[dict[str, Any]]:
+    """Yields the file's content. A UserError that is raised in the block gets the file's name."""
+    with open_text(path) as file:
+        text = rest_of(file, path, LONGEST_TOML)
+    try:
+        yield tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(
+            f"{path} is not valid TOML: {error}. Text needs quotes. {NUMBER_ADVICE}"
+        ) from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply. Flatten it.") from None
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def _look_up(name: str, presets: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    if name not in presets:
+        raise UserError(f"There is no preset {name!r}. {suggestion(name, presets)}")
+    return presets[name]
+
+
 def _setting_names(config: Any, prefix: str) -> list[str]:
+    """Returns the dotted name of every setting and section in `config`."""
     names = []
     for name, value in vars(config).items():
         names.append(prefix + name)
@@ -135,28 +148,33 @@ def _setting_names(config: Any, prefix: str) -> list[str]:
 
 
 def _convert(value: Any, kind: Any, name: str) -> Any:
-    if typing.get_origin(kind) in (types.UnionType, typing.Union):
-        return None if value is None else _convert(value, typing.get_args(kind)[0], name)
-    if typing.get_origin(kind) is Literal:
-        if value not in typing.get_args(kind):
-            hint = suggestion(str(value), typing.get_args(kind))
-            raise UserError(f"{name} can't be {value!r}. {hint}")
+    """Returns `value` as the type `kind` of the setting `name`, or says why it can't be that."""
+    generic, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if generic in (types.UnionType, typing.Union):  # always `T | None`
+        return None if value is None else _convert(value, arguments[0], name)
+    if generic is Literal:
+        if value not in arguments:
+            raise UserError(f"{name} can't be {value!r}. {suggestion(str(value), arguments)}")
         return value
-    if typing.get_origin(kind) is tuple:
-        values, kinds = value if isinstance(value, list | tuple) else [value], typing.get_args(kind)
-        if ... not in kinds and len(values) != len(kinds):
-            raise UserError(f"{name} takes {len(kinds)} values, not {len(values)}.")
-        return tuple(_convert(item, typing.get_args(kind)[0], name) for item in values)
+    if generic is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        if ... not in arguments and len(items) != len(arguments):
+            raise UserError(f"{name} takes {len(arguments)} values, not {len(items)}.")
+        return tuple(_convert(item, arguments[0], name) for item in items)
+    return _convert_scalar(value, kind, name)
+
+
+def _convert_scalar(value: Any, kind: type, name: str) -> Any:
     if type(value) is kind:
         return value
     if kind in (str, Path) and isinstance(value, str | os.PathLike):
         return kind(value)
     if isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's too
         value = int(value) if isinstance(value, numbers.Integral) else float(value)
-    wanted = KINDS.get(kind, "a path")
+    expected = TYPES_IN_WORDS.get(kind, "a path")
+    if kind not in (int, float) or type(value) not in (int, float, str):
+        raise UserError(f"{name} must be {expected}, not {value!r}.")
     try:
-        if kind in (int, float) and type(value) in (int, float, str):
-            return whole_number(str(value)) if kind is int else number(str(value))
+        return whole_number(str(value)) if kind is int else number(str(value))
     except ValueError:
-        raise UserError(f"{name} must be {wanted}, not {value!r}. {NUMBERS}") from None
-    raise UserError(f"{name} must be {wanted}, not {value!r}.")
+        raise UserError(f"{name} must be {expected}, not {value!r}. {NUMBER_ADVICE}") from None

@@ -9,38 +9,41 @@ from nanochat_jax.errors import require, require_at_least
 
 Device = Literal["auto", "cpu", "gpu", "tpu"]
 Dtype = Literal["auto", "float32", "bfloat16"]
-Level = Literal["data", "zero2", "full"]
+Level = Literal["data", "zero2", "full"]  # of sharding: data parallelism, ZeRO-2 or FSDP
 OptimizerName = Literal["muon", "adamw"]
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    """How long and how fast to pretrain. What is left at None is derived by the rule."""
+    """How long and how fast to pretrain. What is left at None is derived by --train.rule."""
 
     steps: int | None = None
-    """The horizon in optimizer steps."""
+    """How long to train, in optimizer steps. Give at most one of steps, tokens and flops."""
     tokens: int | None = None
-    """The horizon in tokens."""
+    """How long to train, in tokens."""
     flops: float | None = None
-    """The horizon in training FLOPs."""
+    """How long to train, in floating-point operations (FLOPs)."""
     tokens_per_parameter: float = 12.0
-    """The horizon when no other is given, per weight of the layers and the head."""
+    """How long to train if none of those is given: tokens per weight of the layers and the head."""
     rule: Literal["auto", "upstream", "small"] = "auto"
-    """Derives batch, rates and decay. auto: small below depth 12, which joins upstream there."""
+    """The formulas that derive the batch size, the learning rates and the weight decay.
+    upstream: nanochat's. small: tuned for small models, and the same as nanochat's at depth 12.
+    auto: small below depth 12."""
     batch_tokens: int | None = None
-    """Tokens in a step, a multiple of the context."""
+    """The batch size: tokens in one optimizer step, a multiple of the context."""
     optimizer: OptimizerName = "muon"
-    """Muon with nanochat's AdamW groups, or plain AdamW for every weight."""
+    """muon: Muon for the layers' matrices and AdamW for the rest, as in nanochat.
+    adamw: plain AdamW for every weight."""
     lr_scale: float | None = None
-    """Multiplies the optimizer's table of learning rates."""
+    """Multiplies every learning rate of the optimizer."""
     weight_decay: float | None = None
-    """Decay of the layers' matrices at the first step. It falls to 0 on a half cosine."""
+    """Weight decay of the layers' matrices at the first step. It falls to 0 on a half cosine."""
     warmup_steps: int | None = None
-    """Steps over which the rates rise."""
+    """The steps of warmup, over which the learning rate rises to its peak."""
     decay_fraction: float = 0.65
-    """The closing share of the steps, over which the rates fall."""
+    """The last share of the steps, over which the learning rate falls linearly."""
     final_lr: float = 0.05
-    """The share of the rates that they fall to."""
+    """The learning rate at the end, as a share of its peak."""
 
     def __post_init__(self) -> None:
         require_at_least(1, "train.", self, "steps", "tokens", "flops", "batch_tokens")
@@ -61,24 +64,30 @@ class SystemConfig:
     """How and where the arithmetic is done."""
 
     dtype: Dtype = "auto"
-    """Type of the computation; weights stay float32. auto: bfloat16 on accelerators with it."""
+    """The precision to compute in. The weights stay float32 (mixed precision).
+    auto: bfloat16 on accelerators that have it."""
     micro_batch_rows: int | None = None
-    """Rows in one forward pass of a device. None: as many as fit. Gradients are accumulated."""
+    """The micro-batch size: rows (sequences) in one forward pass of a device.
+    Gradient accumulation adds micro-batches up to the whole batch. None: as many as fit."""
     devices: int | None = None
-    """How many of each host's devices to use. None: all, or as many of a CPU's cores as pay."""
+    """How many of each host's devices to use. None: all, or as many of a CPU's cores as help."""
     sharding: Literal["auto", "data", "zero2", "full"] = "auto"
-    """data: each device holds everything. zero2: they split the gradients and the optimizer's
-    state. full: the weights too. auto: zero2 if that fits."""
+    """What the devices split between them, besides the batch.
+    data: nothing, so each holds everything (plain data parallelism).
+    zero2: the gradients and the optimizer's state (ZeRO-2).
+    full: the weights too (FSDP, or ZeRO-3). auto: zero2 if that fits."""
     remat: Literal["auto", "on", "off"] = "auto"
-    """Keep only each layer's input, and compute the rest again. auto: if memory is short."""
+    """Activation checkpointing (rematerialisation), which trades time for memory.
+    It keeps only each layer's input, and computes the rest again. auto: if memory is short."""
     attention: Literal["auto", "xla", "cudnn", "splash"] = "auto"
-    """The kernel. auto: cudnn on a GPU and splash on a TPU, if it passes its trial."""
+    """The attention kernel. cudnn and splash are flash attention for a GPU and for a TPU.
+    auto: the device's own kernel if it passes its self-test, or else xla."""
     fp8: bool = False
-    """Train with FP8 operands in the large matrix products. Validation doesn't use them."""
+    """Train with 8-bit floats (FP8) in the large matmuls. Validation doesn't use them."""
     bucket: str | None = None
-    """Where checkpoints go instead, such as gs://my-bucket/runs, under the name of --out."""
+    """A bucket for the checkpoints, such as gs://my-bucket/runs. They go under --out's name."""
     skip_bad_steps: int = 0
-    """How many steps that aren't finite the run may leave out. One more ends it."""
+    """How many steps with a NaN or an infinity the run may skip. One more ends it."""
 
     def __post_init__(self) -> None:
         require_at_least(1, "system.", self, "micro_batch_rows", "devices")
@@ -87,18 +96,20 @@ class SystemConfig:
 
 @dataclass(frozen=True)
 class Monitoring:
+    """The settings for validation, logs and checkpoints that every stage has."""
+
     val_every: int | None = None
     """Steps between validations. None: a fifth of the run, at most 250. 0: only at the end."""
     samples: bool = True
-    """Print a sample with each validation."""
+    """Print a sample of the model's text with each validation."""
     checkpoint_seconds: float = 300.0
-    """Time between checkpoints."""
+    """Seconds between checkpoints."""
     keep_checkpoints: int = 2
     """How many of the newest checkpoints stay on disk."""
     log: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    """Where else the metrics go. Each needs the extra of its name."""
+    """Where else to log the metrics. Each needs the package's extra of that name."""
     probes: bool = False
-    """Log statistics from inside each layer, which `report` draws."""
+    """Log probes: statistics from inside each layer, which `nanochat report` draws."""
     probe_every: int = 50
     """Steps between probes. The first and the last step are probed too."""
 
@@ -107,10 +118,15 @@ class Monitoring:
         require_at_least(1, "monitor.", self, "keep_checkpoints", "probe_every")
 
     def is_probed(self, step: int, steps: int) -> bool:
+        """Says whether probes are logged at `step`, counted from 1, of a run of `steps`."""
         return self.probes and (step in (1, steps) or step % self.probe_every == 0)
 
     def validation_interval(self, steps: int) -> int:
-        return min(250, max(20, -(-steps // 5))) if self.val_every is None else self.val_every
+        """Returns the steps between validations in a run of `steps`. 0: only at the end."""
+        if self.val_every is not None:
+            return self.val_every
+        fifth = -(-steps // 5)  # rounded up
+        return min(250, max(20, fifth))
 
 
 @dataclass(frozen=True)
@@ -118,7 +134,7 @@ class MonitorConfig(Monitoring):
     """What is measured, shown and saved along the way. None of it changes the weights."""
 
     val_tokens: int | None = None
-    """Tokens in a mid-run validation. None: 16 batches. The closing one covers everything."""
+    """Tokens in a mid-run validation. None: 16 batches. The final validation covers everything."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -132,7 +148,7 @@ class JobConfig:
     seed: int = 0
     """Seeds the initial weights and the order of the data."""
     device: Device = "auto"
-    """auto: an accelerator if JAX finds one."""
+    """The kind of device to compute on. auto: a GPU or TPU if JAX finds one."""
     system: SystemConfig = SystemConfig()
 
     def __post_init__(self) -> None:
@@ -141,6 +157,8 @@ class JobConfig:
 
 @dataclass(frozen=True)
 class PretrainConfig(JobConfig):
+    """All the settings of `nanochat pretrain`."""
+
     monitor: MonitorConfig = MonitorConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
