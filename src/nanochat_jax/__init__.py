@@ -1,4 +1,8 @@
-"""nanochat in JAX and Flax NNX: from raw text to a model you can chat with."""
+"""nanochat in JAX and Flax NNX: from raw text to a model you can chat with.
+
+This is the Python API, most of which is written in api.py. Nothing is imported before it is asked
+for, so that the command starts at once.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -32,15 +36,23 @@ __all__ = [
     "score", "sweep", "train",
 ]  # fmt: skip
 
-_HOMES = {"eager": "runtime.eager", "probe": "model.probes", "reported": "runtime.compilation"}
-_HOMES |= dict.fromkeys(("Diverged", "Interrupted", "UserError"), "errors")
+# The module that defines each name that api.py doesn't.
+_MODULE_OF = {
+    "Diverged": "errors",
+    "Interrupted": "errors",
+    "UserError": "errors",
+    "eager": "runtime.eager",
+    "probe": "model.probes",
+    "reported": "runtime.compilation",
+}
 
 
 def __getattr__(name: str) -> object:
-    """Nothing is imported before it is asked for, so that the command starts at once."""
+    """Returns a name of the API, and imports its module if this is the first use."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+    module = importlib.import_module(f"{__name__}.{_MODULE_OF.get(name, 'api')}")
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from nanochat_jax.config import Device, Dtype, PretrainConfig, Sampling, SftConfig
-from nanochat_jax.config import settings as layers
+from nanochat_jax.config.settings import override, rl_preset
+from nanochat_jax.config.settings import preset as pretraining_preset
 from nanochat_jax.data.readers import END_OF_TEXT
 from nanochat_jax.errors import require, suggestion
 
@@ -21,36 +22,44 @@ if TYPE_CHECKING:
     from nanochat_jax.inference.trained import TrainedModel
     from nanochat_jax.interop.options import ExportFormat
 
-Place = str | os.PathLike[str]
+AnyPath = str | os.PathLike[str]
+
+STAGES = ("pretrain", "sft", "rl")
 
 
 class Model:
-    """What `load` returns, for the functions that take a model."""
+    """A trained model and its tokenizer, as `load` returns them."""
 
     def __init__(self, trained: "TrainedModel") -> None:
         self._trained = trained
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The architecture's settings, such as depth and width."""
         return dict(vars(self._trained.config))
 
     @property
     def weights(self) -> dict[str, Any]:
-        """JAX arrays by dotted name. Matrices are [inputs, outputs]."""
+        """The weights, as JAX arrays by dotted name. Matrices are [inputs, outputs]."""
         return dict(self._trained.params)
 
     def encode(self, text: str) -> list[int]:
+        """Returns the token ids of a text."""
         return self._trained.tokenizer.encode(text)
 
     def decode(self, ids: Iterable[int]) -> str:
-        tokenizer, numbers = self._trained.tokenizer, list(map(int, ids))
+        """Returns the text that token ids spell."""
+        tokenizer = self._trained.tokenizer
+        tokens = [int(token) for token in ids]
         last = tokenizer.vocab_size - 1
-        require(all(0 <= n <= last for n in numbers), f"An id must be from 0 to {last:,}.")
-        return tokenizer.decode(numbers)
+        require(all(0 <= token <= last for token in tokens), f"An id must be from 0 to {last:,}.")
+        return tokenizer.decode(tokens)
 
 
 @dataclass(frozen=True)
 class Reply:
+    """What `generate` and `chat` return. It prints as its text."""
+
     text: str
     ids: list[int]
     finish_reason: str | None
@@ -62,7 +71,9 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class _Preparing:
+class _PrepareOptions:
+    """The options of `prepare`, as a config, so that they are checked as other settings are."""
+
     val: str | None = None
     tokenizer: str = "bpe"
     vocab_size: int | None = None
@@ -70,64 +81,95 @@ class _Preparing:
     separator: str = END_OF_TEXT
 
 
-def prepare(sources: Place | Sequence[Place], out: Place, **options: Any) -> dict[str, Any]:
-    """Text into token files. Options: val, tokenizer, vocab_size, column, separator."""
+def prepare(sources: AnyPath | Sequence[AnyPath], out: AnyPath, **options: Any) -> dict[str, Any]:
+    """Turns text into a tokenizer and token files, and returns their figures.
+
+    The options are val, tokenizer, vocab_size, column and separator.
+    """
     from nanochat_jax.data.prepare import prepare
 
-    return prepare(_listed(sources), Path(out), **vars(layers.override(_Preparing(), options)))
+    checked = override(_PrepareOptions(), options)
+    return prepare(_listed(sources), Path(out), **vars(checked))
 
 
 def train(
-    data: Place | Sequence[Place],
-    out: Place,
+    data: AnyPath | Sequence[AnyPath],
+    out: AnyPath,
     *,
     stage: Literal["pretrain", "sft", "rl"] = "pretrain",
-    init: Place | None = None,
+    init: AnyPath | None = None,
     preset: str | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Trains the run `out`, or resumes it, and returns its result. For rl, `data` is the task."""
     from nanochat_jax.training import pretrain, rl, sft
 
-    stages, sets = ("pretrain", "sft", "rl"), _listed(data)
-    require(stage in stages, f"There is no stage {stage!r}. {suggestion(stage, stages)}")
+    sources = _listed(data)
+    require(stage in STAGES, f"There is no stage {stage!r}. {suggestion(stage, STAGES)}")
     require(
         (init is None) == (stage == "pretrain"),
         "init goes with stage='sft' or 'rl', which need it.",
     )
     if init is None:
-        config = layers.preset(str(preset)) if preset else PretrainConfig()
-        return pretrain.pretrain(sets, Path(out), layers.override(config, settings))
-    names = ("val", "architecture", "task_data", *["reward"] * (stage == "rl"))
-    files: dict[str, Any] = {name: _path(settings.pop(name, None)) for name in names}
+        defaults = pretraining_preset(str(preset)) if preset else PretrainConfig()
+        return pretrain.pretrain(sources, Path(out), override(defaults, settings))
+
+    # These name files, and so are no part of a config.
+    val = _path(settings.pop("val", None))
+    architecture = _path(settings.pop("architecture", None))
+    task_data = _path(settings.pop("task_data", None))
     if stage == "sft":
         require(preset is None, "sft has no presets.")
-        return sft.sft(Path(init), sets, Path(out), layers.override(SftConfig(), settings), **files)
-    require(len(sets) == 1, "rl takes one task.")
-    learning = layers.override(layers.rl_preset(preset or "grpo"), settings)
-    return rl.rl(Path(init), sets[0], Path(out), learning, **files)
+        return sft.sft(
+            Path(init),
+            sources,
+            Path(out),
+            override(SftConfig(), settings),
+            val=val,
+            architecture=architecture,
+            task_data=task_data,
+        )
+
+    reward = _path(settings.pop("reward", None))
+    require(len(sources) == 1, "rl takes one task.")
+    return rl.rl(
+        Path(init),
+        sources[0],
+        Path(out),
+        override(rl_preset(preset or "grpo"), settings),
+        val=val,
+        reward=reward,
+        architecture=architecture,
+        task_data=task_data,
+    )
 
 
 def load(
-    run: Place, *, device: Device = "auto", dtype: Dtype = "auto", architecture: Place | None = None
+    run: AnyPath,
+    *,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    architecture: AnyPath | None = None,
 ) -> Model:
-    """A run's newest weights. `architecture` is the file of a run that has its own, and is run."""
+    """Loads a run's newest weights.
+
+    `architecture` is the Python file of a run that has an architecture of its own. Its code is run.
+    """
     from nanochat_jax.inference import trained
 
     return Model(trained.load(Path(run), device, dtype, _path(architecture)))
 
 
-def generate(model: Model | Place, prompt: str = "", **sampling: Any) -> Reply:
-    """Continues a text. Sampling: temperature, top_k, top_p, max_tokens, stop, seed and more."""
+def generate(model: Model | AnyPath, prompt: str = "", **sampling: Any) -> Reply:
+    """Continues a text. It takes temperature, top_k, top_p, max_tokens, stop, seed and more."""
     from nanochat_jax.inference import generation
 
-    return _reply(
-        generation.generate(_trained(model), prompt, layers.override(Sampling(), sampling))
-    )
+    completion = generation.generate(_trained(model), prompt, override(Sampling(), sampling))
+    return _reply(completion)
 
 
 def chat(
-    model: Model | Place, messages: str | Sequence[Mapping[str, Any]], **sampling: Any
+    model: Model | AnyPath, messages: str | Sequence[Mapping[str, Any]], **sampling: Any
 ) -> Reply:
     """Answers one message, or a conversation of {"role": …, "content": …}, with the calculator."""
     from nanochat_jax.data.chat_format import chat_prompt
@@ -135,84 +177,97 @@ def chat(
     from nanochat_jax.inference.generation import complete
     from nanochat_jax.runtime.console import say
 
-    trained, wanted = _trained(model), layers.override(Sampling(), sampling)
+    trained = _trained(model)
+    config = override(Sampling(), sampling)
     turns: Any = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
     prompt, dropped = chat_prompt(turns, trained.tokenizer, trained.config.context)
     if dropped:
         say(f"The {dropped} oldest messages don't fit the context, and were left out.")
-    return _reply(complete(Engine(trained), [prompt], wanted, tools=True)[0])
+    [completion] = complete(Engine(trained), [prompt], config, tools=True)
+    return _reply(completion)
 
 
-def score(model: Model | Place, texts: str | Iterable[str]) -> list[dict[str, Any]]:
-    """The nats, bytes, tokens and bits_per_byte of each text, after a bos."""
+def score(model: Model | AnyPath, texts: str | Iterable[str]) -> list[dict[str, Any]]:
+    """Returns the nats, bytes, tokens and bits_per_byte of each text, read after a BOS token."""
     from nanochat_jax.evals import likelihood
 
-    found = likelihood.score(_trained(model), [texts] if isinstance(texts, str) else texts)
-    return [one.figures() for one in found]
+    if isinstance(texts, str):
+        texts = [texts]
+    return [document.figures() for document in likelihood.score(_trained(model), texts)]
 
 
-def activations(model: Model | Place, prompt: str, *patterns: str) -> "dict[str, np.ndarray]":
-    """The model's named values for a text: all, or those that match such as "blocks.*.residual"."""
-    from nanochat_jax.debug import inspect as looking
+def activations(model: Model | AnyPath, prompt: str, *patterns: str) -> "dict[str, np.ndarray]":
+    """Returns a text's activations by name: all, or those matching such as "blocks.*.residual"."""
+    from nanochat_jax.debug import inspect
 
-    return looking.activations(_trained(model), prompt, *patterns)
+    return inspect.activations(_trained(model), prompt, *patterns)
 
 
 def sweep(
-    data: Place | Sequence[Place], out: Place, *, workers: int | None = None, **settings: Any
+    data: AnyPath | Sequence[AnyPath], out: AnyPath, *, workers: int | None = None, **settings: Any
 ) -> dict[str, Any]:
-    """Trains the points that `out` lacks. With workers=0 they run in this process."""
+    """Trains the models of a sweep that `out` lacks. With workers=0 they run in this process."""
     from nanochat_jax.scaling import spec, sweep
 
-    described = spec.with_settings(spec.SweepSpec(), settings | {"data": _listed(data)})
-    return sweep.sweep(described, Path(out), workers=workers)
+    sweep_spec = spec.with_settings(spec.SweepSpec(), settings | {"data": _listed(data)})
+    return sweep.sweep(sweep_spec, Path(out), workers=workers)
 
 
-def fit(source: Place, **options: Any) -> dict[str, Any]:
-    """Scaling laws from a sweep's folder or a CSV. The options are the flags of `nanochat fit`."""
+def fit(source: AnyPath, **options: Any) -> dict[str, Any]:
+    """Fits scaling laws to a sweep's folder or a CSV. The options are the command's flags."""
     from nanochat_jax.scaling.fit import analysis
     from nanochat_jax.scaling.fit.options import FitOptions
 
-    return analysis.fit(Path(source), layers.override(FitOptions(), options))
+    return analysis.fit(Path(source), override(FitOptions(), options))
 
 
-def report(sources: Place | Sequence[Place], out: Place | None = None) -> Path:
+def report(sources: AnyPath | Sequence[AnyPath], out: AnyPath | None = None) -> Path:
     """Draws a sweep, a CSV or some runs, and returns the path of the page."""
     from nanochat_jax.reports.report import report
 
     return report([Path(source) for source in _listed(sources)], _path(out))
 
 
-def import_run(source: Place, out: Place, **options: Any) -> dict[str, Any]:
-    """A model of nanochat or transformers into a run. The options are the command's flags."""
+def import_run(source: AnyPath, out: AnyPath, **options: Any) -> dict[str, Any]:
+    """Makes a run of a model of nanochat or transformers. The options are the command's flags."""
     from nanochat_jax.interop import importing
     from nanochat_jax.interop.options import ImportOptions
 
-    return importing.import_run(
-        os.fspath(source), Path(out), layers.override(ImportOptions(), options)
-    )
+    return importing.import_run(os.fspath(source), Path(out), override(ImportOptions(), options))
 
 
 def export(
-    run: Place, out: Place, *, format: "ExportFormat", architecture: Place | None = None
+    run: AnyPath, out: AnyPath, *, format: "ExportFormat", architecture: AnyPath | None = None
 ) -> dict[str, Any]:
-    """A run's newest weights, for "nanochat", "transformers" or as plain "safetensors"."""
+    """Writes a run's newest weights for "nanochat", "transformers" or as plain "safetensors"."""
     from nanochat_jax.interop import exporting
 
     return exporting.export(Path(run), format, Path(out), _path(architecture))
 
 
-def _trained(model: Model | Place) -> "TrainedModel":
-    return (model if isinstance(model, Model) else load(model))._trained
+def _trained(model: Model | AnyPath) -> "TrainedModel":
+    """Returns the model behind a `Model`, or loads it from a run's folder."""
+    if not isinstance(model, Model):
+        model = load(model)
+    return model._trained
 
 
-def _reply(done: "Completion") -> Reply:
-    return Reply(done.text, done.ids, done.finish_reason, done.message, done.logprobs)
+def _reply(completion: "Completion") -> Reply:
+    return Reply(
+        text=completion.text,
+        ids=completion.ids,
+        finish_reason=completion.finish_reason,
+        message=completion.message,
+        logprobs=completion.logprobs,
+    )
 
 
-def _listed(places: Place | Sequence[Place]) -> list[str]:
-    return [os.fspath(p) for p in ([places] if isinstance(places, str | os.PathLike) else places)]
+def _listed(paths: AnyPath | Sequence[AnyPath]) -> list[str]:
+    """Returns one path, or several, as a list of strings."""
+    if isinstance(paths, str | os.PathLike):
+        return [os.fspath(paths)]
+    return [os.fspath(path) for path in paths]
 
 
-def _path(place: Place | None) -> Path | None:
-    return None if place is None else Path(place)
+def _path(path: AnyPath | None) -> Path | None:
+    return None if path is None else Path(path)

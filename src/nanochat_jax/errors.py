@@ -1,4 +1,4 @@
-"""Failures that end a command with one message and no traceback."""
+"""The failures that end a command with one message and no traceback, and how they are worded."""
 
 import difflib
 import errno
@@ -6,15 +6,13 @@ import math
 import os
 from collections.abc import Iterable
 
-_MAKE_ROOM = "Make room, and repeat the command. What was saved before is intact."
-_ALLOW = "Change its permissions, or work on a copy in another place."
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-DISK_CURES = dict.fromkeys(NO_ROOM, _MAKE_ROOM)
-DISK_CURES |= dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), _ALLOW)
+NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
+DISK_ERRORS = NO_ROOM + NOT_ALLOWED
 
 
 class UserError(Exception):
-    """Something the user can fix. The message names the place and the cure."""
+    """A mistake that the user can fix. The message says where it is and how to fix it."""
 
 
 class PromptTooLong(UserError):
@@ -30,7 +28,7 @@ class Diverged(Exception):
 
 
 class OutOfMemory(MemoryError):
-    """The message names the settings that would help."""
+    """The work doesn't fit in memory. The message names the settings that would help."""
 
 
 class Interrupted(BaseException):
@@ -42,11 +40,16 @@ class Interrupted(BaseException):
 
 
 def require(condition: bool, message: str) -> None:
+    """Raises a UserError with the message unless the condition holds."""
     if not condition:
         raise UserError(message)
 
 
 def require_at_least(least: float, section: str, config: object, *names: str) -> None:
+    """Checks that each named field of `config` is None, or else finite and `least` or more.
+
+    `section` goes before the field's name in the message, as "train." does in train.steps.
+    """
     for name in names:
         value = getattr(config, name)
         if value is not None and not least <= value < math.inf:
@@ -54,32 +57,47 @@ def require_at_least(least: float, section: str, config: object, *names: str) ->
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence with the nearest choice, or with all of them when none is near."""
+    """Returns a sentence that names the choice nearest to `word`, or all if none is near."""
     choices = list(choices)
-    near = difflib.get_close_matches(word, choices, n=1) or [
-        c for c in choices if c.lower() == word.lower()
-    ]
-    return f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(choices)}."
+    nearest = difflib.get_close_matches(word, choices, n=1)
+    if not nearest:
+        nearest = [choice for choice in choices if choice.lower() == word.lower()]
+    if nearest:
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(choices)}."
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """XLA has no exception of its own for this, only a status at the start of a message."""
-    text = str(error) if isinstance(error, RuntimeError | ValueError) else ""
-    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "Out of memory" in text
+    """Says whether Python or XLA ran out of memory."""
+    if isinstance(error, MemoryError):
+        return True
+    # XLA has no exception of its own for this, only a status at the start of a message.
+    if isinstance(error, RuntimeError | ValueError):
+        return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
+    return False
 
 
 def disk_error_number(error: BaseException) -> int | None:
-    """Libraries in C++ and Rust give only the system's words for it."""
+    """Returns the errno if the error came of a full disk or a lack of permission, or else None."""
     if isinstance(error, OSError) and error.errno:
-        return error.errno if error.errno in DISK_CURES else None
-    return next((number for number in DISK_CURES if os.strerror(number) in str(error)), None)
+        return error.errno if error.errno in DISK_ERRORS else None
+    # Libraries in C++ and Rust give only the system's words for it.
+    for number in DISK_ERRORS:
+        if os.strerror(number) in str(error):
+            return number
+    return None
 
 
 def describe_os_error(error: OSError) -> str:
-    place = f": {error.filename}" if error.filename else ""
-    return f"{error.strerror}{place}. {DISK_CURES.get(error.errno or 0, '')}".strip()
+    """Says what failed and on which file, and what to do about it if that is known."""
+    problem = f"{error.strerror}: {error.filename}." if error.filename else f"{error.strerror}."
+    if error.errno in NO_ROOM:
+        return f"{problem} Make room, and repeat the command. What was saved before is intact."
+    if error.errno in NOT_ALLOWED:
+        return f"{problem} Change its permissions, or work on a copy in another place."
+    return problem
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's message, which may go on for pages."""
+    """Returns the start of a library's message, which may go on for pages."""
     return str(error).strip().partition("\n")[0][:300]
