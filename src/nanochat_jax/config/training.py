@@ -15,7 +15,7 @@ OptimizerName = Literal["muon", "adamw"]
 
 @dataclass(frozen=True)
 class TrainConfig:
-    """How long and how fast to pretrain. What is left at None is derived by --train.rule."""
+    """How long and how fast to pretrain. What is left at None is derived by the `rule`."""
 
     steps: int | None = None
     """How long to train, in optimizer steps. Give at most one of steps, tokens and flops."""
