@@ -1,4 +1,7 @@
-"""The routes: OpenAI's two completion endpoints, the model, the metrics and the chat page."""
+"""Serves a run over HTTP: loads it, listens, routes requests, and shuts down gracefully.
+
+The routes are OpenAI's two completion endpoints, the model's card, the metrics and the chat page.
+"""
 
 import asyncio
 import os
@@ -8,7 +11,6 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -27,21 +29,77 @@ from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.trained import load
 from nanochat_jax.runs.folder import DESCRIPTION, Run
 from nanochat_jax.runtime.console import say
-from nanochat_jax.server import middleware
-from nanochat_jax.server.middleware import PAGE_FILES, Failure, Guard
+from nanochat_jax.server.middleware import (
+    HANDLED_ERRORS,
+    PAGE_FILES,
+    CountResponses,
+    Failure,
+    Guard,
+    error_response,
+)
 from nanochat_jax.server.options import KEY_VARIABLE, ServerConfig, is_loopback
-from nanochat_jax.server.responses import Answer, ChatShapes, TextShapes
+from nanochat_jax.server.responses import ChatFormat, GenerationResponse, TextFormat
 from nanochat_jax.server.schemas import ChatRequest, TextRequest
-from nanochat_jax.server.worker import CountResponses, Metrics, Worker
+from nanochat_jax.server.worker import Metrics, Ticket, Worker
 
-DROPPED_HEADER = "X-Dropped-Messages"
+DROPPED_HEADER = "X-Dropped-Messages"  # how many old messages didn't fit the context
 PAGE = Path(__file__).parent / "page"
 PAGE_POLICY = "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'self'"
+# The system would buffer megabytes for a client that has stopped reading, and so hide that it has.
+SEND_BUFFER_BYTES = 2**16
+LAST_WORDS_SECONDS = 2  # for the errors of requests that didn't finish in time to go out
+
+
+def serve(
+    folder: Path,
+    config: ServerConfig = ServerConfig(),
+    engine_config: EngineConfig = EngineConfig(),
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    architecture: Path | None = None,
+    any_port: bool = False,
+) -> None:
+    """Loads a run and serves it until a signal stops it.
+
+    With `any_port`, a port that is taken gives way to a free one.
+    """
+    config = replace(config, api_key=config.api_key or os.environ.get(KEY_VARIABLE))
+    with bind(config.host, config.port, any_port) as listener:
+        run = Run.open(folder)
+        model = load(folder, device, dtype, architecture)
+        card = {
+            "id": folder.resolve().name,
+            "created": int((folder / DESCRIPTION).stat().st_mtime),
+            "context": model.config.context,
+            "base": run.is_base,
+            "synthetic": run.is_synthetic,
+        }
+        serve_engine(Engine(model, engine_config), card, config, listener)
+
+
+def serve_engine(
+    engine: Engine, card: dict[str, object], config: ServerConfig, listener: socket.socket
+) -> None:
+    """Compiles the engine's steps, and then answers on `listener` until a signal stops it."""
+    layout = engine.layout
+    address, port = listener.getsockname()[:2]
+    say(f"Starting the engine, with {layout.rows} rows and {layout.pages:,} pages.")
+    engine.warm_up()
+    app = create_app(engine, card, replace(config, host=address))
+    server = DrainingServer(app, config)
+    if not is_loopback(address) and not config.api_key:
+        say(f"Warning: anyone who can reach {address} can use this model. Set {KEY_VARIABLE}.")
+    listener.listen()
+    host = f"[{config.host}]" if ":" in config.host else config.host
+    with server.capture_signals():  # so that a signal is handled as soon as the address is out
+        say(f"Chat at http://{host}:{port}/ (Ctrl-C stops it)")
+        server.run([listener])
 
 
 def create_app(engine: Engine, card: dict[str, Any], config: ServerConfig) -> FastAPI:
-    """`card` describes the model for /v1/models, and holds its `id`."""
-    metrics, tokenizer = Metrics(engine), engine.model.tokenizer
+    """Returns the app with all its routes. `card` is what /v1/models says, and has an `id`."""
+    tokenizer = engine.model.tokenizer
+    metrics = Metrics(engine)
     worker = Worker(engine, config, metrics)
     card = {"object": "model", "owned_by": "nanochat-jax", **card}
 
@@ -54,8 +112,9 @@ def create_app(engine: Engine, card: dict[str, Any], config: ServerConfig) -> Fa
     # FastAPI's own documentation pages load their scripts from elsewhere.
     app = FastAPI(title="nanochat-jax", lifespan=lifespan, docs_url=None, redoc_url=None)
     app.state.worker = worker
-    for kind in middleware.HANDLED:
-        app.add_exception_handler(kind, middleware.respond_to)
+    for kind in HANDLED_ERRORS:
+        app.add_exception_handler(kind, error_response)
+    # A request meets these in reverse order: it is counted, gets CORS headers, and is checked.
     app.add_middleware(Guard, config)
     if config.allow_origin:
         app.add_middleware(
@@ -65,7 +124,7 @@ def create_app(engine: Engine, card: dict[str, Any], config: ServerConfig) -> Fa
             allow_headers=["*"],
             expose_headers=[DROPPED_HEADER],
         )
-    app.add_middleware(CountResponses, metrics)
+    app.add_middleware(CountResponses, metrics.responses)
 
     @app.post("/v1/completions")
     async def completions(body: TextRequest) -> Response:
@@ -74,11 +133,12 @@ def create_app(engine: Engine, card: dict[str, Any], config: ServerConfig) -> Fa
         prompts = await asyncio.to_thread(body.prompts, tokenizer)
         for prompt in prompts:
             engine.check(prompt)
-        texts = [tokenizer.decode(prompt[1:]) for prompt in prompts]
-        each = [text for text in texts for _ in range(body.n)]
-        shapes = TextShapes(card["id"], tokenizer, body.logprobs is not None, each, body.echo)
-        submit = partial(worker.submit, prompts, body.n, sampling, False, body.stream)
-        return Answer(worker, submit, body, shapes, sum(map(len, prompts)), {})
+        texts = [tokenizer.decode(prompt[1:]) for prompt in prompts]  # without the BOS token
+        text_of_choice = [text for text in texts for _ in range(body.n)]
+        has_logprobs = body.logprobs is not None
+        reply_format = TextFormat(card["id"], tokenizer, has_logprobs, text_of_choice, body.echo)
+        ticket = Ticket(prompts, body.n, sampling, tools=False, is_streamed=body.stream)
+        return GenerationResponse(worker, ticket, reply_format, body.stream_options.include_usage)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatRequest) -> Response:
@@ -87,9 +147,12 @@ def create_app(engine: Engine, card: dict[str, Any], config: ServerConfig) -> Fa
         prompt, dropped = await asyncio.to_thread(
             lambda: chat_prompt(body.conversation(), tokenizer, engine.layout.context)
         )
-        shapes = ChatShapes(card["id"], tokenizer, body.logprobs)
-        submit = partial(worker.submit, [prompt], body.n, sampling, True, body.stream)
-        return Answer(worker, submit, body, shapes, len(prompt), {DROPPED_HEADER: str(dropped)})
+        reply_format = ChatFormat(card["id"], tokenizer, body.logprobs)
+        ticket = Ticket([prompt], body.n, sampling, tools=True, is_streamed=body.stream)
+        headers = {DROPPED_HEADER: str(dropped)}
+        return GenerationResponse(
+            worker, ticket, reply_format, body.stream_options.include_usage, headers
+        )
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -98,9 +161,7 @@ def create_app(engine: Engine, card: dict[str, Any], config: ServerConfig) -> Fa
     @app.get("/v1/models/{name}")
     async def model(name: str) -> dict[str, Any]:
         if name != card["id"]:
-            raise middleware.Failure(
-                404, f"The only model here is {card['id']}.", "model_not_found"
-            )
+            raise Failure(404, f"The only model here is {card['id']}.", "model_not_found")
         return card
 
     @app.head("/health", include_in_schema=False)
@@ -121,63 +182,19 @@ def create_app(engine: Engine, card: dict[str, Any], config: ServerConfig) -> Fa
     return app
 
 
-# Loads a run and serves it until it is stopped.
-
-# The system would buffer megabytes for a client that has stopped reading, and so hide that it has.
-SEND_BUFFER_BYTES = 2**16
-LAST_WORDS_SECONDS = 2  # for the errors of requests that didn't finish in time to go out
-
-
-def serve(
-    run: Path,
-    config: ServerConfig = ServerConfig(),
-    engine: EngineConfig = EngineConfig(),
-    device: Device = "auto",
-    dtype: Dtype = "auto",
-    architecture: Path | None = None,
-    any_port: bool = False,
-) -> None:
-    """With `any_port`, a port that is taken gives way to a free one."""
-    config = replace(config, api_key=config.api_key or os.environ.get(KEY_VARIABLE))
-    with bind(config.host, config.port, any_port) as listener:
-        described, model = Run.open(run), load(run, device, dtype, architecture)
-        card = {
-            "id": run.resolve().name,
-            "created": int((run / DESCRIPTION).stat().st_mtime),
-            "context": model.config.context,
-            "base": described.is_base,
-            "synthetic": described.is_synthetic,
-        }
-        serve_engine(Engine(model, engine), card, config, listener)
-
-
-def serve_engine(
-    engine: Engine, card: dict[str, object], config: ServerConfig, listener: socket.socket
-) -> None:
-    layout, (address, port) = engine.layout, listener.getsockname()[:2]
-    say(f"Starting the engine, with {layout.rows} rows and {layout.pages:,} pages.")
-    engine.warm_up()
-    server = DrainingServer(create_app(engine, card, replace(config, host=address)), config)
-    if not is_loopback(address) and not config.api_key:
-        say(f"Warning: anyone who can reach {address} can use this model. Set {KEY_VARIABLE}.")
-    listener.listen()
-    host = f"[{config.host}]" if ":" in config.host else config.host
-    with server.capture_signals():  # from before the address is out
-        say(f"Chat at http://{host}:{port}/ (Ctrl-C stops it)")
-        server.run([listener])
-
-
 class DrainingServer(uvicorn.Server):
     """Stops listening at a signal, and lets open requests finish or tells them that they won't."""
 
     def __init__(self, app: FastAPI, config: ServerConfig) -> None:
-        self._worker, self._seconds = app.state.worker, config.drain_seconds
+        self._worker: Worker = app.state.worker
+        self._seconds = config.drain_seconds
         self._is_hurried = False
         super().__init__(uvicorn.Config(app, log_level="error", ws="none"))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # uvicorn's own would cancel the requests with a traceback each, and raise the signal again.
-        self._is_hurried, self.should_exit = self.should_exit and sig == signal.SIGINT, True
+        self._is_hurried = self.should_exit and sig == signal.SIGINT  # Ctrl-C while draining
+        self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if count := len(self.server_state.tasks):
@@ -187,6 +204,7 @@ class DrainingServer(uvicorn.Server):
         deadline.cancel()
 
     async def _end_requests_in_time(self) -> None:
+        """Waits out the time for draining, fails the requests that remain, and hangs up."""
         end = time.monotonic() + self._seconds
         while time.monotonic() < end and not self._is_hurried:
             await asyncio.sleep(0.05)
@@ -197,9 +215,12 @@ class DrainingServer(uvicorn.Server):
 
 
 def bind(host: str, port: int, any_port: bool = False) -> socket.socket:
-    """Before the model loads, so that a port that is taken is reported at once."""
-    # With IPPROTO_TCP named, asyncio turns off Nagle's delay, which would hold back tokens.
+    """Returns a socket that holds the port, and doesn't listen yet.
+
+    It is made before the model loads, so that a port that is taken is reported at once.
+    """
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    # With IPPROTO_TCP named, asyncio turns off Nagle's delay, which would hold back tokens.
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)

@@ -1,4 +1,4 @@
-"""What every request passes first: its origin, its key and its size."""
+"""What stands around every route: the checks of a request, and the errors in OpenAI's form."""
 
 import hmac
 import json
@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
+from prometheus_client import Counter
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -14,20 +15,31 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from nanochat_jax.errors import PromptTooLong, UserError
 from nanochat_jax.server.options import ServerConfig, is_loopback
 
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+# Any other path needs the API key. The page has to load before it can ask for one.
+OPEN_PATHS = ("/", "/health")
+PAGE_FILES = "/page/"
+HANDLED_ERRORS = (UserError, RequestValidationError, HTTPException)  # by `error_response`
+HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class Failure(HTTPException):
+    """An error as OpenAI's API reports it. `param` names the field of the request at fault."""
+
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
     ) -> None:
-        super().__init__(status, message, _HEADERS.get(status))
-        self.code, self.param = code, param
+        super().__init__(status, message, HEADERS_BY_STATUS.get(status))
+        self.code = code
+        self.param = param
 
     @property
     def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status_code >= 500 else "invalid_request_error"
-        kind = "rate_limit_error" if self.status_code == 429 else kind
+        if self.status_code == 429:
+            kind = "rate_limit_error"
+        elif self.status_code >= 500:
+            kind = "server_error"
+        else:
+            kind = "invalid_request_error"
         return {
             "error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
         }
@@ -38,44 +50,12 @@ class Failure(HTTPException):
         return Response(json.dumps(self.body), self.status_code, self.headers, "application/json")
 
 
-async def respond_to(request: Request, error: Exception) -> Response:
-    if isinstance(error, Failure):
-        return error.response
-    if isinstance(error, HTTPException):
-        failure = Failure(error.status_code, f"{error.detail}.")
-        failure.headers = error.headers
-        return failure.response
-    if isinstance(error, RequestValidationError):
-        return _invalid(error).response
-    code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
-    param = "messages" if "/chat/" in request.url.path else "prompt"
-    return Failure(400, str(error), code, param).response
-
-
-def _invalid(error: RequestValidationError) -> Failure:
-    first = error.errors()[0]
-    if first["type"] == "json_invalid" or len(first["loc"]) < 2:
-        return Failure(400, "The body must be a JSON object, sent as application/json.")
-    param = str(first["loc"][1])
-    if first["type"] == "extra_forbidden":
-        name = ".".join(map(str, first["loc"][1:]))
-        return Failure(400, f"{name} isn't supported. Remove it.", "unsupported_parameter", param)
-    return Failure(400, f"{param}: {first['msg'].removeprefix('Value error, ')}.", param=param)
-
-
-HANDLED = (UserError, RequestValidationError, HTTPException)
-
-
-# What every request passes first: its origin, its key and its size.
-
-# Anything that isn't listed here needs the key. The page has to load before it can ask for one.
-OPEN_PATHS = ("/", "/health")
-PAGE_FILES = "/page/"
-
-
 class Guard:
+    """Middleware that refuses a request from another site, without the API key, or too large."""
+
     def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
-        self._app, self._config = app, config
+        self._app = app
+        self._config = config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -84,7 +64,7 @@ class Guard:
             return await failure.response(scope, receive, send)
         size = 0
 
-        async def counted() -> Message:  # a chunked body states no length
+        async def receive_within_limit() -> Message:  # a chunked body states no length
             nonlocal size
             message = await receive()
             size += len(message.get("body", b""))
@@ -92,12 +72,14 @@ class Guard:
                 raise self._too_large()
             return message
 
-        await self._app(scope, counted, send)
+        await self._app(scope, receive_within_limit, send)
 
     def _refusal(self, path: str, headers: Headers) -> Failure | None:
+        """Returns the reason to refuse a request for its headers, or None if there is none."""
         if path in OPEN_PATHS or path.startswith(PAGE_FILES):
             return None
-        if (origin := headers.get("origin")) and not self._allows(origin, headers.get("host", "")):
+        origin = headers.get("origin")
+        if origin and not self._allows_origin(origin, headers.get("host", "")):
             return Failure(
                 403,
                 f"Pages from {origin} may not call this server. "
@@ -114,20 +96,69 @@ class Guard:
             return self._too_large()
         return None
 
-    def _allows(self, origin: str, host: str) -> bool:
-        """CORS alone only hides the answer from another site. This spares the work too."""
-        if {origin, "*"} & set(self._config.allow_origin):
+    def _allows_origin(self, origin: str, host: str) -> bool:
+        """Says whether a page from the site `origin` may call the server, known to it as `host`.
+
+        CORS alone only hides the answer from another site. Refusing spares the work too.
+        """
+        if origin in self._config.allow_origin or "*" in self._config.allow_origin:
             return True
         if origin.partition("://")[2] != host:
             return False
-        # A site can point its own name at 127.0.0.1, and would then pass for the server's page.
+        if not is_loopback(self._config.host):
+            return True
+        # A site can point its own name at 127.0.0.1 (DNS rebinding), and would then pass for the
+        # server's page.
         try:
-            return not is_loopback(self._config.host) or is_loopback(
-                urlsplit(origin).hostname or ""
-            )
+            return is_loopback(urlsplit(origin).hostname or "")
         except ValueError:
             return False
 
     def _too_large(self) -> Failure:
         limit = self._config.max_body_bytes
         return Failure(413, f"The body is over {limit:,} bytes. Send less.", "request_too_large")
+
+
+class CountResponses:
+    """Middleware that counts the responses by their status, for the metrics."""
+
+    def __init__(self, app: ASGIApp, responses: Counter) -> None:
+        self._app = app
+        self._responses = responses
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def count_and_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._responses.labels(message["status"]).inc()
+            await send(message)
+
+        await self._app(scope, receive, count_and_send)
+
+
+async def error_response(request: Request, error: Exception) -> Response:
+    """Turns any of HANDLED_ERRORS into a response in OpenAI's form."""
+    if isinstance(error, Failure):
+        return error.response
+    if isinstance(error, HTTPException):
+        failure = Failure(error.status_code, f"{error.detail}.")
+        failure.headers = error.headers
+        return failure.response
+    if isinstance(error, RequestValidationError):
+        return _invalid_body(error).response
+    # What remains is a UserError, from the tokenizer or the engine, about the prompt.
+    code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+    param = "messages" if "/chat/" in request.url.path else "prompt"
+    return Failure(400, str(error), code, param).response
+
+
+def _invalid_body(error: RequestValidationError) -> Failure:
+    """Describes the first fault in a request's body."""
+    first = error.errors()[0]
+    field_path = first["loc"][1:]  # it starts with "body"
+    if first["type"] == "json_invalid" or not field_path:
+        return Failure(400, "The body must be a JSON object, sent as application/json.")
+    param = str(field_path[0])
+    if first["type"] == "extra_forbidden":
+        name = ".".join(map(str, field_path))
+        return Failure(400, f"{name} isn't supported. Remove it.", "unsupported_parameter", param)
+    return Failure(400, f"{param}: {first['msg'].removeprefix('Value error, ')}.", param=param)
