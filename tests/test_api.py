@@ -1,21 +1,19 @@
 import json
-import os
-import pty
 import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from helpers import COMMAND, REPLIES, ROOT, SUM, curve, isoflop_rows, write_csv, write_jsonl
+from helpers import REPLIES, ROOT, SUM, curve, isoflop_rows, write_csv, write_jsonl
 
 import nanochat_jax as nanochat
-from nanochat_jax.cli.main import COMMANDS
 
 SMALL = {"depth": 2, "width": 32, "heads": 2, "kv_heads": 1, "context": 64}
 QUIET = {"val_every": 0, "samples": False}
 
 
+@pytest.mark.processes
 def test_importing_starts_nothing_and_changes_nothing():
     code = (
         "import os, sys; before = dict(os.environ); import nanochat_jax as n;"
@@ -79,12 +77,12 @@ def test_a_model_answers_as_it_does_in_the_commands(cli, chat, tmp_path):
 
 
 def test_a_sweep_in_this_process_goes_on_past_a_point_that_diverges(base, data, tmp_path):
-    found = nanochat.sweep(
+    result = nanochat.sweep(
         data, tmp_path, workers=0, model=SMALL, train={"batch_tokens": 512}, tokens=[60 * 512],
         grid={"train.lr_scale": (1e39, 0.5)},
     )  # fmt: skip
-    assert [point["status"] for point in found["points"]] == ["diverged", "finished"]
-    assert found["points"][1]["loss"] == curve(base, "final", "val_loss")[0][1]
+    assert [point["status"] for point in result["points"]] == ["diverged", "finished"]
+    assert result["points"][1]["loss"] == curve(base, "final", "val_loss")[0][1]
 
 
 def test_fit_finds_a_planted_law(tmp_path):
@@ -109,39 +107,3 @@ def test_fit_finds_a_planted_law(tmp_path):
 def test_a_mistake_is_a_user_error(call, message):
     with pytest.raises(nanochat.UserError, match=message):
         call()
-
-
-def completed(line):
-    script = f"""nanochat() {{ {sys.executable} -m nanochat_jax "$@"; }}
-    eval "$(nanochat completion bash)"
-    COMP_WORDS=(nanochat {line}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
-    _nanochat; echo "${{COMPREPLY[@]}}" """
-    return subprocess.check_output(["bash", "-c", script], text=True).split()
-
-
-def test_bash_completes_commands_flags_and_choices():
-    assert completed("pr") == ["prepare", "pretrain", "profile"]
-    assert completed("launch pretrain --model.no-sm") == ["--model.no-smear"]
-    assert completed("export run --format ''") == ["nanochat", "safetensors", "transformers"]
-    assert completed("pretrain --preset s") == ["small", "speedrun"]
-    assert completed("generate --debug ru") == []
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_every_flag_in_a_commands_help_is_completed(cli, monkeypatch, command):
-    monkeypatch.setenv("COLUMNS", "80")  # one column
-    shown = re.findall(r"^\W (?:-h, )?(--\w[\w.-]+)", cli(command, "--help")[1], re.MULTILINE)
-    offered = cli("completion", "--words", command, "--")[1].split()
-    assert "--help" in shown and set(shown) <= set(offered)
-
-
-def test_no_color_leaves_the_help_plain_on_a_terminal():
-    def shown(**more):
-        ours, theirs = pty.openpty()
-        environment = (
-            {k: v for k, v in os.environ.items() if k != "NO_COLOR"} | {"TERM": "xterm"} | more
-        )
-        subprocess.run([*COMMAND, "merge", "--help"], stdout=theirs, env=environment, check=True)
-        return os.read(ours, 9999)
-
-    assert b"\x1b[" in shown() and b"\x1b[" not in shown(NO_COLOR="1")

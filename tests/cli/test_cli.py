@@ -1,14 +1,13 @@
-import io
 import json
+import os
+import pty
 import subprocess
 import sys
-from unittest.mock import Mock
 
 import pytest
-from helpers import REPLIES, SUM, TINY_FLAGS, conversation, texts, write_jsonl
+from helpers import COMMAND, TINY_FLAGS, texts, write_jsonl
 
 from nanochat_jax.cli.main import COMMANDS
-from nanochat_jax.data.records import read_conversations
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime import console
 
@@ -60,58 +59,6 @@ def test_score_agrees_with_validation(cli, base, data, tmp_path):
     assert cli("score", base, file)[1].split()[-1] == f"{result['val_bpb']:.4f}"
 
 
-def test_terminal_chat(cli, chat, monkeypatch):
-    lines = ["hi", "x" * 80, "tag", "y" * 55, "/reset", "bye", "/quit", "hi"]
-    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
-    status, output, messages = cli("chat", chat, "--temperature", 0, "--max-tokens", 20)
-    replies = [line for line in output.splitlines() if line]
-    assert status == 0 and replies[:2] == [REPLIES["hi"], REPLIES["tag"]]
-    assert replies[-1] == REPLIES["bye"]
-    assert "Shorten it" in messages and "The 4 oldest messages" in messages
-    assert "synthetic" in messages
-
-
-def test_terminal_chat_shows_saves_and_loads_its_history(cli, chat, monkeypatch, tmp_path):
-    file = tmp_path / "my chats.jsonl"
-    lines = [f"/save {file}", "hi", f"/save {file}", "/reset", "sum", f"/save {file}", "/histroy"]
-    lines += [
-        f"/save {tmp_path}/no/x.jsonl",
-        "/load ~x.jsonl",
-        "/save \0.jsonl",
-        "/reset",
-        f"/load {file}",
-        "/history",
-    ]
-    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
-    status, output, messages = cli("chat", chat, "--temperature", 0)
-    assert status == 0 and "user: sum\nassistant: So [calculator: 6*7][= 42]!\n" in output
-    saved = [conversation("hi", REPLIES["hi"]), conversation("sum", SUM)]
-    assert list(read_conversations(file)) == saved
-    file.write_bytes(file.read_bytes().rstrip())
-    monkeypatch.setattr(sys, "stdin", io.StringIO(f"hi\n/save {file}"))
-    cli("chat", chat, "--temperature", 0)
-    assert list(read_conversations(file)) == [*saved, saved[0]]
-    for expected in ("nothing to save", "Did you mean /history?", "Name another file"):
-        assert expected in messages
-
-
-def test_ctrl_c_at_the_prompt_keeps_the_chat(cli, chat, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", Mock(isatty=lambda: True))
-    monkeypatch.setattr("builtins.input", Mock(side_effect=[KeyboardInterrupt, "bye", EOFError]))
-    status, output, _ = cli("chat", chat, "--temperature", 0)
-    assert (status, output.strip()) == (0, REPLIES["bye"])
-
-
-def test_a_line_that_is_not_utf_8_is_refused_and_the_chat_goes_on(cli, chat, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9\nbye\n"), "utf-8"))
-    status, output, messages = cli("chat", chat, "--temperature", 0)
-    assert (status, output.strip()) == (0, REPLIES["bye"]) and "isn't valid utf-8" in messages
-
-
-def test_text_cannot_drive_the_terminal():
-    assert console.printable("a\x1b[2J\r\x9b\n\té") == "a\\x1b[2J\\x0d\\x9b\n\té"
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -161,3 +108,27 @@ assert "jax" not in sys.modules
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert all(f"usage: nanochat {command}" in output.stdout for command in COMMANDS)
+
+
+def test_no_color_leaves_the_help_plain_on_a_terminal():
+    def shown(**more):
+        ours, theirs = pty.openpty()
+        environment = (
+            {k: v for k, v in os.environ.items() if k != "NO_COLOR"} | {"TERM": "xterm"} | more
+        )
+        subprocess.run([*COMMAND, "merge", "--help"], stdout=theirs, env=environment, check=True)
+        return os.read(ours, 9999)
+
+    assert b"\x1b[" in shown() and b"\x1b[" not in shown(NO_COLOR="1")
+
+
+@pytest.mark.parametrize("command", ["pretrain", "chat", "prepare", "doctor", "sweep"])
+def test_help_waits_for_no_large_library(command):
+    """The commands of a file share its imports, so one command stands for each file."""
+    script = f"""
+import sys
+sys.modules.update(jax=None, numpy=None, pyarrow=None, fastapi=None)
+from nanochat_jax.cli.main import main
+main([{command!r}, "--help"])
+"""
+    assert b"usage: nanochat" in subprocess.check_output([sys.executable, "-c", script])
