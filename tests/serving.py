@@ -1,15 +1,18 @@
 """Live servers on free ports of this machine, in a process or on a thread."""
 
+import logging.handlers
 import re
 import subprocess
 import threading
 import time
 from contextlib import contextmanager
+from unittest import mock
 
 import httpx2
 from helpers import COMMAND, ENDLESS
 from prometheus_client.parser import text_string_to_metric_families
 
+from nanochat_jax.cli.main import run_command
 from nanochat_jax.config import EngineConfig
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.server.app import DrainingServer, bind, create_app
@@ -40,6 +43,30 @@ def process_server(run, *flags):
             process.terminate()
         process.log += process.stdout.read()
     assert "Traceback" not in process.log and process.returncode == 0, process.log
+
+
+@contextmanager
+def command_server(run):
+    """Yields a client of `nanochat serve`, which runs on a thread. It must log no error."""
+    arguments = [str(run), "--port", "0", "--rows", "4"]
+    thread = threading.Thread(target=run_command, args=["serve", arguments], daemon=True)
+    real_run = DrainingServer.run
+    with mock.patch.object(DrainingServer, "run", autospec=True, side_effect=real_run) as spy:
+        thread.start()
+        while not spy.call_args:
+            assert thread.is_alive()
+            time.sleep(0.02)
+    server, [listener] = spy.call_args.args
+    errors = logging.handlers.BufferingHandler(capacity=10**6)
+    logging.getLogger("uvicorn").addHandler(errors)
+    try:
+        with connect(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
+            yield client
+    finally:
+        server.should_exit = True
+        thread.join()
+        logging.getLogger("uvicorn").removeHandler(errors)
+    assert errors.buffer == []
 
 
 @contextmanager

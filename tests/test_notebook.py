@@ -4,6 +4,7 @@ import pytest
 from helpers import ROOT
 
 nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
+pytestmark = [pytest.mark.extras, pytest.mark.processes]
 
 
 def test_the_notebook_runs_at_a_tiny_size(tmp_path, monkeypatch):

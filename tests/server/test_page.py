@@ -12,6 +12,8 @@ from serving import CHAT, TEXT, metric, thread_server, wait_for
 
 from nanochat_jax.inference.trained import load
 
+pytestmark = pytest.mark.browser
+
 
 @pytest.fixture(scope="module")
 def browser():

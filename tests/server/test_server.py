@@ -8,7 +8,7 @@ import openai
 import pytest
 from helpers import REPLIES, SUM, conversation
 from pydantic import ValidationError
-from serving import CHAT, TEXT, metric, process_server
+from serving import CHAT, TEXT, command_server, metric, process_server
 
 from nanochat_jax.server.schemas import ChatRequest, TextRequest
 
@@ -21,9 +21,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 @pytest.fixture(scope="module")
 def http(chat):
-    with process_server(chat) as (client, process):
+    with command_server(chat) as client:
         yield client
-    assert SECRET not in process.log and "Warning" not in process.log
+
+
+@pytest.fixture(autouse=True)
+def _nothing_private_or_alarming_is_printed(capsys):
+    yield
+    printed = "".join(capsys.readouterr())
+    assert not any(word in printed for word in (SECRET, "Warning", "Traceback")), printed
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +48,18 @@ def test_health_and_models(http, client):
     assert client.models.retrieve("chat") == card
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("other")
+
+
+@pytest.mark.processes
+def test_a_servers_own_process_logs_no_prompt_and_no_warning(chat):
+    with process_server(chat) as (http, process):
+        for stream in (False, True):
+            for text, status in ((SECRET, 200), (SECRET * 9, 400)):
+                ask = {"stream": stream, "max_tokens": 5}
+                chatted = http.post(CHAT, json=ask | {"messages": conversation(text)})
+                continued = http.post(TEXT, json=ask | {"prompt": text})
+                assert chatted.status_code == continued.status_code == status
+    assert SECRET not in process.log and "Warning" not in process.log
 
 
 def test_a_reply_whole_and_streamed(client):

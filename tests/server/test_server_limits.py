@@ -126,6 +126,7 @@ def test_a_failed_step_fails_its_requests_and_not_the_server(monkeypatch):
         assert metric(client, "pages_used") == 0
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("seconds", "tokens", "signals"),
     [(600, 1500, [SIGTERM]), (0, 10**7, [SIGTERM]), (600, 10**7, [SIGINT, SIGINT])],
