@@ -92,7 +92,13 @@ def parse(flags_class: type[T], command: str, arguments: list[str]) -> T:
     arguments = _join_repeated_lists(arguments, _list_flags(flags_class))
     registry = ConstructorRegistry()
     registry.primitive_rule(_number_rule)
-    return tyro.cli(flags_class, args=arguments, prog=f"nanochat {command}", registry=registry)
+    return tyro.cli(
+        flags_class,
+        args=arguments,
+        prog=f"nanochat {command}",
+        registry=registry,
+        config=(tyro.conf.HelptextFromCommentsOff,),  # searching for comments slows every start
+    )
 
 
 def parse_pretraining(

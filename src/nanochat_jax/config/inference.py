@@ -2,7 +2,6 @@
 
 import math
 import random
-import secrets
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -55,7 +54,9 @@ class Sampling:
 
     def draw_seed(self) -> int:
         """Returns the seed as 32 bits, or a fresh random one if none was given."""
-        return secrets.randbits(32) if self.seed is None else self.seed % 2**32
+        if self.seed is None:
+            return random.SystemRandom().getrandbits(32)
+        return self.seed % 2**32
 
     def for_sample(self, index: int) -> Self:
         """Returns the settings for one of several samples, which must be independent.
