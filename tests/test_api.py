@@ -46,7 +46,7 @@ def test_from_text_to_rl(base, tmp_path):
     (reward := tmp_path / "reward.py").write_text("def reward(reply, record):\n    return 0.25\n")
     result = nanochat.train(
         "arithmetic:50", tmp_path / "rl", stage="rl", init=tmp_path / "chat", reward=str(reward),
-        train={"steps": 1, "prompts": 1, "samples": 2, "max_tokens": 2}, engine={"rows": 2},
+        train={"steps": 1, "prompts": 1, "samples": 2, "max_tokens": 2}, engine={"rows": 4},
         monitor={"val_problems": 1, "val_samples": 1},
     )  # fmt: skip
     assert result["val_reward"] == 0.25

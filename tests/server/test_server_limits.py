@@ -5,6 +5,7 @@ import socket
 from contextlib import ExitStack
 from signal import SIGINT, SIGTERM
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 from helpers import ENDLESS
@@ -51,8 +52,10 @@ def test_the_api_key_guards_all_but_health_and_the_page():
     [("0.0.0.0", None, True), ("0.0.0.0", "k", False), ("::1", None, False)],
 )
 def test_an_exposed_server_without_a_key_warns(monkeypatch, capsys, address, key, warns):
-    monkeypatch.setattr(run_module.DrainingServer, "run", lambda *_: None)
+    # A real one would set up logging anew, at which absl closes pytest's standard error.
+    monkeypatch.setattr(run_module, "DrainingServer", MagicMock())
     listener = SimpleNamespace(getsockname=lambda: (address, 1), listen=lambda: None)
+    monkeypatch.setattr(Engine, "warm_up", lambda _: None)  # nothing is generated
     run_module.serve_engine(Engine(ENDLESS), {"id": "x"}, ServerConfig(api_key=key), listener)
     assert ("anyone who can reach" in capsys.readouterr().err) == warns
 
