@@ -5,13 +5,16 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?=
 BIN := $(VENV)/bin
+# `make test-all` keeps the optional packages apart, so that the other tests run without them.
+ALL := $(VENV)-all
 # Python compiles the few modules that get imported, which takes a minute less than all of them.
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check \
+INSTALL := -m pip install --quiet --no-compile --disable-pip-version-check \
 	--constraint constraints.txt
+PYTEST := -m pytest --numprocesses 2 --dist loadfile
 # Some container images set this, and each point of a sweep would then compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo sweep test lint install
+.PHONY: demo sweep test test-all lint install
 
 demo: install
 	$(BIN)/nanochat demo $(ARGS)
@@ -20,7 +23,11 @@ sweep: install
 	$(BIN)/nanochat sweep --quick $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python $(PYTEST) -m 'not (processes or browser or extras)' $(ARGS)
+
+test-all: test $(ALL)/.dev-all
+	$(BIN)/python $(PYTEST) -m '(processes or browser) and not extras'
+	$(ALL)/bin/python $(PYTEST) -m extras
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -32,14 +39,19 @@ install: $(VENV)/.base$(EXTRAS)
 
 $(VENV)/.base$(EXTRAS): pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing nanochat-jax into $(VENV). This takes a minute or two."
-	$(INSTALL) --editable '.$(if $(EXTRAS),[$(EXTRAS)])'
+	$(BIN)/python $(INSTALL) --editable '.$(if $(EXTRAS),[$(EXTRAS)])'
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing nanochat-jax and its test tools into $(VENV). This takes a minute or two."
-	$(INSTALL) --editable '.[dev]'
+	$(BIN)/python $(INSTALL) --editable '.[dev]'
 	@touch $@
 
-$(BIN)/pip:
+$(ALL)/.dev-all: pyproject.toml constraints.txt | $(ALL)/bin/pip
+	@echo "Installing the optional packages and PyTorch into $(ALL). This takes a few minutes."
+	$(ALL)/bin/python $(INSTALL) --editable '.[dev-all]'
+	@touch $@
+
+$(BIN)/pip $(ALL)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name it: make PYTHON=python3.12")'
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(@:/bin/pip=)

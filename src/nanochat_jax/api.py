@@ -102,7 +102,7 @@ def train(
     **settings: Any,
 ) -> dict[str, Any]:
     """Trains the run `out`, or resumes it, and returns its result. For rl, `data` is the task."""
-    from nanochat_jax.training import pretrain, sft
+    from nanochat_jax.training import grpo, pretrain, sft
 
     sources = _listed(data)
     require(stage in STAGES, f"There is no stage {stage!r}. {suggestion(stage, STAGES)}")
@@ -132,7 +132,7 @@ def train(
 
     reward = _path(settings.pop("reward", None))
     require(len(sources) == 1, "rl takes one task.")
-    return rl.rl(
+    return grpo.rl(
         Path(init),
         sources[0],
         Path(out),

@@ -185,7 +185,8 @@ def _common_names(texts: Sequence[str]) -> list[str]:
     occurrences = Counter(_WORD.findall(" ".join(texts)))
     texts_with: Counter[str] = Counter()
     for text in texts:
-        texts_with.update(set(_MID_SENTENCE_CAPITAL.findall(text)))
+        # Sorted, so that names of equal counts come in the same order in every process.
+        texts_with.update(sorted(set(_MID_SENTENCE_CAPITAL.findall(text))))
     names = [
         word
         for word, _ in texts_with.most_common()
