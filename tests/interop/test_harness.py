@@ -6,6 +6,7 @@ import pytest
 import yaml
 from helpers import write_jsonl
 
+pytestmark = pytest.mark.extras
 pytest.importorskip("lm_eval", reason="the lm-eval extra isn't installed")
 
 TEXTS = ["Once upon a time, a café opened 🙂", "Tom had a red ball. " * 12, "The end."]

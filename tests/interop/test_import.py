@@ -1,4 +1,4 @@
-"""`import` and `export`, without PyTorch. tests/test_transformers.py has the outside judges."""
+"""`import` and `export`, without PyTorch. test_transformers.py has the outside judges."""
 
 import json
 import os

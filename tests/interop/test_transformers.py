@@ -21,6 +21,7 @@ from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import UserError
 from nanochat_jax.interop import torchfiles
 
+pytestmark = pytest.mark.extras
 torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
 
 AWKWARD = [

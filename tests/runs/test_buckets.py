@@ -48,6 +48,8 @@ def test_other_files_in_a_bucket_and_other_kinds_of_bucket_are_refused(data, tmp
             )
 
 
+@pytest.mark.processes
+@pytest.mark.extras
 @pytest.mark.skipif(not importlib.util.find_spec("gcsfs"), reason="the gcs extra isn't installed")
 def test_two_hosts_without_a_shared_folder_save_to_cloud_storage(cli, data, tmp_path, monkeypatch):
     flags = ["--system.bucket", "gs://bucket/runs", "--monitor.checkpoint-seconds", 0]

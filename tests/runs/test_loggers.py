@@ -38,6 +38,7 @@ def test_a_logger_that_is_missing_or_fails_stops_no_run(data, tmp_path, monkeypa
     assert messages.count("pip install '.[wandb]'") == 1
 
 
+@pytest.mark.extras
 def test_tensorboard_reads_each_step_once_after_a_crash(data, tmp_path, monkeypatch):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     config = logged_to("tensorboard", probes=True, samples=True)
@@ -56,6 +57,7 @@ def test_tensorboard_reads_each_step_once_after_a_crash(data, tmp_path, monkeypa
     assert events.Tensors("val/sample")[0].tensor_proto.string_val[0].startswith(b"    ")
 
 
+@pytest.mark.extras
 def test_wandb_takes_a_run_offline(data, tmp_path, monkeypatch, capsys, request):
     server = socket.create_server(("127.0.0.1", 0))  # in place of theirs
     request.addfinalizer(server.close)

@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 from helpers import at_batch, saved_steps, values
+from two_hosts import TIMEOUT, launched, outcomes, pretraining
 
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime.hosts import own_gpus
@@ -31,6 +32,7 @@ def has_step(folder, step):
     return (folder / "metrics.jsonl").exists() and len(values(folder)) >= step
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("level", ["data", "zero2", "full"])
 def test_two_hosts_train_as_one_does(cli, data, tmp_path, level):
     one = json.loads(cli(*pretraining(data, tmp_path / "one"), "--json")[1])
@@ -42,6 +44,7 @@ def test_two_hosts_train_as_one_does(cli, data, tmp_path, level):
     assert two["val_loss"] == pytest.approx(one["val_loss"], abs=1e-5)
 
 
+@pytest.mark.processes
 def test_a_run_moves_from_one_host_to_two_and_back(cli, data, tmp_path, monkeypatch):
     command, run = pretraining(data, tmp_path / "run", 100), tmp_path / "run"
     at_batch(monkeypatch, 3, lambda: signal.raise_signal(signal.SIGINT))
@@ -59,6 +62,7 @@ def test_a_run_moves_from_one_host_to_two_and_back(cli, data, tmp_path, monkeypa
     assert len(found) == 100
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("victim", [0, 1])
 def test_when_one_is_killed_the_other_exits_and_the_run_resumes(cli, data, tmp_path, victim):
     command = pretraining(data, tmp_path, 100)
@@ -72,12 +76,14 @@ def test_when_one_is_killed_the_other_exits_and_the_run_resumes(cli, data, tmp_p
     assert steps == list(range(1, 101))
 
 
+@pytest.mark.processes
 def test_hosts_that_differ_are_refused(data, tmp_path):
     with launched(*pretraining(data, tmp_path), second=["--seed", 1]) as processes:
         for status, _, messages in outcomes(processes):
             assert status == 2 and "Host 1 has other settings" in messages
 
 
+@pytest.mark.processes
 def test_a_mistake_on_one_host_is_named_there_and_ends_the_other(data, tmp_path):
     with launched(*pretraining(data, tmp_path), second=["--data", "absent"]) as processes:
         first, second = outcomes(processes)
@@ -92,6 +98,7 @@ def test_a_slurm_task_takes_every_gpu_that_is_its_own(visible, tasks, gpus):
     assert own_gpus(job) == gpus
 
 
+@pytest.mark.processes
 def test_sft_rl_and_eval_on_two_hosts(cli, chat, task_data, tmp_path):
     prompts, reward = tmp_path / "prompts.jsonl", tmp_path / "reward.py"
     prompts.write_text("".join(f'{{"prompt": "hi {n}"}}\n' for n in range(20)))
