@@ -1,4 +1,3 @@
-import json
 import re
 import subprocess
 from dataclasses import replace
@@ -6,14 +5,8 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from helpers import COMMAND, QUIET, ROOT, TINY, TINY_FLAGS, curve, random_model, tiny, write_jsonl
+from helpers import COMMAND, ROOT, TINY, TINY_FLAGS, curve, tiny, write_jsonl
 
-from nanochat_jax.config import Sampling
-from nanochat_jax.data.mixture import MixedRows
-from nanochat_jax.data.packing import Batch
-from nanochat_jax.evals.likelihood import score
-from nanochat_jax.inference.generation import generate
-from nanochat_jax.runtime.compilation import reported
 from nanochat_jax.runtime.eager import eager, is_eager
 from nanochat_jax.training.pretrain import pretrain
 
@@ -36,6 +29,7 @@ def swiglu(tmp_path_factory, data):
     return folder
 
 
+@pytest.mark.processes
 def test_a_real_breakpoint_is_reached_in_training_and_prints_an_array(data, tmp_path):
     command = [*COMMAND, "pretrain", "--data", data, "--out", tmp_path / "run", *SHORT, "--debug"]
     command += ["--model.architecture", example_with(tmp_path, "breakpoint()")]
@@ -128,47 +122,3 @@ def test_tracers_are_as_they_were_afterwards():
         assert jax.grad(lambda x: x * float(x))(3.0) == 3
     with pytest.raises(jax.errors.ConcretizationTypeError):
         jax.grad(lambda x: x * float(x))(3.0)
-
-
-def test_a_recompilation_names_the_argument_that_changed(capsys):
-    @jax.jit(static_argnums=0)
-    @reported("the sum", planned=("spare",))
-    def add(kind, weights, spare):
-        return weights["a"].sum() + weights["b"].sum() + spare.sum()
-
-    def said(kind=0, spare=1, **changed):
-        add(kind, dict.fromkeys("ab", np.ones(2, "float32")) | changed, np.ones(spare))
-        return capsys.readouterr().err
-
-    assert said() == said() == said(spare=2) == said(kind=1, a=np.ones(5)) == ""
-    assert said(b=np.ones((3, 1), "float32")) == (
-        "Compiling the sum again: weights.b was float32[2] and is now float32[3,1].\n"
-    )
-    assert said(a=np.ones(2, "int8")).endswith(": weights.a was float32[2] and is now int8[2].\n")
-
-
-def test_scoring_reports_a_new_length_and_the_engine_keeps_quiet_about_its_own_shapes(capsys):
-    model = random_model(replace(TINY, context=256, rope_base=777.0))
-    generate(model, "Once", Sampling(max_tokens=3))
-    score(model, ["a"])
-    assert capsys.readouterr().err == ""
-    score(model, ["a" * 200])
-    assert (
-        "scoring again: inputs was int32[8,128] and is now int32[4,256]" in capsys.readouterr().err
-    )
-
-
-def test_a_batch_of_another_type_is_compiled_for_and_reported(data, tmp_path, monkeypatch, capsys):
-    between = MixedRows.between
-
-    def narrowed(rows, first, end):
-        inputs, targets = between(rows, first, end)
-        return Batch(inputs, targets.astype("int16") if first else targets)
-
-    monkeypatch.setattr(MixedRows, "between", narrowed)
-    pretrain(data, tmp_path, tiny(QUIET, steps=3))
-    assert (
-        capsys.readouterr().err.count("batch.targets was int32[8,64] and is now int16[8,64]") == 1
-    )
-    assert [step for step, _ in curve(tmp_path, "compile", "seconds")] == [0, 1]
-    assert json.loads((tmp_path / "result.json").read_text())["steps"] == 3

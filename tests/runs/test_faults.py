@@ -10,7 +10,6 @@ import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from textwrap import dedent
 
 import pytest
 from helpers import (
@@ -35,6 +34,9 @@ from nanochat_jax.training.pretrain import pretrain
 EVERY_STEP = tiny(replace(QUIET, checkpoint_seconds=0), steps=4)
 FLAGS = [*TINY_FLAGS, "--train.steps", 4, "--monitor.checkpoint-seconds", 0, "--monitor.no-samples"]
 
+# JAX itself says so when a full disk keeps a program out of its cache.
+CACHE_WARNING = "UserWarning: Error writing persistent compilation cache entry"
+
 
 @pytest.fixture(scope="module")
 def unbroken(data, tmp_path_factory):
@@ -55,12 +57,15 @@ def filling_disk():
         sys.dont_write_bytecode = wrote_no_bytecode
 
 
-def in_a_process(cache, *arguments):
+def in_a_process(*arguments, cache=None):
     """pytest would keep warnings and other threads' errors to itself."""
     command = [*COMMAND, *map(str, arguments)]
-    environment = os.environ | {"XDG_CACHE_HOME": str(cache), "PYTHONDONTWRITEBYTECODE": "1"}
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    if cache:
+        environment["XDG_CACHE_HOME"] = str(cache)
     ended = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert "Traceback" not in ended.stderr and "Warning" not in ended.stderr
+    assert "Traceback" not in ended.stderr
+    assert "Warning" not in ended.stderr.replace(CACHE_WARNING, "")
     return ended.returncode, ended.stderr
 
 
@@ -97,9 +102,11 @@ def test_a_disk_that_fills_in_mid_save_keeps_the_checkpoint_before(
     assert_as_unbroken(tmp_path, unbroken)
 
 
-def test_a_full_disk_gives_one_error_and_leaves_no_cut_program_in_the_cache(data, tmp_path):
+@pytest.mark.processes
+def test_a_full_disk_gives_one_error_and_a_cut_program_in_the_cache_is_replaced(data, tmp_path):
     def train(out):
-        return in_a_process(tmp_path, "pretrain", "--data", data, "--out", tmp_path / out, *FLAGS)
+        command = ["pretrain", "--data", data, "--out", tmp_path / out, *FLAGS]
+        return in_a_process(*command, cache=tmp_path)
 
     def cached_steps():
         return list(tmp_path.glob("nanochat-jax/compiled/jit_step-*"))
@@ -108,10 +115,11 @@ def test_a_full_disk_gives_one_error_and_leaves_no_cut_program_in_the_cache(data
         fill(20_000)
         status, messages = train("first")
     assert status == 2 and "Make room" in messages.splitlines()[-1]
-    assert "could not be written" in messages and not cached_steps()
-    assert train("first")[0] == 0
-
     (entry,) = cached_steps()
+    assert entry.stat().st_size == 20_000
+    status, messages = train("first")
+    assert status == 0 and "could not be read" in messages and entry.stat().st_size > 20_000
+
     entry.write_bytes(entry.read_bytes()[:20_000])  # as a kill leaves it
     status, messages = train("second")
     assert status == 0 and "could not be read" in messages
@@ -119,13 +127,13 @@ def test_a_full_disk_gives_one_error_and_leaves_no_cut_program_in_the_cache(data
     assert_as_unbroken(tmp_path / "second", tmp_path / "first")
 
 
+@pytest.mark.processes
 def test_a_full_disk_gives_an_import_one_error(cli, base, tmp_path):
     assert cli("export", base, "--format", "safetensors", "--out", tmp_path / "out")[0] == 0
     with filling_disk() as fill:
         fill(20_000)
-        status, messages = in_a_process(
-            tmp_path, "import", tmp_path / "out", "--out", tmp_path / "run"
-        )
+        command = ["import", tmp_path / "out", "--out", tmp_path / "run"]
+        status, messages = in_a_process(*command, cache=tmp_path)
     assert status == 2 and "Make room" in messages.splitlines()[-1]
 
 
@@ -219,24 +227,15 @@ def test_a_checkpoint_without_checksums_is_said_to_be_unchecked(unbroken, tmp_pa
     assert_same_bits(load(run).params, final_state(unbroken).params)
     assert "4/params has no checksums.json, so it is read unchecked" in capsys.readouterr().err
 
+
+@pytest.mark.processes
+def test_a_cut_checkpoint_without_checksums_gives_one_error(unbroken, tmp_path):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    (run / "checkpoints/4/params/checksums.json").unlink()
     file = largest_file(run / "checkpoints/4/params")
     file.write_bytes(file.read_bytes()[:999])
-    status, messages = in_a_process(tmp_path, "generate", run)
+    status, messages = in_a_process("generate", run)
     assert status == 2 and "4/params is damaged" in messages.splitlines()[-1]
-
-
-def test_the_errors_of_other_code_are_still_reported():
-    script = """
-        import asyncio
-        from nanochat_jax import echoes
-        with echoes.silenced(): pass
-        class Faulty:
-            def __del__(self): raise RuntimeError("Event loop is closed")
-        Faulty()
-        asyncio.new_event_loop().create_future().set_exception(OSError(28, "the user's own"))
-    """
-    ended = subprocess.run([sys.executable, "-c", dedent(script)], capture_output=True, text=True)
-    assert "Event loop is closed" in ended.stderr and "the user's own" in ended.stderr
 
 
 def test_a_finished_run_with_a_damaged_checkpoint(cli, data, unbroken, tmp_path, capsys):

@@ -89,7 +89,7 @@ def test_a_stored_rl_run_with_an_adapter_and_a_score_opens(tmp_path, cli):
 @pytest.mark.parametrize("name", ["imported", "export-safetensors", "export-transformers"])
 def test_stored_exports_and_a_run_with_checksums_give_their_score(tmp_path, name):
     if (run := STORED / name).name == "imported":
-        assert (run / "checkpoints/20/params" / checkpoints.NAME).exists()
+        assert (run / "checkpoints/20/params" / checkpoints.CHECKSUMS).exists()
     else:
         nanochat_jax.import_run(STORED / name, run := tmp_path / "run")
     [found] = nanochat_jax.score(run, EXPECTED_EXPORTS["text"])

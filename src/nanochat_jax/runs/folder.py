@@ -1,4 +1,9 @@
-"""The run directory, which is the only interface between commands. docs/formats.md describes it."""
+"""The run folder, which is the only interface between commands.
+
+A training command writes one, and every other command reads it. It holds run.json, which describes
+the run; metrics.jsonl, with one record a line; checkpoints/; and result.json, once the run has
+finished. docs/formats.md describes each file. Nothing here imports JAX, so reading a run is quick.
+"""
 
 import importlib.metadata
 import json
@@ -11,7 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from nanochat_jax import __version__
 from nanochat_jax.config import LoraConfig, ModelConfig
@@ -27,6 +32,9 @@ from nanochat_jax.files.storage import (
 )
 from nanochat_jax.runtime.console import say
 
+if TYPE_CHECKING:
+    from etils import epath
+
 FORMAT_VERSION = 1
 DESCRIPTION = "run.json"
 METRICS = "metrics.jsonl"
@@ -37,25 +45,29 @@ SCORES = "scores"
 DIVERGENCE = "divergence.json"
 FROZEN = "frozen"  # the weights under a LoRA adapter
 WANDB_ID = "wandb/id"
-NEEDED = ("stage", "model", "recipe")  # in a description
+REQUIRED_KEYS = ("stage", "model", "recipe")  # of a description
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Run:
+    """A run's folder, and its description as run.json has it."""
+
     folder: Path
     description: dict[str, Any]
 
     @classmethod
     def open(cls, folder: Path) -> Self:
+        """Opens an existing run for reading."""
         if not (folder / DESCRIPTION).is_file():
-            inside = sorted(str(path.parent) for path in folder.glob(f"*/{DESCRIPTION}"))
-            cure = (
-                f"Try {' or '.join(inside[:3])}."
-                if inside
-                else "Name the --out of a training command."
-            )
+            runs_inside = sorted(str(path.parent) for path in folder.glob(f"*/{DESCRIPTION}"))
+            if runs_inside:
+                cure = f"Try {' or '.join(runs_inside[:3])}."
+            else:
+                cure = "Name the --out of a training command."
             raise UserError(f"{folder} is not a run: it has no {DESCRIPTION}. {cure}")
-        return cls(folder, read_versioned(folder / DESCRIPTION, FORMAT_VERSION, *NEEDED))
+        return cls(folder, read_versioned(folder / DESCRIPTION, FORMAT_VERSION, *REQUIRED_KEYS))
 
     @property
     def model(self) -> ModelConfig:
@@ -65,46 +77,60 @@ class Run:
 
     @property
     def steps(self) -> int:
-        """As planned."""
+        """The number of steps that were planned, whether or not they have been taken."""
         return self.description["recipe"]["steps"]
 
     @property
     def lora(self) -> LoraConfig:
+        """The settings of the run's LoRA adapter. Without one, the rank is 0."""
         return LoraConfig(**self.description.get("lora") or {})
 
     @property
     def bucket(self) -> str | None:
+        """The address of the run's copy in a bucket, if it has one."""
         return self.description.get("bucket")
 
     @property
     def is_base(self) -> bool:
+        """Whether the model is only pretrained, and not fine-tuned."""
         return self.description["stage"] == "pretrain"
 
     @property
     def is_synthetic(self) -> bool:
+        """Whether the model learned from generated stand-in data."""
         return self.description["synthetic"]
 
     def result(self) -> dict[str, Any] | None:
-        """None until the run has finished."""
+        """Returns the run's result, or None until it has finished."""
         path = self.folder / RESULT
         return read_versioned(path, FORMAT_VERSION) if path.exists() else None
 
     def result_at(self, step: int) -> dict[str, Any]:
-        """Empty unless it is of those weights, which it isn't if the last checkpoint is lost."""
-        return (self.result() or {}) if step == self.steps else {}
+        """Returns the result if it describes the weights of this step, and else an empty one.
+
+        A finished run is read at an earlier step when its last checkpoint is lost.
+        """
+        if step != self.steps:
+            return {}
+        return self.result() or {}
 
     def finish(self, result: dict[str, Any]) -> dict[str, Any]:
+        """Stores the result, which marks the run as finished, and returns it as it was stored."""
         write_versioned(self.folder / RESULT, FORMAT_VERSION, result)
         return read_versioned(self.folder / RESULT, FORMAT_VERSION)
 
     def log(self, kind: str, step: int, **values: Any) -> None:
+        """Appends one record to the metrics."""
         with (self.folder / METRICS).open("a", encoding="utf-8") as file:
             file.write(json.dumps({"kind": kind, "step": step, **values}) + "\n")
 
     def metrics(self) -> list[dict[str, Any]]:
+        """Returns every record that was logged, oldest first."""
         path = self.folder / METRICS
+        if not path.exists():
+            return []
         # What follows the last line break was cut off by a crash.
-        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+        lines = path.read_text(encoding="utf-8").split("\n")[:-1]
         records = []
         for number, line in enumerate(lines, 1):
             try:
@@ -114,37 +140,35 @@ class Run:
         return records
 
     def sync_metrics(self) -> None:
-        """Before a checkpoint, so that a power cut can't leave that ahead of them."""
+        """Flushes the metrics to disk, so that a power cut can't leave a checkpoint ahead."""
         if (self.folder / METRICS).exists():
             with (self.folder / METRICS).open("ab") as file:
                 os.fsync(file.fileno())
 
     def keep_metrics(self, keep: Callable[[dict[str, Any]], bool]) -> None:
+        """Rewrites the metrics with only the records for which `keep` is true."""
         lines = [json.dumps(record) + "\n" for record in self.metrics() if keep(record)]
         write_atomically(self.folder / METRICS, "".join(lines))
 
 
 @contextmanager
 def start_run(folder: Path, fixed: dict[str, Any], recorded: dict[str, Any]) -> Iterator[Run]:
-    """Creates a run or reopens it, and locks it. Once it has saved work, `fixed` can't change."""
+    """Creates a run, or reopens it to resume, and locks its folder for the block.
+
+    Both dictionaries go into a new run's description. `fixed` has the settings that can't change
+    once the run has saved work, and `recorded` has what is only noted.
+    """
     with claim_folder(folder, DESCRIPTION):
         is_new = not (folder / DESCRIPTION).exists()
-        if not is_new:
-            stored = Run.open(folder).description
-            is_other_stage = stored["stage"] != fixed["stage"]
-            changed = differences(stored, {"stage": fixed["stage"]} if is_other_stage else fixed)
-            if changed and (_has_saved(folder) or stored.get("bucket")):
+        if not is_new and (changes := _changed_settings(Run.open(folder), fixed)):
+            if _has_saved_work(Run.open(folder)):
                 raise UserError(
-                    f"{folder} holds a run with other settings: {'; '.join(changed)}. "
+                    f"{folder} holds a run with other settings: {'; '.join(changes)}. "
                     "Repeat its settings to resume it, or choose a new --out."
                 )
-            if changed:
-                say(f"{folder} held a run with other settings that saved nothing. Starting anew.")
-                for name in (METRICS, TOKENIZER_NAME, ARCHITECTURE, DIVERGENCE, WANDB_ID):
-                    (folder / name).unlink(missing_ok=True)
-                for name in (FROZEN, CHECKPOINTS):
-                    shutil.rmtree(folder / name, ignore_errors=True)
-                is_new = True
+            say(f"{folder} held a run with other settings that saved nothing. Starting anew.")
+            _clear(folder)
+            is_new = True
         if is_new:
             description = fixed | recorded | {"versions": _versions()}
             write_versioned(folder / DESCRIPTION, FORMAT_VERSION, description)
@@ -154,15 +178,26 @@ def start_run(folder: Path, fixed: dict[str, Any], recorded: dict[str, Any]) -> 
         yield run
 
 
-def _drop_cut_line(path: Path) -> None:
-    """What a crash left after the last line break would spoil the next record."""
-    os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
+def _changed_settings(run: Run, fixed: dict[str, Any]) -> list[str]:
+    """Returns a phrase for each setting that differs. Of another stage, only that is said."""
+    if run.description["stage"] != fixed["stage"]:
+        return differences(run.description, {"stage": fixed["stage"]})
+    return differences(run.description, fixed)
 
 
-def _has_saved(folder: Path) -> bool:
-    names = {path.name for path in folder.glob(f"{CHECKPOINTS}/*")}
-    stems = {name.removesuffix(UNFINISHED_SUFFIX) for name in names}
-    return (folder / RESULT).exists() or any(s + UNFINISHED_SUFFIX not in names for s in stems)
+def _has_saved_work(run: Run) -> bool:
+    """A run with a bucket counts as having some, since its checkpoints aren't here."""
+    if run.bucket or (run.folder / RESULT).exists():
+        return True
+    return bool(finished_names(run.folder / CHECKPOINTS))
+
+
+def _clear(folder: Path) -> None:
+    """Removes what a run leaves before its first checkpoint."""
+    for name in (METRICS, TOKENIZER_NAME, ARCHITECTURE, DIVERGENCE, WANDB_ID):
+        (folder / name).unlink(missing_ok=True)
+    for name in (FROZEN, CHECKPOINTS):
+        shutil.rmtree(folder / name, ignore_errors=True)
 
 
 def _versions() -> dict[str, str]:
@@ -171,28 +206,43 @@ def _versions() -> dict[str, str]:
     return {"nanochat-jax": __version__, "python": platform.python_version(), **versions}
 
 
+def _drop_cut_line(path: Path) -> None:
+    """Removes what a crash left after the last line break, which would spoil the next record."""
+    os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
+
+
+def finished_names(folder: "Path | epath.Path") -> set[str]:
+    """Returns the names in a folder of checkpoints, without those marked as unfinished."""
+    if not folder.exists():
+        return set()
+    names = {entry.name for entry in folder.iterdir()}
+    marks = {name for name in names if name.endswith(UNFINISHED_SUFFIX)}
+    return names - marks - {mark.removesuffix(UNFINISHED_SUFFIX) for mark in marks}
+
+
 def steps_logged(folder: Path) -> int:
-    """How far a run has come, from the end of its metrics alone."""
+    """Returns how far a run has come. It reads only the end of the metrics, to be quick."""
     try:
         with (folder / METRICS).open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
-            return json.loads(file.read().split(b"\n")[-2])["step"]
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - 4096))
+            last_whole_line = file.read().split(b"\n")[-2]
+            return json.loads(last_whole_line)["step"]
     except (OSError, ValueError, IndexError):
         return 0
 
 
-# Sorts the readings of probes, whose keys are such as `blocks.3.attention.entropy/mean`.
+def by_layer(probes: dict[str, T]) -> tuple[dict[str, dict[int, T]], dict[str, T]]:
+    """Splits the values of probes into those inside the layers and the others.
 
-T = TypeVar("T")
-
-
-def by_layer(readings: dict[str, T]) -> tuple[dict[str, dict[int, T]], dict[str, T]]:
-    """Those inside the layers, by the rest of the key and then by the layer; and the others."""
+    The value of `blocks.3.attention.entropy/mean` goes to `inside["attention.entropy/mean"][3]`.
+    """
     inside: dict[str, dict[int, T]] = defaultdict(dict)
     outside = {}
-    for key, value in readings.items():
+    for key, value in probes.items():
         if match := re.fullmatch(r"blocks\.(\d+)[./](.*)", key):
-            inside[match[2]][int(match[1])] = value
+            layer, name = match.groups()
+            inside[name][int(layer)] = value
         else:
             outside[key] = value
     return dict(inside), outside

@@ -1,14 +1,16 @@
-"""Says when a function is compiled again, and which argument made that necessary."""
+"""Keeps compiling rare: JAX's compilation cache on disk, and a message on each recompilation.
 
-import contextlib
+The cache lets a later start skip compiling. The message names the argument whose shape or type
+changed, since a silent recompilation looks only like a slow step.
+"""
+
 import functools
-import glob
 import inspect
 import os
-import re
-import warnings
+import zlib
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -18,11 +20,16 @@ from nanochat_jax.files.storage import cache_folder
 from nanochat_jax.runtime.console import say, say_once
 from nanochat_jax.runtime.eager import is_eager
 
-_FAULT = re.compile(r"Error (reading|writing) persistent compilation cache entry for '(.+?)'")
+Function = TypeVar("Function", bound=Callable[..., Any])
+Signature = dict[str, str]  # such as {"batch.inputs": "int32[8,64]"}
+
+CHECKED = "checked.txt"  # in the cache: the name and size of each entry that is known to be whole
+ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+MOST_CHANGES = 3  # in a message
 
 
-def enable() -> None:
-    """Unless the user has chosen a cache."""
+def enable_cache() -> None:
+    """Turns JAX's persistent compilation cache on, unless the user has chosen a cache."""
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = cache_folder() / "compiled"
@@ -34,56 +41,70 @@ def enable() -> None:
     jax.config.update("jax_compilation_cache_dir", str(folder))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    _drop_faulty_entries(folder)
+    drop_cut_entries(folder)
 
 
-def _drop_faulty_entries(folder: Path) -> None:
-    """JAX never replaces an entry that a kill or a full disk cut, and so compiles at every start.
+def drop_cut_entries(folder: Path) -> None:
+    """Removes the cache's entries that a kill or a full disk cut short.
 
-    Its warning is the only sign of one, and names the function but not the file.
+    JAX never replaces such an entry, and would compile that program at every start. An entry is
+    read here only once, at the first start after it was written.
     """
-    show_others = warnings.showwarning
-
-    def show(message: Warning | str, *details: Any, **named: Any) -> None:
-        if not (fault := _FAULT.match(str(message))):
-            return show_others(message, *details, **named)
-        for entry in folder.glob(f"{glob.escape(fault[2])}-*"):
-            with contextlib.suppress(OSError):
+    checked = set()
+    with suppress(OSError, ValueError):
+        checked = set((folder / CHECKED).read_text().splitlines())
+    whole = set()
+    for entry in folder.glob("*-cache"):
+        with suppress(OSError):  # the cache may be read-only, or another process may tidy it too
+            line = f"{entry.name} {entry.stat().st_size}"
+            if line in checked or _decompresses(entry.read_bytes()):
+                whole.add(line)
+            else:
                 entry.unlink()
-        done = "read" if fault[1] == "reading" else "written"
-        say_once(
-            f"Note: A program in the cache {folder} could not be {done}. That only costs time."
-        )
+                say_once(
+                    f"Note: A program in the cache {folder} could not be read. "
+                    "That only costs time."
+                )
+    if whole != checked:
+        with suppress(OSError):
+            (folder / CHECKED).write_text("\n".join(sorted(whole)))
 
-    warnings.showwarning = show
 
+def _decompresses(content: bytes) -> bool:
+    """JAX compresses an entry with Zstandard where that is installed, and else with zlib."""
+    try:
+        if content.startswith(ZSTD_MAGIC):
+            import pyarrow
 
-# Says when a function is compiled again, and which argument made that necessary.
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-Signature = dict[str, str]  # such as {"batch.inputs": "int32[8,64]"}
-
-MOST_CHANGES = 3  # in a message
+            pyarrow.CompressedInputStream(pyarrow.BufferReader(content), "zstd").read()
+        else:
+            zlib.decompress(content)
+    except (OSError, zlib.error):
+        return False
+    return True
 
 
 def reported(what: str, planned: tuple[str, ...] = ()) -> Callable[[Function], Function]:
-    """Goes under `jax.jit`, so it runs only while tracing, and a call costs nothing more.
+    """Returns a decorator that says when a function is compiled again, and for which argument.
 
-    Other static arguments make another function. The `planned` ones are meant to change shape.
+    It goes under `jax.jit`, so it runs only while tracing, and a call costs nothing more. Other
+    static arguments count as another function. The `planned` arguments are meant to change shape.
     """
 
     def decorate(function: Function) -> Function:
-        seen: dict[Any, list[Signature]] = defaultdict(list)
+        signatures_by_statics: dict[tuple[Any, ...], list[Signature]] = defaultdict(list)
 
         @functools.wraps(function)
         def traced(*arguments: Any) -> Any:
             if not is_eager():
                 given = inspect.signature(function).bind(*arguments).arguments
-                named = {name: value for name, value in given.items() if name not in planned}
-                leaves = jax.tree.leaves(named)
-                earlier = seen[tuple(x for x in leaves if not isinstance(x, jax.Array))]
-                report(what, earlier, now := signature(**named))
-                earlier.append(now)
+                watched = {name: value for name, value in given.items() if name not in planned}
+                leaves = jax.tree.leaves(watched)
+                statics = tuple(leaf for leaf in leaves if not isinstance(leaf, jax.Array))
+                earlier = signatures_by_statics[statics]
+                current = signature(**watched)
+                report(what, earlier, current)
+                earlier.append(current)
             return function(*arguments)
 
         return cast(Function, traced)
@@ -92,26 +113,30 @@ def reported(what: str, planned: tuple[str, ...] = ()) -> Callable[[Function], F
 
 
 def signature(**arguments: Any) -> Signature:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): (
-            f"{x.dtype}[{','.join(map(str, x.shape))}]"
-        )
-        for path, x in jax.tree.leaves_with_path(arguments)
-        if isinstance(x, jax.Array)
-    }
+    """Returns the type and shape of each array in the arguments, by its path."""
+    types = {}
+    for path, leaf in jax.tree.leaves_with_path(arguments):
+        if isinstance(leaf, jax.Array):
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            types[name] = f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
+    return types
 
 
-def report(what: str, earlier: list[Signature], now: Signature) -> None:
-    """Against the most alike of the `earlier` ones."""
-    changes = min((_changes(one, now) for one in reversed(earlier)), key=len, default=[])
-    if changes:
-        more = f"; and {n} more" if (n := len(changes) - MOST_CHANGES) > 0 else ""
-        say(f"Compiling {what} again: {'; '.join(changes[:MOST_CHANGES])}{more}.")
+def report(what: str, earlier: list[Signature], current: Signature) -> None:
+    """Says how the current signature differs from the most alike of the earlier ones."""
+    candidates = [_changes(before, current) for before in reversed(earlier)]
+    changes = min(candidates, key=len, default=[])
+    if not changes:
+        return
+    listed = "; ".join(changes[:MOST_CHANGES])
+    if len(changes) > MOST_CHANGES:
+        listed += f"; and {len(changes) - MOST_CHANGES} more"
+    say(f"Compiling {what} again: {listed}.")
 
 
-def _changes(before: Signature, now: Signature) -> list[str]:
+def _changes(before: Signature, current: Signature) -> list[str]:
     return [
-        f"{name} was {before.get(name, 'absent')} and is now {now.get(name, 'absent')}"
-        for name in before | now
-        if before.get(name) != now.get(name)
+        f"{name} was {before.get(name, 'absent')} and is now {current.get(name, 'absent')}"
+        for name in before | current
+        if before.get(name) != current.get(name)
     ]

@@ -76,7 +76,7 @@ def _visible(kind: str) -> list[jax.Device]:
     # Only the first host fills the cache. GPU hosts share out the tuning of a program, so those
     # that missed it would wait for ever for the first.
     if jax.process_count() == 1 or devices[0].platform != "gpu":
-        compilation.enable()
+        compilation.enable_cache()
     return devices
 
 

@@ -1,0 +1,132 @@
+"""The two calls to Orbax, save and restore, with a failure kept to one exception.
+
+Orbax raises the first error that it meets, and abandons the other arrays under way. Each of those
+then reports itself with a traceback, from another thread or when it is collected, and Orbax has no
+option against that. So those reports are dropped while a call lasts, and a failed call lasts until
+the abandoned work is gone. Afterwards, Python's logging and error reporting are as they were.
+"""
+
+import asyncio
+import gc
+import logging
+import re
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from etils import epath
+
+from nanochat_jax.errors import disk_error_number
+
+Arrays = dict[str, Any]
+
+MOST_WAIT_SECONDS = 5.0  # for abandoned work to end
+_TENSORSTORE_STATUS = re.compile(r"[A-Z_]{7,}: ")  # such as OUT_OF_RANGE
+_one_call_at_a_time = threading.Lock()  # or two threads could restore each other's settings
+
+
+def save(items: Iterable[tuple[epath.Path, Arrays]], **options: float) -> None:
+    """Writes each dictionary of arrays to its folder, and returns when all are written."""
+    with _quiet_orbax():
+        _save(items, **options)
+
+
+def restore(path: epath.Path, template: Arrays) -> Arrays:
+    """Reads a dictionary of arrays with the shapes, types and shardings of the template."""
+    with _quiet_orbax():
+        return _restore(path, template)
+
+
+# These two have frames of their own, so that a failed checkpointer can be collected.
+def _save(items: Iterable[tuple[epath.Path, Arrays]], **options: float) -> None:
+    import orbax.checkpoint
+
+    with orbax.checkpoint.StandardCheckpointer(**options) as checkpointer:
+        for path, arrays in items:
+            checkpointer.save(path, arrays)
+
+
+def _restore(path: epath.Path, template: Arrays) -> Arrays:
+    import orbax.checkpoint
+
+    with orbax.checkpoint.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(path, template)
+
+
+@contextmanager
+def _quiet_orbax() -> Iterator[None]:
+    """Drops Orbax's repeats of an error inside the block, and lets all other reports through."""
+    with _one_call_at_a_time, ExitStack() as undo:
+        # Orbax logs through absl, which sets up the root logger for good if that has no handler.
+        if not logging.root.handlers and logging.lastResort:
+            logging.root.addHandler(logging.lastResort)
+            undo.callback(logging.root.removeHandler, logging.lastResort)
+        import orbax.checkpoint  # noqa: F401 (slow to import, and it makes absl's logger)
+
+        for name, keep in (("absl", _is_not_about_the_disk), ("asyncio", _is_no_abandoned_array)):
+            logging.getLogger(name).addFilter(keep)
+            undo.callback(logging.getLogger(name).removeFilter, keep)
+
+        report = sys.unraisablehook
+
+        def report_others(fault: Any) -> None:
+            is_late = fault.object is None and str(fault.exc_value) == "Event loop is closed"
+            if not (is_late or _is_from_orbax(fault.exc_value)):
+                report(fault)
+
+        sys.unraisablehook = report_others
+        undo.callback(setattr, sys, "unraisablehook", report)
+        try:
+            yield
+        except BaseException as error:
+            _collect_abandoned_work(error)
+            raise
+
+
+def _collect_abandoned_work(error: BaseException | None) -> None:
+    """Waits until the tasks that a failed call left behind have been collected."""
+    with warnings.catch_warnings(record=True) as caught:
+        while error is not None:  # the variables of its frames would keep the tasks alive
+            traceback.clear_frames(error.__traceback__)
+            error = error.__cause__ or error.__context__
+        deadline = time.monotonic() + MOST_WAIT_SECONDS
+        while True:
+            time.sleep(0.05)
+            gc.collect()
+            if not _has_abandoned_tasks() or time.monotonic() > deadline:
+                break
+    for warning in caught:  # Orbax's say that a coroutine was never awaited
+        code = getattr(warning.source, "cr_code", None)
+        if code is None or "orbax" not in code.co_filename:
+            warnings.showwarning(
+                warning.message, warning.category, warning.filename, warning.lineno
+            )
+
+
+def _has_abandoned_tasks() -> bool:
+    """TensorStore holds on to such a task until the read or write that it awaits has ended."""
+    tasks = (thing for thing in gc.get_objects() if type(thing) is asyncio.Task)
+    return any(not task.done() and task.get_loop().is_closed() for task in tasks)
+
+
+def _is_not_about_the_disk(record: logging.LogRecord) -> bool:
+    error = record.exc_info[1] if record.exc_info else None
+    return not disk_error_number(error or ValueError(record.getMessage()))
+
+
+def _is_no_abandoned_array(record: logging.LogRecord) -> bool:
+    error = record.exc_info[1] if record.exc_info else None
+    if error:
+        return not _is_from_orbax(error)
+    return "orbax" not in record.getMessage()
+
+
+def _is_from_orbax(error: BaseException | None) -> bool:
+    frames = traceback.walk_tb(error.__traceback__ if error else None)
+    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames}
+    return "orbax" in packages or bool(_TENSORSTORE_STATUS.match(str(error)))
