@@ -1,4 +1,9 @@
-"""A run's copy in a bucket. It has the checkpoints, and the small files as of the last one."""
+"""A run's copy in a bucket, which lets the run outlive the machine that trains it.
+
+Checkpoints are written straight to the bucket. The run's small files are uploaded with each
+checkpoint, and downloaded again by the machine that resumes. A bucket is a gs:// address or a
+plain folder, such as a mounted bucket.
+"""
 
 import functools
 import importlib.util
@@ -15,7 +20,7 @@ SMALL_FILES = (DESCRIPTION, TOKENIZER_NAME, ARCHITECTURE, METRICS, RESULT)
 
 
 def address(bucket: str | None, out: Path) -> str | None:
-    """A folder, such as a mounted bucket, serves too."""
+    """Returns the address of the run `out` inside the bucket, or None without a bucket."""
     if bucket is None:
         return None
     root = bucket.rstrip("/") if "://" in bucket else Path(bucket).absolute()
@@ -24,6 +29,7 @@ def address(bucket: str | None, out: Path) -> str | None:
 
 @functools.cache
 def path(address: str) -> epath.Path:
+    """Returns the address as a path, after checking that it can be reached."""
     scheme, is_remote, _ = address.partition("://")
     if is_remote:
         require(scheme == "gs", f"{address}: a bucket starts with gs://. Mount any other kind.")
@@ -39,15 +45,21 @@ def path(address: str) -> epath.Path:
 
 
 def upload(run: Run) -> None:
-    if run.bucket:
-        path(run.bucket).mkdir(parents=True, exist_ok=True)
-        for name in SMALL_FILES:
-            if (run.folder / name).exists():
-                (path(run.bucket) / name).write_bytes((run.folder / name).read_bytes())
+    """Copies the run's small files to its bucket, if it has one."""
+    if not run.bucket:
+        return
+    bucket = path(run.bucket)
+    bucket.mkdir(parents=True, exist_ok=True)
+    for name in SMALL_FILES:
+        if (run.folder / name).exists():
+            (bucket / name).write_bytes((run.folder / name).read_bytes())
 
 
 def recover(address: str, out: Path) -> None:
-    """The bucket decides what `out` holds: the machine that wrote it last may be gone."""
+    """Brings `out` up to date with the run in the bucket, if there is one.
+
+    The bucket decides what `out` holds, since the machine that wrote it last may be gone.
+    """
     bucket = path(address)
     if not (bucket / DESCRIPTION).exists():
         is_empty = not bucket.exists() or not any(bucket.iterdir())
@@ -62,6 +74,7 @@ def recover(address: str, out: Path) -> None:
 
 
 def download(address: str, out: Path) -> None:
+    """Copies a run's small files from its bucket to `out`."""
     out.mkdir(parents=True, exist_ok=True)
     for name in SMALL_FILES:
         if (path(address) / name).exists():

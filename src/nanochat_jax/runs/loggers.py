@@ -1,4 +1,7 @@
-"""Copies of a run's metrics for TensorBoard and Weights & Biases. Their failures stop no run."""
+"""Loggers, which copy a run's metrics to TensorBoard or to Weights & Biases.
+
+metrics.jsonl stays the run's own record, so a logger that is missing or fails stops no run.
+"""
 
 import os
 import secrets
@@ -14,8 +17,46 @@ from nanochat_jax.runtime.console import say
 Record = dict[str, Any]
 
 
+@contextmanager
+def open_loggers(run: Run, names: Sequence[str]) -> Iterator[Callable[[Record], None]]:
+    """Gives a function to call with each record, before the run stores that record.
+
+    The loggers open at the first record. By then, a resumed run has cut its history back to its
+    checkpoint.
+    """
+    loggers: dict[str, Any] = dict.fromkeys(names)  # None until it is open
+
+    def log(record: Record) -> None:
+        for name in list(loggers):
+            with _dropped_on_failure(name, loggers):
+                if loggers[name] is None:
+                    loggers[name] = KINDS[name](run)
+                loggers[name].log(record)
+
+    try:
+        yield log
+    finally:
+        for name, logger in list(loggers.items()):
+            if logger is not None:
+                with _dropped_on_failure(name, loggers):
+                    logger.close()
+
+
+@contextmanager
+def _dropped_on_failure(name: str, loggers: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        del loggers[name]
+        reason = f"{type(error).__name__}: {first_line(error)}"
+        message = f"Warning: the run goes on without {name} ({reason})."
+        if isinstance(error, ImportError):
+            message += f" In the project's folder: pip install '.[{name}]'"
+        say(message)
+
+
 class TensorBoard:
-    """Each start writes the run's history anew, so that no step is there twice."""
+    """Writes event files. Each start writes the history anew, so that no step is there twice."""
 
     def __init__(self, run: Run) -> None:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
@@ -34,10 +75,10 @@ class TensorBoard:
         for name, value in flattened(record).items():
             entry = event.summary.value.add(tag=name)
             if isinstance(value, str):  # shown as Markdown, in which indented lines are plain
-                entry.metadata.plugin_data.plugin_name, entry.tensor.dtype = "text", "DT_STRING"
-                entry.tensor.string_val.append(
-                    "".join(f"    {s}\n" for s in value.splitlines()).encode()
-                )
+                entry.metadata.plugin_data.plugin_name = "text"
+                entry.tensor.dtype = "DT_STRING"
+                indented = "".join(f"    {line}\n" for line in value.splitlines())
+                entry.tensor.string_val.append(indented.encode())
             else:
                 entry.simple_value = value
         self._writer.add_event(event)
@@ -47,16 +88,16 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    """The usual WANDB_* variables apply. A resumed run goes on in the same run there."""
+    """Logs to a run there, in which a resumed run goes on. The usual WANDB_* variables apply."""
 
     def __init__(self, run: Run) -> None:
         import wandb
 
-        marker = run.folder / WANDB_ID
-        is_new = not marker.exists()
-        name = secrets.token_hex(6) if is_new else marker.read_text().strip()
+        id_file = run.folder / WANDB_ID
+        is_new = not id_file.exists()
+        run_id = secrets.token_hex(6) if is_new else id_file.read_text().strip()
         self._run = wandb.init(
-            id=name,
+            id=run_id,
             resume="allow",
             reinit="create_new",
             dir=str(run.folder),
@@ -67,10 +108,11 @@ class WeightsAndBiases:
         )
         # Its own step may never go back, as ours does to a checkpoint.
         self._run.define_metric("*", step_metric="step")
-        for record in run.metrics() * is_new:
-            self.log(record)
-        marker.parent.mkdir(exist_ok=True)
-        marker.write_text(name)
+        if is_new:
+            for record in run.metrics():
+                self.log(record)
+        id_file.parent.mkdir(exist_ok=True)
+        id_file.write_text(run_id)
 
     def log(self, record: Record) -> None:
         self._run.log(flattened(record) | {"step": record["step"]})
@@ -82,49 +124,19 @@ class WeightsAndBiases:
 KINDS: dict[str, Callable[[Run], Any]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
 
 
-@contextmanager
-def open_loggers(run: Run, names: Sequence[str]) -> Iterator[Callable[[Record], None]]:
-    """Gives a function to call with each record, before the run stores that.
-
-    A mirror opens at the first, when a resumed run has cut its history back to its checkpoint.
-    """
-    mirrors: dict[str, Any] = dict.fromkeys(names)
-
-    def log(record: Record) -> None:
-        for name in list(mirrors):
-            with _giving_up(name, mirrors):
-                mirrors[name] = mirrors[name] or KINDS[name](run)
-                mirrors[name].log(record)
-
-    try:
-        yield log
-    finally:
-        for name in [name for name in mirrors if mirrors[name]]:
-            with _giving_up(name, mirrors):
-                mirrors[name].close()
-
-
 def flattened(record: Record) -> dict[str, float | str]:
-    """As in train/loss, val/bpb and probes/blocks.0.residual/rms."""
-    kind = "val" if record["kind"] == "final" else record["kind"]
+    """Returns a record's values by names such as train/loss and probes/blocks.0.residual/rms."""
 
     def walk(name: str, value: Any) -> Iterator[tuple[str, float | str]]:
         if isinstance(value, dict):
             for key, inner in value.items():
-                yield from walk(name + f"/{key.removeprefix('val_')}" * (key != "values"), inner)
+                if key == "values":  # where a record of probes keeps them
+                    yield from walk(name, inner)
+                else:
+                    yield from walk(f"{name}/{key.removeprefix('val_')}", inner)
         elif isinstance(value, int | float | str):
             yield name, value
 
-    skipped = ("kind", "step", "system")
-    return dict(walk(kind, {key: value for key, value in record.items() if key not in skipped}))
-
-
-@contextmanager
-def _giving_up(name: str, mirrors: dict[str, Any]) -> Iterator[None]:
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        del mirrors[name]
-        cure = f" In the project's folder: pip install '.[{name}]'" * isinstance(error, ImportError)
-        reason = f"{type(error).__name__}: {first_line(error)}"
-        say(f"Warning: the run goes on without {name} ({reason}).{cure}")
+    kind = "val" if record["kind"] == "final" else record["kind"]
+    logged = {key: value for key, value in record.items() if key not in ("kind", "step", "system")}
+    return dict(walk(kind, logged))

@@ -1,4 +1,7 @@
-"""Scores as `eval` saves them with a run, and their means. docs/formats.md describes the files."""
+"""The scores that `eval` saves with a run, and their means, CORE and ChatCORE.
+
+Each score has a file of its own in the run's folder. docs/formats.md describes the files.
+"""
 
 import hashlib
 import json
@@ -33,6 +36,8 @@ SUITES = {"CORE": ("base", CORE_TASKS), "ChatCORE": ("chat", CHAT_TASKS)}
 
 @dataclass(frozen=True)
 class Score:
+    """A model's result on one task."""
+
     name: str
     value: float
     error: float | None  # the standard error over examples. None: there was just one
@@ -44,43 +49,67 @@ class Score:
 
 
 def save(run: Path, score: Score, measured: dict[str, Any]) -> None:
-    """`measured` is all that the score depends on. A file for each needs no lock."""
+    """Saves a score with the run. `measured` is all that the score depends on.
+
+    Each score gets a file of its own, so no lock is needed.
+    """
     (run / SCORES).mkdir(exist_ok=True)
     content = {"score": asdict(score), "measured": measured, "time": time.time()}
     write_versioned(_path(run, score.name, measured), FORMAT_VERSION, content)
 
 
 def find(run: Path, name: str, measured: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns the fields of the saved score that was measured in just this way, if any."""
     path = _path(run, name, measured)
     return read_versioned(path, FORMAT_VERSION)["score"] if path.exists() else None
 
 
 def saved(run: Path) -> tuple[int, list[Score]]:
-    """The latest step that was scored. There, each task's score on the most examples of the data
-    that it was last scored on."""
+    """Returns the latest step that was scored, and each task's score at that step.
+
+    Of a task's scores, it takes the one on the most examples of the data that was scored last.
+    """
     files = [read_versioned(path, FORMAT_VERSION) for path in sorted((run / SCORES).glob("*.json"))]
     step = max((file["measured"]["step"] for file in files), default=0)
-    files = sorted((f for f in files if f["measured"]["step"] == step), key=lambda f: f["time"])
-    marked = [(Score(**file["score"]), file["measured"].get("fingerprint")) for file in files]
-    newest = {score.name: fingerprint for score, fingerprint in marked}
-    found = [score for score, fingerprint in marked if fingerprint == newest[score.name]]
-    best = {score.name: score for score in sorted(found, key=lambda score: score.examples)}
-    known = [BITS_PER_BYTE, *CORE_TASKS, *CHAT_TASKS]
-    return step, [best[name] for name in dict.fromkeys([*known, *sorted(best)]) if name in best]
+    files = [file for file in files if file["measured"]["step"] == step]
+    files.sort(key=lambda file: file["time"])
+    last_data = {file["score"]["name"]: file["measured"].get("fingerprint") for file in files}
+
+    best: dict[str, Score] = {}
+    for file in files:
+        score = Score(**file["score"])
+        if file["measured"].get("fingerprint") != last_data[score.name]:
+            continue
+        if score.name not in best or score.examples >= best[score.name].examples:
+            best[score.name] = score
+
+    usual_order = [BITS_PER_BYTE, *CORE_TASKS, *CHAT_TASKS]
+    names = [name for name in usual_order if name in best] + sorted(best.keys() - set(usual_order))
+    return step, [best[name] for name in names]
 
 
 def means(scores: Iterable[Score]) -> list[Score]:
-    """Mean centred accuracies. Only one over every example of every task gets its suite's name."""
-    by_name, found = {score.name: score for score in scores}, []
-    for suite, (kind, names) in SUITES.items():
-        parts = [by_name[name] for name in names if name in by_name]
+    """Returns the mean centred accuracy of each suite that has at least two scores.
+
+    Only a mean over every example of every task gets the suite's name.
+    """
+    by_name = {score.name: score for score in scores}
+    suite_means = []
+    for suite, (kind, tasks) in SUITES.items():
+        parts = [by_name[task] for task in tasks if task in by_name]
         if len(parts) < 2:
             continue
-        examples, available = sum(p.examples for p in parts), sum(p.available for p in parts)
-        name = f"mean of {len(parts)} {kind} tasks{', in part' * (examples < available)}"
-        errors = [p.error / (1 - (p.chance or 0)) for p in parts if p.error is not None]
+        examples = sum(part.examples for part in parts)
+        available = sum(part.available for part in parts)
+        if len(parts) == len(tasks) and examples == available:
+            name = suite
+        elif examples < available:
+            name = f"mean of {len(parts)} {kind} tasks, in part"
+        else:
+            name = f"mean of {len(parts)} {kind} tasks"
+        errors = [part.error / (1 - (part.chance or 0)) for part in parts if part.error is not None]
         mean = Score(
-            name=suite if len(parts) == len(names) and examples == available else name,
+            name=name,
             value=statistics.fmean(map(centred, parts)),
             error=math.hypot(*errors) / len(parts) if len(errors) == len(parts) else None,
             chance=0.0,
@@ -88,21 +117,29 @@ def means(scores: Iterable[Score]) -> list[Score]:
             available=available,
             cropped=sum(part.cropped for part in parts),
         )
-        found.append(mean)
-    return found
+        suite_means.append(mean)
+    return suite_means
 
 
 def centred(score: Score) -> float:
-    """0 for guessing, and 1 for getting everything right."""
-    return (score.value - (score.chance or 0)) / (1 - (score.chance or 0))
+    """Returns the accuracy on a scale with 0 for guessing and 1 for getting everything right."""
+    chance = score.chance or 0
+    return (score.value - chance) / (1 - chance)
 
 
 def table(scores: Sequence[Score]) -> list[list[str]]:
+    """Returns the cells of a table of the scores, with a header row."""
+
+    def figure(number: float | None) -> str:
+        return "–" if number is None else f"{number:.4f}"
+
     rows = [["task", "score", "± error", "chance", "examples", "cropped"]]
-    for one in scores:
-        figures = ("–" if x is None else f"{x:.4f}" for x in (one.value, one.error, one.chance))
-        examples = f"{one.examples:,}" + f" of {one.available:,}" * (one.examples < one.available)
-        rows.append([one.name, *figures, examples, f"{one.cropped:,}"])
+    for score in scores:
+        examples = f"{score.examples:,}"
+        if score.examples < score.available:
+            examples += f" of {score.available:,}"
+        figures = [figure(score.value), figure(score.error), figure(score.chance)]
+        rows.append([score.name, *figures, examples, f"{score.cropped:,}"])
     return rows
 
 

@@ -1,7 +1,9 @@
-"""Messages and progress. They go to standard error, which leaves standard output for results."""
+"""Messages, progress and tables for the terminal.
+
+Messages and progress go to standard error, which leaves standard output for results.
+"""
 
 import functools
-import itertools
 import os
 import re
 import shutil
@@ -11,25 +13,17 @@ import time
 from collections.abc import Iterable
 from typing import Self
 
+TERMINAL_SECONDS = 0.1  # between two updates of a progress line
+LOG_SECONDS = 10.0  # likewise, when standard error is no terminal
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-TERMINAL_SECONDS = 0.1
-LOG_SECONDS = 10.0
 _CLEAR_LINE = "\r\x1b[K"
 _thread = threading.local()
 
 
-def mute(is_muted: bool = True) -> None:
-    """For a thread or a host that works beside the one that reports."""
-    _thread.is_muted = is_muted
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, so that a model or a file can't drive the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
-
-
 def say(message: str = "") -> None:
-    _write(_CLEAR_LINE * _is_terminal() + printable(message) + "\n")
+    """Writes a line to standard error, in place of any progress line."""
+    line = printable(message) + "\n"
+    _write(_CLEAR_LINE + line if _is_terminal() else line)
 
 
 def say_notes(notes: Iterable[str]) -> None:
@@ -39,8 +33,40 @@ def say_notes(notes: Iterable[str]) -> None:
 
 @functools.cache
 def say_once(message: str) -> None:
-    """For work that is repeated, such as reading a file."""
+    """Says a message only the first time. It is for work that repeats, such as reading a file."""
     say(message)
+
+
+def mute(is_muted: bool = True) -> None:
+    """Silences this thread. It is for a thread or a host that works beside the one that reports."""
+    _thread.is_muted = is_muted
+
+
+class Progress:
+    """One line that rewrites itself on a terminal, and a line every ten seconds in a log."""
+
+    def __init__(self) -> None:
+        self._on_terminal = _is_terminal()
+        self._shown_at = time.monotonic()
+
+    def show(self, status: str) -> None:
+        """Shows the status, unless the last one was shown only just now."""
+        interval = TERMINAL_SECONDS if self._on_terminal else LOG_SECONDS
+        if time.monotonic() - self._shown_at < interval:
+            return
+        self._shown_at = time.monotonic()
+        if self._on_terminal:
+            line = printable(status)[: shutil.get_terminal_size().columns - 1]
+            _write(_CLEAR_LINE + line)
+        else:
+            say(status)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._on_terminal:
+            _write(_CLEAR_LINE)
 
 
 def _is_terminal() -> bool:
@@ -56,7 +82,13 @@ def _write(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
+def printable(text: str) -> str:
+    """Spells out control characters, so that a model or a file can't drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
 def duration(seconds: float) -> str:
+    """Spells a time as 42s, 3m 07s or 2h 05m."""
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     if hours:
@@ -65,47 +97,28 @@ def duration(seconds: float) -> str:
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """Rising numbers, as in 0–3, 7."""
-    streaks = itertools.groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
-    spans = ([number for _, number in streak] for _, streak in streaks)
-    return ", ".join(f"{span[0]}–{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+    """Spells rising numbers as ranges, such as 0–3, 7."""
+    streaks: list[list[int]] = []
+    for number in numbers:
+        if streaks and number == streaks[-1][-1] + 1:
+            streaks[-1].append(number)
+        else:
+            streaks.append([number])
+    return ", ".join(
+        f"{streak[0]}–{streak[-1]}" if len(streak) > 1 else str(streak[0]) for streak in streaks
+    )
 
 
 def aligned(rows: list[list[str]]) -> str:
-    """A table under its first row. Columns of numbers are set to the right."""
+    """Lays out a table whose first row is its header. Columns of numbers are set to the right."""
     columns = []
-    for is_numeric, *cells in zip(numeric_columns(rows), *rows, strict=True):
-        pad = str.rjust if is_numeric else str.ljust
-        columns.append([pad(cell, max(map(len, cells))) for cell in cells])
+    for is_numeric, cells in zip(numeric_columns(rows), zip(*rows, strict=True), strict=True):
+        width = max(map(len, cells))
+        columns.append([cell.rjust(width) if is_numeric else cell.ljust(width) for cell in cells])
     return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
 
 
 def numeric_columns(rows: list[list[str]]) -> list[bool]:
+    """Returns for each column whether its cells under the header are all numbers or blank."""
     columns = zip(*rows, strict=True)
     return [all(re.match(r"[-+–]?(\d|$)", cell) for cell in cells[1:]) for cells in columns]
-
-
-class Progress:
-    """One line that rewrites itself on a terminal, and a line every ten seconds in a log."""
-
-    def __init__(self) -> None:
-        self._on_terminal = _is_terminal()
-        self._shown_at = time.monotonic()
-
-    def show(self, status: str) -> None:
-        if time.monotonic() - self._shown_at < (
-            TERMINAL_SECONDS if self._on_terminal else LOG_SECONDS
-        ):
-            return
-        self._shown_at = time.monotonic()
-        if self._on_terminal:
-            line = printable(status)[: shutil.get_terminal_size().columns - 1]
-            _write(_CLEAR_LINE + line)
-        else:
-            say(status)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        _write(_CLEAR_LINE * self._on_terminal)

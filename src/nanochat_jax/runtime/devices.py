@@ -1,4 +1,8 @@
-"""Starts JAX: the devices, the type to compute in, and the memory that they use."""
+"""Starts JAX, and chooses the devices and the type to compute in.
+
+Every command that computes calls `select_devices` first, which also turns the compilation cache on.
+The last functions tune the compiler and the C library's allocator for a CPU.
+"""
 
 import contextlib
 import ctypes
@@ -14,38 +18,43 @@ from nanochat_jax.runtime.eager import is_eager
 from nanochat_jax.runtime.hardware import core_count
 
 _EXTRAS = {"gpu": "cuda", "tpu": "tpu"}
-BFLOAT16_CAPABILITY = 8.0
+BFLOAT16_CAPABILITY = 8.0  # NVIDIA's first compute capability with bfloat16
 MOST_CPU_DEVICES = 8
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's options
 LARGEST_KEPT_BYTES = 2**26  # the size of a thread's heap there
 
 
-def select_devices(kind: Device = "auto", each: int | None = None) -> list[jax.Device]:
-    """Those of all hosts: every one that is visible, or the first `each` of each host's.
+def select_devices(kind: Device = "auto", per_host: int | None = None) -> list[jax.Device]:
+    """Returns the devices of all hosts: all that are visible, or the first `per_host` of each.
 
-    A CPU counts as one, unless `each` asks for more. Programs on one use all of its cores.
+    A CPU counts as one device, unless `per_host` asks for more. Programs on one use all its cores.
     """
     visible = _visible(kind)
     if is_eager():
         require(jax.process_count() == 1, "--debug takes one host. Run the command without launch.")
-        each = 1
+        per_host = 1
     elif cpu_devices(kind) > 1:
-        each = each or 1
-    by_host = [[d for d in visible if d.process_index == n] for n in range(jax.process_count())]
-    counts = [len(own) for own in by_host]
-    require(
-        each is None or each <= min(counts),
-        f"system.devices is {each}, and JAX sees {min(counts)} on a host. Lower it.",
-    )
-    require(
-        each is not None or len(set(counts)) == 1,
-        f"The hosts have {counts} devices, and need the same number. Set --system.devices.",
-    )
-    return [device for own in by_host for device in own[:each]]
+        per_host = per_host or 1
+    by_host = [
+        [device for device in visible if device.process_index == host]
+        for host in range(jax.process_count())
+    ]
+    counts = [len(devices) for devices in by_host]
+    if per_host is None:
+        require(
+            len(set(counts)) == 1,
+            f"The hosts have {counts} devices, and need the same number. Set --system.devices.",
+        )
+    else:
+        require(
+            per_host <= min(counts),
+            f"system.devices is {per_host}, and JAX sees {min(counts)} on a host. Lower it.",
+        )
+    return [device for devices in by_host for device in devices[:per_host]]
 
 
 def cpu_devices(kind: str) -> int:
-    """How many devices a job may choose to make of the CPU's cores. 1 if it runs elsewhere."""
+    """Returns how many devices a job may make of the CPU's cores, or 1 if it runs elsewhere."""
     return _split_cpu() if _visible(kind)[0].platform == "cpu" else 1
 
 
@@ -55,14 +64,16 @@ def _split_cpu() -> int:
     is_chosen = jax.config.values["jax_num_cpu_devices"] > 0 or jax.distributed.is_initialized()
     if is_chosen or "host_platform_device_count" in os.environ.get("XLA_FLAGS", ""):
         return 1
+    count = min(core_count(), MOST_CPU_DEVICES)
     try:
-        jax.config.update("jax_num_cpu_devices", count := min(core_count(), MOST_CPU_DEVICES))
-    except RuntimeError:
+        jax.config.update("jax_num_cpu_devices", count)
+    except RuntimeError:  # JAX has started
         return 1
     return count
 
 
 def _visible(kind: str) -> list[jax.Device]:
+    """Starts JAX if need be, and returns all its devices of this kind."""
     _split_cpu()
     try:
         devices = jax.devices(None if kind == "auto" else kind)
@@ -80,39 +91,49 @@ def _visible(kind: str) -> list[jax.Device]:
     return devices
 
 
-def compute_dtype(device: jax.Device, wanted: Dtype = "auto") -> str:
-    if wanted != "auto":
-        return wanted
+def compute_dtype(device: jax.Device, dtype: Dtype = "auto") -> str:
+    """Returns the type to compute in. "auto" means bfloat16 on a device that has it."""
+    if dtype != "auto":
+        return dtype
     has_bfloat16 = device.platform == "tpu" or capability(device) >= BFLOAT16_CAPABILITY
     return "bfloat16" if has_bfloat16 else "float32"
 
 
 def capability(device: jax.Device) -> float:
-    """NVIDIA's compute capability. AMD reports a name such as gfx942, and counts as bfloat16's."""
+    """Returns NVIDIA's compute capability, or 0 for a device that is no GPU.
+
+    AMD reports a name such as gfx942, and counts as the first capability with bfloat16.
+    """
     reported = str(getattr(device, "compute_capability", None) or 0)
     return BFLOAT16_CAPABILITY if reported.startswith("gfx") else float(reported)
 
 
 def memory_limit(device: jax.Device) -> int | None:
-    """The bytes that JAX may use on an accelerator."""
+    """Returns the bytes that JAX may use on an accelerator."""
     return (device.memory_stats() or {}).get("bytes_limit")
 
 
 def run_once_options(device: jax.Device) -> dict[str, int]:
-    """A CPU compiles such a program for longer than it runs it. Level 0 would round differently."""
+    """Returns the compiler's options for a program that runs only once.
+
+    A CPU would compile such a program for longer than it runs it. Level 0 would round differently.
+    """
     level = "xla_backend_optimization_level"
     is_chosen = level in os.environ.get("XLA_FLAGS", "")
     return {level: 1} if device.platform == "cpu" and not is_chosen else {}
 
 
 def release_compiler_memory() -> None:
-    """Compiling takes hundreds of megabytes, which glibc would keep."""
+    """Gives back the hundreds of megabytes that compiling took, which glibc would keep."""
     with contextlib.suppress(AttributeError, OSError, TypeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def keep_step_buffers() -> None:
-    """glibc maps a buffer of over 32 MB afresh for every step, and the page faults are slow."""
+    """Makes glibc reuse large buffers from one step to the next.
+
+    It would map a buffer of over 32 MB afresh for every step, and the page faults are slow.
+    """
     with contextlib.suppress(AttributeError, OSError, TypeError):
         library = ctypes.CDLL(None)
         if library.mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT_BYTES):  # older ones refuse

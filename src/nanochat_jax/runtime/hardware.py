@@ -1,4 +1,8 @@
-"""What accelerators can do at best, by their makers' sheets. One that isn't here gets no MFU."""
+"""Facts about hardware that need no JAX: accelerators' peak figures, and this machine's cores.
+
+The figures come from the makers' sheets. Training measures its MFU (model FLOPs utilisation)
+against them, and `plan` estimates hours and memory. An accelerator that isn't listed gets no MFU.
+"""
 
 import math
 import os
@@ -8,12 +12,13 @@ from typing import NamedTuple
 
 from nanochat_jax.errors import UserError, require, suggestion
 
-# Of its memory. JAX takes this much of a GPU's, and a TPU's runtime keeps a little for itself.
+# The share of a device's memory that a program can use. JAX takes this much of a GPU's, and a TPU's
+# runtime keeps a little for itself.
 AVAILABLE_SHARE = {"gpu": 0.75, "tpu": 0.96}
 
 
 class Hardware(NamedTuple):
-    """For one device as JAX counts them, which on a TPU v2, v3 or 7x is half a chip."""
+    """The peak figures of one device as JAX counts them: on a TPU v2, v3 or 7x, half a chip."""
 
     kind: str  # a pattern for JAX's `device_kind`
     teraflops: float  # dense, in bfloat16
@@ -30,7 +35,7 @@ class Hardware(NamedTuple):
         return int(AVAILABLE_SHARE[self.platform] * self.gigabytes * 1e9)
 
 
-# The first that matches counts.
+# The first whose pattern matches a device counts, so a special kind stands before the general one.
 HARDWARE = {
     "gb200": Hardware("GB200", 2500, 8.0, 186, 10.0),
     "b200": Hardware("B200", 2250, 8.0, 180, 10.0),
@@ -77,7 +82,7 @@ class Rental:
             hint = suggestion(self.hardware.lower(), HARDWARE)
             raise UserError(f"There are no figures for --hardware {self.hardware}. {hint}")
         require(
-            self.topology is None or self.hardware is self.devices is None,
+            self.topology is None or (self.hardware is None and self.devices is None),
             "--topology says what the devices are. Leave out --hardware and --devices.",
         )
         require(self.devices is None or self.devices > 0, "--devices must be at least 1.")
@@ -86,24 +91,29 @@ class Rental:
 
 
 def identify(device_kind: str) -> Hardware | None:
+    """Returns the figures for JAX's `device_kind`, or None if they aren't known."""
     if "MIG" in device_kind:  # an unknown share of a GPU
         return None
-    return next((h for h in HARDWARE.values() if re.search(rf"\b{h.kind}\b", device_kind)), None)
+    for hardware in HARDWARE.values():
+        if re.search(rf"\b{hardware.kind}\b", device_kind):
+            return hardware
+    return None
 
 
 def peak_flops(device_kind: str, dtype: str) -> float | None:
-    """FP8 is held to the peak of bfloat16 too, so that the two compare."""
-    known = identify(device_kind)
-    return known.teraflops * 1e12 if known and dtype == "bfloat16" else None
+    """Returns a device's peak FLOPs a second in bfloat16, or None for another type or device.
 
-
-# The CPU cores that this process may use, which under Slurm or taskset aren't all of them.
-
-
-def pinned_cores() -> list[int]:
-    """Empty on a system that can't pin a process."""
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    FP8 is held to the peak of bfloat16 too, so that the two compare.
+    """
+    hardware = identify(device_kind)
+    return hardware.teraflops * 1e12 if hardware and dtype == "bfloat16" else None
 
 
 def core_count() -> int:
+    """Returns how many cores this process may use, which under Slurm or taskset isn't all."""
     return len(pinned_cores()) or os.cpu_count() or 1
+
+
+def pinned_cores() -> list[int]:
+    """Returns the cores that this process may use, or none on a system that can't pin one."""
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []

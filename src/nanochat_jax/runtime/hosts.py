@@ -1,10 +1,11 @@
-"""What the processes of one job tell each other. With a single process, each call is plain.
+"""Multi-host jobs: how the processes meet, and what they tell each other.
 
-Every process must make the same calls in the same order. Values travel as JSON.
+Every process must make the same calls in the same order. Values travel as JSON. With a single
+process each call simply does its work, so the code that calls them needs no second path.
 """
 
-import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -25,8 +26,11 @@ _LOST = re.compile(r"connection (closed|reset)|socket closed|remote process exit
 
 
 def join(coordinator: str | None, count: int | None, index: int | None, timeout: int) -> None:
-    """Without a coordinator, JAX asks Slurm, MPI or the TPU's metadata server."""
-    # It would swallow SIGTERM, on which training saves by itself.
+    """Joins the other processes of the job, as number `index` of `count`.
+
+    Without a coordinator, JAX asks Slurm, MPI or the TPU's metadata server.
+    """
+    # JAX's preemption service would swallow SIGTERM, on which training saves by itself.
     jax.config.update("jax_enable_preemption_service", False)
     is_local = (coordinator or "").startswith(("127.", "localhost:", "[::1]"))
     try:
@@ -48,26 +52,35 @@ def join(coordinator: str | None, count: int | None, index: int | None, timeout:
 
 
 def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
-    """Under Slurm, JAX gives a task only the GPU of its own number. That is right only where
-    several tasks of a node see the same ones."""
-    visible, tasks = environment.get("CUDA_VISIBLE_DEVICES"), environment.get("SLURM_NTASKS")
+    """Returns all visible GPUs if they belong to this Slurm task alone. None leaves it to JAX.
+
+    JAX gives a task only the GPU of its own number. That is right only where several tasks of a
+    node see the same ones.
+    """
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    tasks = environment.get("SLURM_NTASKS")
     if not (visible and tasks) or "JAX_LOCAL_DEVICE_IDS" in environment:
         return None
-    is_alone = tasks == environment.get("SLURM_STEP_NUM_NODES")
-    return list(range(visible.count(",") + 1)) if is_alone or "," not in visible else None
+    count = len(visible.split(","))
+    is_alone_on_its_node = tasks == environment.get("SLURM_STEP_NUM_NODES")
+    return list(range(count)) if is_alone_on_its_node or count == 1 else None
 
 
 def is_lost(error: BaseException) -> bool:
-    """Whether a collective failed for want of a peer. Only the message tells."""
+    """Returns whether a collective failed for want of a peer. Only the message tells."""
     return isinstance(error, RuntimeError | ValueError) and bool(_LOST.search(str(error)))
 
 
 def is_first() -> bool:
+    """Returns whether this is the first host, which reports and keeps the run's folder."""
     return jax.process_index() == 0
 
 
 def gather(value: Any) -> list[Any]:
-    """Every host's value. A dataclass comes back as a dictionary, unless there is just one host."""
+    """Returns every host's value, in the hosts' order (an all-gather).
+
+    A dataclass comes back as a dictionary, unless there is just one host.
+    """
     if jax.process_count() == 1:
         return [value]
     text = json.dumps(value, default=vars).encode()
@@ -111,12 +124,19 @@ def share_out(
 
     A host's workers run side by side. `rebuild` makes a result from its JSON.
     """
-    total, first = len(workers) * jax.process_count(), len(workers) * jax.process_index()
-    ends = [-(-count * place // total) for place in range(first, first + len(workers) + 1)]
-    own, *others = zip(workers, map(slice, ends, ends[1:]), strict=True)
+    total = len(workers) * jax.process_count()
+    first = len(workers) * jax.process_index()
+    shares = [
+        slice(math.ceil(count * place / total), math.ceil(count * (place + 1) / total))
+        for place in range(first, first + len(workers))
+    ]
+    # The first worker runs in this thread, and is the only one that shows its progress.
     with ThreadPoolExecutor(len(workers), initializer=mute) as pool:
-        pending = [pool.submit(work, *share) for share in others]
-        results = [*work(*own), *itertools.chain.from_iterable(one.result() for one in pending)]
+        others = zip(workers[1:], shares[1:], strict=True)
+        futures = [pool.submit(work, worker, share) for worker, share in others]
+        results = list(work(workers[0], shares[0]))
+        for future in futures:
+            results += future.result()
     if jax.process_count() == 1:
         return results
-    return [rebuild(result) for part in gather(results) for result in part]
+    return [rebuild(result) for host_results in gather(results) for result in host_results]
