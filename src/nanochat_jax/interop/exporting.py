@@ -1,4 +1,8 @@
-"""`export`: a run's newest weights, in a folder that another program reads."""
+"""`export`: writes a run's newest weights to a folder that another program reads.
+
+The formats are upstream nanochat's (upstream.py), transformers' (hf_model.py) and plain
+safetensors (plain.py). A format that would compute the model differently is refused.
+"""
 
 import tempfile
 from dataclasses import asdict
@@ -13,7 +17,7 @@ from nanochat_jax.errors import require, suggestion
 from nanochat_jax.files.storage import UNFINISHED_SUFFIX, writing_to
 from nanochat_jax.inference.trained import restore_weights
 from nanochat_jax.interop import hf_model, plain, upstream
-from nanochat_jax.interop.layouts import Leaving
+from nanochat_jax.interop.layouts import OutgoingModel
 from nanochat_jax.interop.options import ExportFormat
 from nanochat_jax.model.architectures import load_run_architecture
 from nanochat_jax.runs import checkpoints
@@ -21,7 +25,7 @@ from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime.devices import select_devices
 from nanochat_jax.runtime.sharding import Placement
 
-# Settings that change nothing while another has this value.
+# While the setting in a key has that value, the settings listed for it change nothing.
 IDLE = {
     ("rope", False): ("rope_base",),
     ("qk_norm", "off"): ("qk_scale",),
@@ -33,6 +37,7 @@ IDLE = {
 def export(
     folder: Path, format: ExportFormat, out: Path, architecture: Path | None = None
 ) -> dict[str, Any]:
+    """Writes the export to `out`, and returns its format, step, files and warnings."""
     formats = get_args(ExportFormat)
     require(format in formats, f"There is no format {format!r}. {suggestion(format, formats)}")
     run = Run.open(folder)
@@ -40,28 +45,17 @@ def export(
         not out.exists() or (out.is_dir() and not any(out.iterdir())),
         f"{out} is there already. Choose a new folder for --out.",
     )
-    require(
-        format == "safetensors" or not run.model.architecture,
-        f"{folder} has a model.architecture of its own, which {format} can't compute. "
-        "Use --format safetensors.",
-    )
+    _require_same_computation(run, format)
     is_stock = format == "transformers" and not differing(run.model, hf_model.as_stock(run.model))
-    if format == "nanochat":
-        changed = differing(run.model, upstream.todays(run.model))
-        require(
-            not changed,
-            f"nanochat would compute {folder} differently: {'; '.join(changed)}. "
-            "Use --format transformers or safetensors.",
-        )
     load_run_architecture(run, architecture)
 
-    step, model = checkpoints.latest_step(run), run.model
-    leaving = Leaving(
+    step = checkpoints.latest_step(run)
+    weights = restore_weights(run, step, Placement.over(select_devices("cpu", 1)))
+    weights = jax.device_get(weights)
+    outgoing = OutgoingModel(
         name=folder.resolve().name,
-        model=model,
-        weights=jax.device_get(
-            restore_weights(run, step, Placement.over(select_devices("cpu", 1)))
-        ),
+        model=run.model,
+        weights=weights,
         tokenizer=Tokenizer.load(folder),
         stage=run.description["stage"],
         step=step,
@@ -69,47 +63,79 @@ def export(
         result=run.result_at(step),
     )
     out = out.resolve()
+    _write(outgoing, format, is_stock, out)
+
+    files = [path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file()]
+    warnings = _warnings(run, step, format, is_stock)
+    return {"format": format, "step": step, "files": sorted(files), "warnings": warnings}
+
+
+def _require_same_computation(run: Run, format: ExportFormat) -> None:
+    require(
+        format == "safetensors" or not run.model.architecture,
+        f"{run.folder} has a model.architecture of its own, which {format} can't compute. "
+        "Use --format safetensors.",
+    )
+    if format == "nanochat":
+        changed = differing(run.model, upstream.as_upstream(run.model))
+        require(
+            not changed,
+            f"nanochat would compute {run.folder} differently: {'; '.join(changed)}. "
+            "Use --format transformers or safetensors.",
+        )
+
+
+def differing(ours: ModelConfig, theirs: ModelConfig) -> list[str]:
+    """Returns a phrase for each setting that makes the two models compute differently."""
+    our_values, their_values = asdict(ours), asdict(theirs)
+    ignored = ["vocab_multiple"]
+    for (switch, value), names in IDLE.items():
+        if our_values[switch] == value:
+            ignored += names
+    if all(ours.window(layer) == theirs.window(layer) for layer in range(ours.depth)):
+        ignored += ["window_pattern", "short_window"]
+    return [
+        f"model.{name} is {value}, and there {their_values[name]}"
+        for name, value in our_values.items()
+        if value != their_values[name] and name not in ignored
+    ]
+
+
+def _write(outgoing: OutgoingModel, format: ExportFormat, is_stock: bool, out: Path) -> None:
+    """Writes beside `out` and then renames, so that `out` is whole or isn't there."""
     out.parent.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(UNFINISHED_SUFFIX, f"{out.name}.", out.parent) as scratch,
         writing_to(out),
     ):
-        (unfinished := Path(scratch, out.name)).mkdir()
+        unfinished = Path(scratch, out.name)
+        unfinished.mkdir()
         if format == "transformers":
-            hf_model.write(leaving, unfinished, is_stock)
+            hf_model.write(outgoing, unfinished, is_stock)
+        elif format == "nanochat":
+            upstream.write(outgoing, unfinished)
         else:
-            (upstream if format == "nanochat" else plain).write(leaving, unfinished)
+            plain.write(outgoing, unfinished)
         unfinished.replace(out)
 
-    rows = {"nanochat": upstream.todays(model).padded_vocab_size}.get(
-        format, model.padded_vocab_size
-    )
-    cut = model.padded_vocab_size - (model.vocab_size if is_stock else rows)
-    notes = {
-        f"The run is unfinished: this is step {step:,} of {run.steps:,}.": step < run.steps,
-        f"The adapter of rank {run.lora.rank} is merged into the weights.": run.lora.rank,
-        f"The tables leave out {cut} rows of padding, which no token uses.": cut > 0,
-        "It brings its own modelling file, so load it with trust_remote_code=True.": (
-            format == "transformers" and not is_stock
-        ),
-    }
-    files = sorted(path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file())
-    return {
-        "format": format,
-        "step": step,
-        "files": files,
-        "warnings": [n for n in notes if notes[n]],
-    }
 
+def _warnings(run: Run, step: int, format: ExportFormat, is_stock: bool) -> list[str]:
+    model = run.model
+    if is_stock:
+        rows = model.vocab_size
+    elif format == "nanochat":
+        rows = upstream.as_upstream(model).padded_vocab_size
+    else:
+        rows = model.padded_vocab_size
+    rows_cut = model.padded_vocab_size - rows
 
-def differing(ours: ModelConfig, theirs: ModelConfig) -> list[str]:
-    """A phrase for each setting that makes the two compute differently."""
-    own, other = asdict(ours), asdict(theirs)
-    idle = [name for (key, value), names in IDLE.items() if own[key] == value for name in names]
-    if all(ours.window(layer) == theirs.window(layer) for layer in range(ours.depth)):
-        idle += ["window_pattern", "short_window"]
-    return [
-        f"model.{name} is {own[name]}, and there {other[name]}"
-        for name in own
-        if own[name] != other[name] and name not in (*idle, "vocab_multiple")
-    ]
+    notes = []
+    if step < run.steps:
+        notes.append(f"The run is unfinished: this is step {step:,} of {run.steps:,}.")
+    if run.lora.rank:
+        notes.append(f"The adapter of rank {run.lora.rank} is merged into the weights.")
+    if rows_cut > 0:
+        notes.append(f"The tables leave out {rows_cut} rows of padding, which no token uses.")
+    if format == "transformers" and not is_stock:
+        notes.append("It brings its own modelling file, so load it with trust_remote_code=True.")
+    return notes

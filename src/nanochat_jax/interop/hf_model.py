@@ -1,4 +1,8 @@
-"""A folder of transformers: its stock NanoChat where that computes the same, or else our own."""
+"""Writes and reads a model folder of Hugging Face's transformers.
+
+An export uses the stock NanoChatForCausalLM where that computes the same as the run's model. Any
+other export brings modeling_nanochat_jax.py along. Both kinds can be imported again.
+"""
 
 import functools
 import json
@@ -12,17 +16,26 @@ import numpy as np
 
 from nanochat_jax.config import ModelConfig, Sampling, settings
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.errors import UserError, require
+from nanochat_jax.errors import require
 from nanochat_jax.inference.trained import SYNTHETIC_NOTICE
 from nanochat_jax.interop import hf_tokenizer, plain
 from nanochat_jax.interop.folders import Folder
-from nanochat_jax.interop.layouts import OUR_TORCH, STOCK, Foreign, Leaving, Stored, Tensor
+from nanochat_jax.interop.layouts import (
+    OUR_TORCH,
+    STOCK,
+    IncomingModel,
+    OutgoingModel,
+    Stored,
+    Tensor,
+)
 
 FORMAT_VERSION = 1
-CONFIG, TOKENIZER = "config.json", "tokenizer.json"
-MODELLING, TEMPLATE = "modeling_nanochat_jax.py", "chat_template.jinja"
+CONFIG = "config.json"
+TOKENIZER = "tokenizer.json"
+MODELLING = "modeling_nanochat_jax.py"
+TEMPLATE = "chat_template.jinja"
 OUR_KEY = "nanochat_jax"  # in the config, and our own model's type
-SIZES = {
+SIZES = {  # their names, and ours
     "vocab_size": "vocab_size",
     "hidden_size": "width",
     "num_hidden_layers": "depth",
@@ -30,7 +43,7 @@ SIZES = {
     "num_key_value_heads": "kv_heads",
     "max_position_embeddings": "context",
 }
-ACTIVATIONS = {"relu2": "relu2", "relu": "relu", "gelu": "gelu_pytorch_tanh"}
+ACTIVATIONS = {"relu2": "relu2", "relu": "relu", "gelu": "gelu_pytorch_tanh"}  # ours, and theirs
 # What transformers takes where a config is silent.
 STOCK_DEFAULTS: dict[str, Any] = {
     "vocab_size": 50_304, "hidden_size": 768, "intermediate_size": 8192, "num_hidden_layers": 12,
@@ -38,160 +51,7 @@ STOCK_DEFAULTS: dict[str, Any] = {
     "hidden_act": "relu2", "rms_norm_eps": 1e-6, "final_logit_softcapping": 15.0,
 }  # fmt: skip
 
-
-def as_stock(model: ModelConfig) -> ModelConfig:
-    """The nearest that NanoChatForCausalLM can compute."""
-    fixed = {k: v for k, v in settings.ARCHITECTURE_2025.items() if k != "rope_base"}
-    return replace(model, **fixed, rope=True, norm="rms", qk_norm="rms", attention_cap=0.0)
-
-
-def write(leaving: Leaving, out: Path, is_stock: bool) -> None:
-    model, control = leaving.model, leaving.tokenizer.control
-    ids = {"bos_token_id": control.bos, "eos_token_id": [control.assistant_end, control.bos]}
-    config = {theirs: getattr(model, ours) for theirs, ours in SIZES.items()} | ids
-    config |= {"dtype": "float32", "tie_word_embeddings": False, "pad_token_id": None}
-    config |= _stock_config(model) if is_stock else _own_config(model)
-    config[OUR_KEY] = {"format_version": FORMAT_VERSION} | plain.history(leaving)
-    sampling = {"do_sample": True, "temperature": Sampling.temperature, "top_k": Sampling.top_k}
-    ending = "<|bos|>" if leaving.stage == "pretrain" else "<|assistant_end|>"
-    files = {
-        CONFIG: config,
-        "generation_config.json": ids
-        | sampling
-        | {"pad_token_id": control.bos, "max_length": model.context},
-        TOKENIZER: hf_tokenizer.as_json(leaving.tokenizer),
-        "tokenizer_config.json": {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": "<|bos|>",
-            "eos_token": ending,
-            "pad_token": "<|bos|>",
-            "padding_side": "left",
-            "model_max_length": model.context,
-            "model_input_names": ["input_ids", "attention_mask"],
-            "clean_up_tokenization_spaces": False,
-        },
-    }
-    for name, content in files.items():
-        (out / name).write_text(json.dumps(content, indent=1) + "\n")
-    for name in [TEMPLATE] + [MODELLING] * (not is_stock):
-        shutil.copyfile(Path(__file__).with_name(name), out / name)
-    (out / "README.md").write_text(model_card(leaving, is_stock), encoding="utf-8")
-    tensors = leaving.tensors(STOCK, model.vocab_size) if is_stock else leaving.tensors(OUR_TORCH)
-    plain.write_tensors(tensors, out, "pt")
-
-
-def read(folder: Folder) -> Foreign:
-    config, path = folder.json(CONFIG), folder.get(CONFIG)
-    kind, ours = config.get("model_type"), config.get(OUR_KEY)
-    require(kind in ("nanochat", OUR_KEY), f"{path} is a model of type {kind}, not a NanoChat.")
-    ours = ours if isinstance(ours, dict) else {}
-    require(
-        ours.get("format_version", 1) in range(FORMAT_VERSION + 1),
-        f"{path} has format version {ours.get('format_version')!r}. Upgrade nanochat-jax.",
-    )
-
-    def tokenizer() -> Tokenizer | None:
-        is_there = TOKENIZER in folder.names
-        return (
-            hf_tokenizer.from_json(folder.json(TOKENIZER), folder.get(TOKENIZER))
-            if is_there
-            else None
-        )
-
-    fields = config.get("settings") if kind == OUR_KEY else _stock_fields(config, path)
-    model, layout = plain.stored_model(fields, path), OUR_TORCH if kind == OUR_KEY else STOCK
-    tensors = plain.read_tensors(folder)
-    found = Foreign(
-        "transformers", path.parent, model, layout, tensors, tokenizer, **plain.past(ours)
-    )
-    if kind != OUR_KEY:
-        _adapt(found, STOCK_DEFAULTS | config)
-    return found
-
-
-def _stock_config(model: ModelConfig) -> dict[str, Any]:
-    return {
-        "model_type": "nanochat",
-        "architectures": ["NanoChatForCausalLM"],
-        "intermediate_size": model.mlp_ratio * model.width,
-        "hidden_act": ACTIVATIONS[model.activation],
-        "rms_norm_eps": model.norm_eps,
-        "rope_parameters": {"rope_type": "default", "rope_theta": model.rope_base},
-        "final_logit_softcapping": model.logit_cap or None,
-    }
-
-
-def _own_config(model: ModelConfig) -> dict[str, Any]:
-    module, layers = MODELLING.removesuffix(".py"), range(model.depth)
-    return {
-        "model_type": OUR_KEY,
-        "architectures": ["NanochatJaxForCausalLM"],
-        "auto_map": {
-            "AutoConfig": f"{module}.NanochatJaxConfig",
-            "AutoModelForCausalLM": f"{module}.NanochatJaxForCausalLM",
-        },
-        "settings": asdict(model),
-        "derived": {
-            "rows": model.padded_vocab_size,
-            "windows": [model.window(layer) for layer in layers],
-            "value_tables": [model.value_table(layer) for layer in layers],
-        },
-    }
-
-
-def _stock_fields(given: dict[str, Any], path: Path) -> dict[str, Any]:
-    config = STOCK_DEFAULTS | given
-    config["num_key_value_heads"] = config["num_key_value_heads"] or config["num_attention_heads"]
-    for key in (*SIZES, "intermediate_size"):
-        require(
-            type(config[key]) is int and config[key] > 0, f"{path}: {key} must be a whole number."
-        )
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    activations = {theirs: ours for ours, theirs in ACTIVATIONS.items()} | {"gelu_new": "gelu"}
-    if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) not in (
-        None,
-        "default",
-    ):
-        raise UserError(f"{path}: rope_parameters is {rope}, and only plain RoPE can be imported.")
-    require(
-        str(config["hidden_act"]) in activations,
-        f"{path}: hidden_act is {config['hidden_act']}, and only "
-        f"{', '.join(activations)} can be imported.",
-    )
-    return settings.ARCHITECTURE_2025 | {ours: config[theirs] for theirs, ours in SIZES.items()} | {
-        "mlp_ratio": -(-config["intermediate_size"] // config["hidden_size"]),
-        "activation": activations[config["hidden_act"]],
-        "norm_eps": config["rms_norm_eps"],
-        "rope_base": rope.get("rope_theta", config.get("rope_theta", 10_000.0)),
-        "logit_cap": config["final_logit_softcapping"] or 0.0,
-        "vocab_multiple": 1,
-    }  # fmt: skip
-
-
-def _adapt(found: Foreign, config: dict[str, Any]) -> None:
-    """Two things that ours has no setting for, and can compute all the same."""
-    tensors, width, units = found.tensors, found.model.width, config["intermediate_size"]
-    table, head = STOCK.name("embedding.table"), STOCK.name("head.kernel")
-    if config.get("tie_word_embeddings") and table in tensors and head not in tensors:
-        tensors[head] = tensors[table]
-        found.notes.append("Its head was tied to its embedding, and is now a copy of that.")
-    if spare := -units % width:
-        found.notes.append(f"Each MLP got {spare} units of zeros, to be a multiple of the width.")
-        for name, tensor in tensors.items():
-            axis = int(name.endswith("fc2.weight"))
-            if ".mlp." in name and tensor.shape[axis : axis + 1] == (units,):
-                shape = tuple(side + spare * (n == axis) for n, side in enumerate(tensor.shape))
-                tensors[name] = Stored(shape, functools.partial(_widened, tensor, shape))
-
-
-def _widened(tensor: Stored, shape: tuple[int, ...]) -> Tensor:
-    return np.pad(
-        tensor.read(), [(0, new - old) for old, new in zip(tensor.shape, shape, strict=True)]
-    )
-
-
-# The README of a model for transformers.
-
+# The pieces of the model card, which is the export's README.
 STAGES = {
     "pretrain": "a base model, which continues text and has seen no conversations",
     "sft": "a chat model, fine-tuned on conversations",
@@ -241,23 +101,198 @@ STOCK_CODE = (
 OWN_CODE = "It runs in `modeling_nanochat_jax.py`, in this folder, hence `trust_remote_code`."
 
 
-def model_card(leaving: Leaving, is_stock: bool) -> str:
-    model, bits = leaving.model, leaving.result.get("val_bpb")
+def write(outgoing: OutgoingModel, out: Path, is_stock: bool) -> None:
+    """Writes the config, the tokenizer, the chat template, a model card and the weights."""
+    model = outgoing.model
+    control = outgoing.tokenizer.control
+    ids = {"bos_token_id": control.bos, "eos_token_id": [control.assistant_end, control.bos]}
+    config = {theirs: getattr(model, ours) for theirs, ours in SIZES.items()} | ids
+    config |= {"dtype": "float32", "tie_word_embeddings": False, "pad_token_id": None}
+    config |= _stock_config(model) if is_stock else _custom_config(model)
+    config[OUR_KEY] = {"format_version": FORMAT_VERSION} | plain.history(outgoing)
+    files = {
+        CONFIG: config,
+        "generation_config.json": {
+            **ids,
+            "do_sample": True,
+            "temperature": Sampling.temperature,
+            "top_k": Sampling.top_k,
+            "pad_token_id": control.bos,
+            "max_length": model.context,
+        },
+        TOKENIZER: hf_tokenizer.as_json(outgoing.tokenizer),
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "bos_token": "<|bos|>",
+            "eos_token": "<|bos|>" if outgoing.stage == "pretrain" else "<|assistant_end|>",
+            "pad_token": "<|bos|>",
+            "padding_side": "left",
+            "model_max_length": model.context,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+        },
+    }
+    for name, content in files.items():
+        (out / name).write_text(json.dumps(content, indent=1) + "\n")
+    shutil.copyfile(Path(__file__).with_name(TEMPLATE), out / TEMPLATE)
+    (out / "README.md").write_text(_model_card(outgoing, is_stock), encoding="utf-8")
+    if is_stock:
+        tensors = outgoing.tensors(STOCK, model.vocab_size)
+    else:
+        shutil.copyfile(Path(__file__).with_name(MODELLING), out / MODELLING)
+        tensors = outgoing.tensors(OUR_TORCH)
+    plain.write_tensors(tensors, out, "pt")
+
+
+def as_stock(model: ModelConfig) -> ModelConfig:
+    """Returns the nearest model that NanoChatForCausalLM can compute."""
+    fixed = dict(settings.ARCHITECTURE_2025)
+    del fixed["rope_base"]  # the stock class has a setting for it
+    return replace(model, **fixed, rope=True, norm="rms", qk_norm="rms", attention_cap=0.0)
+
+
+def _stock_config(model: ModelConfig) -> dict[str, Any]:
+    return {
+        "model_type": "nanochat",
+        "architectures": ["NanoChatForCausalLM"],
+        "intermediate_size": model.mlp_ratio * model.width,
+        "hidden_act": ACTIVATIONS[model.activation],
+        "rms_norm_eps": model.norm_eps,
+        "rope_parameters": {"rope_type": "default", "rope_theta": model.rope_base},
+        "final_logit_softcapping": model.logit_cap or None,
+    }
+
+
+def _custom_config(model: ModelConfig) -> dict[str, Any]:
+    """Returns the part of the config that our own modelling file reads."""
+    module = MODELLING.removesuffix(".py")
+    layers = range(model.depth)
+    return {
+        "model_type": OUR_KEY,
+        "architectures": ["NanochatJaxForCausalLM"],
+        "auto_map": {
+            "AutoConfig": f"{module}.NanochatJaxConfig",
+            "AutoModelForCausalLM": f"{module}.NanochatJaxForCausalLM",
+        },
+        "settings": asdict(model),
+        "derived": {
+            "rows": model.padded_vocab_size,
+            "windows": [model.window(layer) for layer in layers],
+            "value_tables": [model.value_table(layer) for layer in layers],
+        },
+    }
+
+
+def _model_card(outgoing: OutgoingModel, is_stock: bool) -> str:
+    model = outgoing.model
     facts = {
-        "parameters": f"{sum(array.size for array in leaving.weights.values()):,}",
+        "parameters": f"{sum(array.size for array in outgoing.weights.values()):,}",
         "layers, width, heads": f"{model.depth}, {model.width:,}, {model.heads}",
         "context, vocabulary": f"{model.context:,}, {model.vocab_size:,}",
-        "bits per byte on its own held-out text": f"{bits:.4f}"
-        if isinstance(bits, float)
-        else None,
     }
+    bits_per_byte = outgoing.result.get("val_bpb")
+    if isinstance(bits_per_byte, float):
+        facts["bits per byte on its own held-out text"] = f"{bits_per_byte:.4f}"
     return CARD.format(
-        name=re.sub(r"[^\w. -]", "_", leaving.name),
-        stage=STAGES[leaving.stage],
-        synthetic=f" {SYNTHETIC_NOTICE}" * leaving.is_synthetic,
-        facts="\n".join(f"| {name} | {value} |" for name, value in facts.items() if value),
-        trust=", trust_remote_code=True" * (not is_stock),
-        inputs=PLAIN_INPUTS if leaving.stage == "pretrain" else CHAT_INPUTS,
+        name=re.sub(r"[^\w. -]", "_", outgoing.name),
+        stage=STAGES[outgoing.stage],
+        synthetic=f" {SYNTHETIC_NOTICE}" if outgoing.is_synthetic else "",
+        facts="\n".join(f"| {name} | {value} |" for name, value in facts.items()),
+        trust="" if is_stock else ", trust_remote_code=True",
+        inputs=PLAIN_INPUTS if outgoing.stage == "pretrain" else CHAT_INPUTS,
         new=min(64, model.context // 2),
         code=STOCK_CODE if is_stock else OWN_CODE,
     )
+
+
+def read(folder: Folder) -> IncomingModel:
+    """Reads a stock NanoChat model, or an export with our own modelling file."""
+    config = folder.json(CONFIG)
+    path = folder.get(CONFIG)
+    kind = config.get("model_type")
+    require(kind in ("nanochat", OUR_KEY), f"{path} is a model of type {kind}, not a NanoChat.")
+    is_stock = kind == "nanochat"
+    history = config[OUR_KEY] if isinstance(config.get(OUR_KEY), dict) else {}
+    require(
+        history.get("format_version", 1) in range(FORMAT_VERSION + 1),
+        f"{path} has format version {history.get('format_version')!r}. Upgrade nanochat-jax.",
+    )
+
+    def tokenizer() -> Tokenizer | None:
+        if TOKENIZER not in folder.names:
+            return None
+        return hf_tokenizer.from_json(folder.json(TOKENIZER), folder.get(TOKENIZER))
+
+    fields = _stock_fields(config, path) if is_stock else config.get("settings")
+    incoming = IncomingModel(
+        format="transformers",
+        place=path.parent,
+        model=plain.stored_model(fields, path),
+        layout=STOCK if is_stock else OUR_TORCH,
+        tensors=plain.read_tensors(folder),
+        tokenizer=tokenizer,
+        **plain.read_history(history),
+    )
+    if is_stock:
+        config = STOCK_DEFAULTS | config
+        if config.get("tie_word_embeddings"):
+            _untie_head(incoming)
+        _widen_mlps(incoming, config["intermediate_size"])
+    return incoming
+
+
+def _stock_fields(given: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Translates a stock model's config into the fields of our ModelConfig."""
+    config = STOCK_DEFAULTS | given
+    config["num_key_value_heads"] = config["num_key_value_heads"] or config["num_attention_heads"]
+    for key in (*SIZES, "intermediate_size"):
+        is_whole_number = type(config[key]) is int and config[key] > 0
+        require(is_whole_number, f"{path}: {key} must be a whole number.")
+
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    require(
+        isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in (None, "default"),
+        f"{path}: rope_parameters is {rope}, and only plain RoPE can be imported.",
+    )
+    activations = {theirs: ours for ours, theirs in ACTIVATIONS.items()} | {"gelu_new": "gelu"}
+    require(
+        str(config["hidden_act"]) in activations,
+        f"{path}: hidden_act is {config['hidden_act']}, and only "
+        f"{', '.join(activations)} can be imported.",
+    )
+    return {
+        **settings.ARCHITECTURE_2025,
+        **{ours: config[theirs] for theirs, ours in SIZES.items()},
+        "mlp_ratio": -(-config["intermediate_size"] // config["hidden_size"]),  # rounded up
+        "activation": activations[config["hidden_act"]],
+        "norm_eps": config["rms_norm_eps"],
+        "rope_base": rope.get("rope_theta", config.get("rope_theta", 10_000.0)),
+        "logit_cap": config["final_logit_softcapping"] or 0.0,
+        "vocab_multiple": 1,
+    }
+
+
+def _untie_head(incoming: IncomingModel) -> None:
+    """Our model has no setting for tied embeddings, and computes the same with a copy."""
+    table, head = STOCK.name("embedding.table"), STOCK.name("head.kernel")
+    if table in incoming.tensors and head not in incoming.tensors:
+        incoming.tensors[head] = incoming.tensors[table]
+        incoming.notes.append("Its head was tied to its embedding, and is now a copy of that.")
+
+
+def _widen_mlps(incoming: IncomingModel, units: int) -> None:
+    """Our MLP's size is a multiple of the width, and it computes the same with units of zeros."""
+    spare = -units % incoming.model.width
+    if not spare:
+        return
+    incoming.notes.append(f"Each MLP got {spare} units of zeros, to be a multiple of the width.")
+    for name, tensor in incoming.tensors.items():
+        axis = 1 if name.endswith("fc2.weight") else 0
+        if ".mlp." in name and len(tensor.shape) > axis and tensor.shape[axis] == units:
+            shape = (*tensor.shape[:axis], units + spare, *tensor.shape[axis + 1 :])
+            incoming.tensors[name] = Stored(shape, functools.partial(_read_padded, tensor, shape))
+
+
+def _read_padded(tensor: Stored, shape: tuple[int, ...]) -> Tensor:
+    padding = [(0, new - old) for old, new in zip(tensor.shape, shape, strict=True)]
+    return np.pad(tensor.read(), padding)

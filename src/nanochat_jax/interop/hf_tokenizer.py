@@ -1,4 +1,4 @@
-"""Our tokenizer as the tokenizers library stores one, and back."""
+"""Converts our tokenizer to the tokenizer.json of Hugging Face's tokenizers, and back."""
 
 import itertools
 from pathlib import Path
@@ -11,17 +11,21 @@ CONTROL_NAMES = [f"<|{name}|>" for name in Control._fields]
 # The chat template writes the "<" of a message's "<|" so, which no control token matches. The
 # normaliser runs after they have been looked for, and puts it back. So a user's text stays text.
 ESCAPED = "<\ufdd0"
+_NORMALIZER = {"type": "Replace", "pattern": {"String": ESCAPED}, "content": "<"}
 
 # A byte-level vocabulary spells the visible bytes of Latin-1 as they are, and the rest from U+0100.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_LETTERS = {byte: chr(byte) for byte in _VISIBLE} | {
-    byte: chr(code) for code, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)), 256)
-}
+_INVISIBLE = [byte for byte in range(256) if byte not in _VISIBLE]
+_LETTER_OF = {byte: chr(byte) for byte in _VISIBLE}
+_LETTER_OF |= {byte: chr(code) for code, byte in enumerate(_INVISIBLE, 256)}
+_BYTE_OF = {letter: byte for byte, letter in _LETTER_OF.items()}
 
 
 def as_json(tokenizer: Tokenizer) -> dict[str, Any]:
+    """Returns the content of a tokenizer.json that gives any text the same ids as we do."""
     vocab = {
-        "".join(map(_LETTERS.__getitem__, token)): n for n, token in enumerate(tokenizer.tokens)
+        "".join(_LETTER_OF[byte] for byte in token): number
+        for number, token in enumerate(tokenizer.tokens)
     }
     # tiktoken joins any two neighbours that spell a token, the earliest token first.
     merges = [
@@ -42,27 +46,30 @@ def as_json(tokenizer: Tokenizer) -> dict[str, Any]:
         "behavior": "Isolated",
         "invert": False,
     }
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     bos = CONTROL_NAMES[0]
-    first, second = (
-        [{"SpecialToken": {"id": bos, "type_id": 0}}, {"Sequence": {"id": text, "type_id": 0}}]
-        for text in "AB"
-    )
+
+    def after_bos(text: str) -> list[dict[str, Any]]:
+        return [
+            {"SpecialToken": {"id": bos, "type_id": 0}},
+            {"Sequence": {"id": text, "type_id": 0}},
+        ]
+
     return {
         "version": "1.0",
         "added_tokens": [
-            {"id": number, "content": name, "special": True} | plain
+            {"id": number, "content": name, "special": True} | matching
             for number, name in zip(tokenizer.control, CONTROL_NAMES, strict=True)
         ],
-        "normalizer": {"type": "Replace", "pattern": {"String": ESCAPED}, "content": "<"},
+        "normalizer": _NORMALIZER,
         "pre_tokenizer": {
             "type": "Sequence",
-            "pretokenizers": [split] * bool(tokenizer.pattern) + [as_bytes],
+            "pretokenizers": [split, as_bytes] if tokenizer.pattern else [as_bytes],
         },
         "post_processor": {
             "type": "TemplateProcessing",
-            "single": first,
-            "pair": first + second,
+            "single": after_bos("A"),
+            "pair": after_bos("A") + after_bos("B"),
             "special_tokens": {bos: {"id": bos, "ids": [tokenizer.control.bos], "tokens": [bos]}},
         },
         "decoder": as_bytes,
@@ -71,6 +78,7 @@ def as_json(tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def from_json(content: dict[str, Any], path: Path) -> Tokenizer:
+    """Returns the tokenizer that a tokenizer.json describes, if it is of nanochat's kind."""
     try:
         return _from_json(content)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -81,21 +89,22 @@ def from_json(content: dict[str, Any], path: Path) -> Tokenizer:
 
 
 def _from_json(content: dict[str, Any]) -> Tokenizer:
+    """Raises a ValueError with the reason for a tokenizer that would give other ids than ours."""
     added = {token["content"]: token["id"] for token in content["added_tokens"]}
     vocab = {word: n for word, n in content["model"]["vocab"].items() if word not in added}
-    words, byte_of = sorted(vocab, key=vocab.__getitem__), {v: k for k, v in _LETTERS.items()}
+    words = sorted(vocab, key=lambda word: vocab[word])
     if [vocab[word] for word in words] != list(range(len(words))):
         raise ValueError("its ordinary tokens aren't numbered from 0")
     if added != {name: number for number, name in enumerate(CONTROL_NAMES, len(words))}:
         raise ValueError("nanochat's nine control tokens don't follow the ordinary ones")
-    pairs = (
-        pair.split(" ") if isinstance(pair, str) else pair for pair in content["model"]["merges"]
-    )
-    if any(a > b for a, b in itertools.pairwise(vocab["".join(pair)] for pair in pairs)):
+    merges = content["model"]["merges"]
+    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in merges)
+    merged_ids = (vocab["".join(pair)] for pair in pairs)
+    if any(earlier > later for earlier, later in itertools.pairwise(merged_ids)):
         raise ValueError("its merges aren't in the order of its ids")
-    if content.get("normalizer") not in (None, as_json(Tokenizer.for_bytes())["normalizer"]):
+    if content.get("normalizer") not in (None, _NORMALIZER):
         raise ValueError("it normalises the text")
-    tokens = [bytes(byte_of[letter] for letter in word) for word in words]
+    tokens = [bytes(_BYTE_OF[letter] for letter in word) for word in words]
     match content["pre_tokenizer"].get("pretokenizers", [content["pre_tokenizer"]]):
         case [*splits, {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}]:
             match splits:

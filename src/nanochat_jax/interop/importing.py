@@ -1,4 +1,8 @@
-"""`import`: another program's model, as an ordinary run."""
+"""`import`: makes an ordinary run of another program's model.
+
+A reader for the format (upstream.py, hf_model.py or plain.py) finds the settings and the tensors.
+This file checks that they fit each other, reads the weights, and saves them as a checkpoint.
+"""
 
 import hashlib
 from dataclasses import asdict, replace
@@ -15,7 +19,7 @@ from nanochat_jax.data.upstream_tokenizer import named_tokenizer
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.interop import hf_model, plain, upstream
 from nanochat_jax.interop.folders import Folder
-from nanochat_jax.interop.layouts import Foreign
+from nanochat_jax.interop.layouts import IncomingModel
 from nanochat_jax.interop.options import ImportOptions
 from nanochat_jax.model.architectures import load_architecture
 from nanochat_jax.model.params import Params, flops_per_token, param_shapes, parameter_counts
@@ -32,56 +36,54 @@ MOST_NAMED = 5  # tensors in a message
 def import_run(
     source: str | Path, out: Path, options: ImportOptions | None = None
 ) -> dict[str, Any]:
-    """`source` is a folder, or a repository of the hub as OWNER/NAME or OWNER/NAME@REVISION."""
+    """Writes the model in `source` as the run `out`, and returns that run's result.
+
+    `source` is a folder, or a repository of the hub as OWNER/NAME or OWNER/NAME@REVISION.
+    """
     options = options or ImportOptions()
-    found = _find(Folder.open(source), options)
-    _admit(found, options.architecture)
-    model, tokenizer = found.model, _tokenizer(found, options)
-    _check_tensors(found)
-    stage = upstream.STAGES[options.stage] if options.stage else found.stage
+    incoming = _read_model(Folder.open(source), options)
+    _check_architecture(incoming, options.architecture)
+    model = incoming.model
+    tokenizer = _tokenizer(incoming, options)
+    _check_tensors(incoming)
+    stage = upstream.STAGES[options.stage] if options.stage else incoming.stage
     if not stage:
-        found.notes.append(
+        incoming.notes.append(
             "It doesn't say whether it can chat, so it counts as a base model. See --stage."
         )
-    weights, digest = _read(found)
+    weights, digest = _read_weights(incoming)
 
     # Later stages derive their batch and their rates from this.
-    batch = found.batch_tokens if (found.batch_tokens or 1) % model.context == 0 else None
-    recipe = pretraining_recipe(
-        model, TrainConfig(batch_tokens=batch, steps=None if not batch else found.step)
-    )
-    fixed = {"stage": stage or "pretrain", "model": asdict(model), "seed": 0}
-    fixed["data_fingerprint"] = f"imported {digest} {tokenizer.fingerprint}"
+    if incoming.batch_tokens and incoming.batch_tokens % model.context == 0:
+        train = TrainConfig(batch_tokens=incoming.batch_tokens, steps=incoming.step)
+    else:
+        train = TrainConfig(batch_tokens=None, steps=None)
+    recipe = pretraining_recipe(model, train)
+    fixed = {
+        "stage": stage or "pretrain",
+        "model": asdict(model),
+        "seed": 0,
+        "data_fingerprint": f"imported {digest} {tokenizer.fingerprint}",
+    }
     recorded = {
-        "recipe": asdict(replace(recipe, steps=found.step)),
+        "recipe": asdict(replace(recipe, steps=incoming.step)),
         "imported": {
             "source": Path(source).name if Path(source).exists() else str(source),
-            "format": found.format,
+            "format": incoming.format,
         },
-        "synthetic": found.is_synthetic,
+        "synthetic": incoming.is_synthetic,
         "flops_per_token": flops_per_token(model),
     }
     with start_run(out, fixed, recorded) as run:
         if result := finished_result(run):
             return result
         furnish(run, tokenizer)
-        checkpoints.save(run, found.step, {"params": weights}, keep=1, is_frugal=True)
-        return run.finish(_result(run, found))
+        checkpoints.save(run, incoming.step, {"params": weights}, keep=1, is_frugal=True)
+        return run.finish(_result(run, incoming))
 
 
-def _result(run: Run, found: Foreign) -> dict[str, Any]:
-    unknown = dict.fromkeys(("tokens", "flops", "val_loss", "val_bpb"))
-    return unknown | {
-        "parameters": parameter_counts(found.model).total(),
-        "steps": found.step,
-        "stage": run.description["stage"],
-        "format": found.format,
-        "synthetic": found.is_synthetic,
-        "warnings": found.notes,
-    }
-
-
-def _find(folder: Folder, options: ImportOptions) -> Foreign:
+def _read_model(folder: Folder, options: ImportOptions) -> IncomingModel:
+    """Tells the format by the folder's files, and calls its reader."""
     require(
         DESCRIPTION not in folder.names, f"{folder.label} is a run already, and needs no import."
     )
@@ -102,72 +104,96 @@ def _find(folder: Folder, options: ImportOptions) -> Foreign:
     return hf_model.read(folder)
 
 
-def _admit(found: Foreign, file: Path | None) -> None:
-    wanted = found.model.architecture
+def _check_architecture(incoming: IncomingModel, file: Path | None) -> None:
+    """Loads a model's own architecture, but only from a file that the user has named."""
+    if not incoming.model.architecture:
+        require(not file, "Leave out --architecture.")
+        return
     require(
-        bool(file) == bool(wanted),
-        f"{found.place} has an architecture of its own, which is Python code. Read it, and if you "
-        "trust it, name it with --architecture."
-        if wanted
-        else "Leave out --architecture.",
+        bool(file),
+        f"{incoming.place} has an architecture of its own, which is Python code. Read it, and if "
+        "you trust it, name it with --architecture.",
     )
-    if file:
-        named = load_architecture(replace(found.model, architecture=str(file))).architecture
-        require(named == wanted, f"{file} is not the architecture of {found.place}.")
-
-
-def _tokenizer(found: Foreign, options: ImportOptions) -> Tokenizer:
-    tokenizer = named_tokenizer(options.tokenizer) if options.tokenizer else found.tokenizer()
-    if tokenizer is None:
-        raise UserError(f"There is no tokenizer beside {found.place}. Name one with --tokenizer.")
+    loaded = load_architecture(replace(incoming.model, architecture=str(file)))
     require(
-        tokenizer.vocab_size == found.model.vocab_size,
-        f"{found.place} has {found.model.vocab_size:,} tokens, and the tokenizer "
+        loaded.architecture == incoming.model.architecture,
+        f"{file} is not the architecture of {incoming.place}.",
+    )
+
+
+def _tokenizer(incoming: IncomingModel, options: ImportOptions) -> Tokenizer:
+    tokenizer = named_tokenizer(options.tokenizer) if options.tokenizer else incoming.tokenizer()
+    if tokenizer is None:
+        raise UserError(
+            f"There is no tokenizer beside {incoming.place}. Name one with --tokenizer."
+        )
+    require(
+        tokenizer.vocab_size == incoming.model.vocab_size,
+        f"{incoming.place} has {incoming.model.vocab_size:,} tokens, and the tokenizer "
         f"{tokenizer.vocab_size:,}. Name the right one with --tokenizer.",
     )
     return tokenizer
 
 
-def _check_tensors(found: Foreign) -> None:
-    """Before any is read."""
-    layout, there = found.layout, found.tensors
-    require(found.model.depth <= len(there), f"{found.place} has fewer tensors than layers.")
-    wanted = {
-        layout.name(name): layout.theirs(name, np.broadcast_to(0, like.shape)).shape
-        for name, like in param_shapes(found.model).items()
-    }
-    faults = [f"{name} is unknown" for name in there if name not in wanted]
-    faults += [f"{name} is missing" for name in wanted if name not in there]
-    faults += [
-        f"{name} has the shape {list(there[name].shape)}, not {list(shape)}"
-        for name, shape in wanted.items()
-        if name in there and there[name].shape != shape
-    ]
-    more = f"; and {len(faults) - MOST_NAMED} more" * (len(faults) > MOST_NAMED)
+def _check_tensors(incoming: IncomingModel) -> None:
+    """Checks the tensors' names and shapes against the model's, before any is read."""
+    layout, tensors = incoming.layout, incoming.tensors
+    require(
+        incoming.model.depth <= len(tensors), f"{incoming.place} has fewer tensors than layers."
+    )
+    expected_shapes = {}
+    for name, param in param_shapes(incoming.model).items():
+        stand_in = np.broadcast_to(0, param.shape)  # it takes no memory
+        expected_shapes[layout.name(name)] = layout.theirs(name, stand_in).shape
+
+    faults = [f"{name} is unknown" for name in tensors if name not in expected_shapes]
+    faults += [f"{name} is missing" for name in expected_shapes if name not in tensors]
+    for name, shape in expected_shapes.items():
+        if name in tensors and tensors[name].shape != shape:
+            faults.append(f"{name} has the shape {list(tensors[name].shape)}, not {list(shape)}")
+    listed = "; ".join(faults[:MOST_NAMED])
+    if len(faults) > MOST_NAMED:
+        listed += f"; and {len(faults) - MOST_NAMED} more"
     require(
         not faults,
-        f"{found.place} doesn't fit its settings: {'; '.join(faults[:MOST_NAMED])}{more}. "
+        f"{incoming.place} doesn't fit its settings: {listed}. "
         "It may be from a changed nanochat, or its files from different models.",
     )
 
 
-def _read(found: Foreign) -> tuple[Params, str]:
-    """The weights in float32, and a fingerprint of them."""
-    shapes, digest, weights = param_shapes(found.model), hashlib.sha256(), {}
-    names = sorted(shapes, key=lambda name: (-shapes[name].size, name))  # while there is room
+def _read_weights(incoming: IncomingModel) -> tuple[Params, str]:
+    """Returns the weights in float32, and a fingerprint of them."""
+    shapes = param_shapes(incoming.model)
+    # The largest come first, while there is still room for their copies.
+    names = sorted(shapes, key=lambda name: (-shapes[name].size, name))
     device = select_devices("cpu", 1)[0]
-    say(f"Reading {found.place}.")
+    digest = hashlib.sha256()
+    weights = {}
+    say(f"Reading {incoming.place}.")
     with Progress() as progress:
         for done, name in enumerate(names):
             progress.show(f"Reading tensor {done + 1} of {len(names)}")
-            theirs = found.layout.name(name)
-            array = found.layout.ours(name, found.tensors[theirs].read())
+            their_name = incoming.layout.name(name)
+            array = incoming.layout.ours(name, incoming.tensors[their_name].read())
             is_float = jnp.issubdtype(array.dtype, jnp.floating)
             array = np.array(array, np.float32, order="C", copy=None)
             require(
                 is_float and bool(np.isfinite(array).all()),
-                f"{found.place}: {theirs} doesn't hold finite floats. Take another checkpoint.",
+                f"{incoming.place}: {their_name} doesn't hold finite floats. "
+                "Take another checkpoint.",
             )
             digest.update(array.data)
             weights[name] = jax.device_put(array, device).block_until_ready()
     return weights, digest.hexdigest()[:16]
+
+
+def _result(run: Run, incoming: IncomingModel) -> dict[str, Any]:
+    unknown = dict.fromkeys(("tokens", "flops", "val_loss", "val_bpb"))
+    return unknown | {
+        "parameters": parameter_counts(incoming.model).total(),
+        "steps": incoming.step,
+        "stage": run.description["stage"],
+        "format": incoming.format,
+        "synthetic": incoming.is_synthetic,
+        "warnings": incoming.notes,
+    }

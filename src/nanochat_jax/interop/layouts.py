@@ -1,4 +1,8 @@
-"""How other programs name and arrange our weights."""
+"""How other programs name and arrange our weights, and a model on its way in or out.
+
+Each format has a `Layout`. Its reader returns an `IncomingModel`, and its writer takes an
+`OutgoingModel`, so `import` and `export` treat all formats alike.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -17,21 +21,26 @@ Tensor = Shaped[np.ndarray, "..."]
 
 @dataclass(frozen=True)
 class Layout:
+    """Translates the names and axes of weights between us and one other program."""
+
     renames: Mapping[str, str]  # patterns in our names, replaced in turn
     is_transposed: bool = True  # PyTorch keeps a matrix as [outputs, inputs]
     has_scalars: bool = True  # or else they are vectors of one
 
     def name(self, ours: str) -> str:
+        """Returns their name for a weight."""
         for pattern, replacement in self.renames.items():
             ours = re.sub(pattern, replacement, ours)
         return ours
 
     def theirs(self, name: str, array: Tensor) -> Tensor:
-        """Our array of this name, as they keep it."""
-        array = array if self.has_scalars else np.atleast_1d(array)
+        """Returns our array of this name as they keep it."""
+        if not self.has_scalars:
+            array = np.atleast_1d(array)
         return array.T if self.is_transposed and name.endswith(".kernel") else array
 
     def ours(self, name: str, array: Tensor) -> Tensor:
+        """Returns their array as we keep it under this name."""
         if name.endswith("_scale"):
             return array.reshape(())
         return array.T if self.is_transposed and name.endswith(".kernel") else array
@@ -70,14 +79,14 @@ STOCK = Layout(  # transformers' NanoChatForCausalLM
 
 
 class Stored(NamedTuple):
-    """A tensor that is still in its file."""
+    """A tensor that is still in its file, and is read only when it is needed."""
 
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
 
 
 @dataclass
-class Foreign:
+class IncomingModel:
     """A model that was found in another program's files."""
 
     format: str
@@ -94,7 +103,7 @@ class Foreign:
 
 
 @dataclass(frozen=True)
-class Leaving:
+class OutgoingModel:
     """A run's model, on its way out."""
 
     name: str
@@ -107,12 +116,19 @@ class Leaving:
     result: Mapping[str, object]
 
     def tensors(self, layout: Layout, rows: int | None = None) -> dict[str, Tensor]:
-        """`rows` is the target's size of the vocabulary, with its padding."""
-        found = {}
+        """Returns the weights in a layout. `rows` is the target's vocabulary, with its padding."""
+        tensors = {}
         for name, array in self.weights.items():
-            if rows is not None and (name.endswith(".table") or name == "head.kernel"):
-                axis = int(name == "head.kernel")
-                array = array.take(range(min(rows, array.shape[axis])), axis)
-                array = np.insert(array, [array.shape[axis]] * (rows - array.shape[axis]), 0, axis)
-            found[layout.name(name)] = np.array(layout.theirs(name, array), order="C", copy=None)
-        return found
+            if rows is not None and name.endswith(".table"):
+                array = _resized(array, rows, axis=0)
+            elif rows is not None and name == "head.kernel":
+                array = _resized(array, rows, axis=1)
+            tensors[layout.name(name)] = np.array(layout.theirs(name, array), order="C", copy=None)
+        return tensors
+
+
+def _resized(array: Tensor, size: int, axis: int) -> Tensor:
+    """Cuts an axis to this size, or pads it with zeros."""
+    kept = min(size, array.shape[axis])
+    array = array.take(range(kept), axis)
+    return np.insert(array, [kept] * (size - kept), 0, axis)

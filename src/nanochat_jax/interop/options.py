@@ -1,4 +1,7 @@
-"""What `import` can be told. Field docstrings become the help of the flags."""
+"""The settings of `import` and `export`. Field docstrings become the help of the flags.
+
+They have a file of their own so that parsing the flags imports no JAX.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path

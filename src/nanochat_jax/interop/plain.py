@@ -1,4 +1,7 @@
-"""Safetensors files, and the plain export: our own names, settings and tokenizer."""
+"""The plain export: safetensors under our own names, with the model's settings and tokenizer.
+
+hf_model.py reads and writes its safetensors files, and its record of the run, through this file.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -16,7 +19,7 @@ from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.files.storage import TOKENIZER_NAME, read_versioned, write_versioned
 from nanochat_jax.interop.folders import Folder
-from nanochat_jax.interop.layouts import PLAIN, Foreign, Leaving, Stored, Tensor
+from nanochat_jax.interop.layouts import PLAIN, IncomingModel, OutgoingModel, Stored, Tensor
 from nanochat_jax.model import architectures
 from nanochat_jax.runs.folder import ARCHITECTURE
 
@@ -26,36 +29,44 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 
-def read(folder: Folder) -> Foreign:
+def read(folder: Folder) -> IncomingModel:
+    """Reads a plain export."""
     path = folder.get(DESCRIPTION)
     stored = read_versioned(path, FORMAT_VERSION)
 
     def tokenizer() -> Tokenizer | None:
-        is_there = TOKENIZER_NAME in folder.names
-        return Tokenizer.load(folder.get(TOKENIZER_NAME).parent) if is_there else None
+        if TOKENIZER_NAME not in folder.names:
+            return None
+        return Tokenizer.load(folder.get(TOKENIZER_NAME).parent)
 
-    model = stored_model(stored.get("model"), path)
-    return Foreign(
-        "safetensors", path.parent, model, PLAIN, read_tensors(folder), tokenizer, **past(stored)
+    return IncomingModel(
+        format="safetensors",
+        place=path.parent,
+        model=stored_model(stored.get("model"), path),
+        layout=PLAIN,
+        tensors=read_tensors(folder),
+        tokenizer=tokenizer,
+        **read_history(stored),
     )
 
 
-def write(leaving: Leaving, out: Path) -> None:
-    write_tensors(leaving.tensors(PLAIN), out, "flax")
-    write_versioned(
-        out / DESCRIPTION, FORMAT_VERSION, {"model": asdict(leaving.model)} | history(leaving)
-    )
-    leaving.tokenizer.save(out)
-    if own := architectures.find(leaving.model):
-        (out / ARCHITECTURE).write_bytes(own.source)
+def write(outgoing: OutgoingModel, out: Path) -> None:
+    """Writes the weights, the settings, the tokenizer and any architecture file."""
+    write_tensors(outgoing.tensors(PLAIN), out, "flax")
+    description = {"model": asdict(outgoing.model)} | history(outgoing)
+    write_versioned(out / DESCRIPTION, FORMAT_VERSION, description)
+    outgoing.tokenizer.save(out)
+    if architecture := architectures.find(outgoing.model):
+        (out / ARCHITECTURE).write_bytes(architecture.source)
 
 
-def history(leaving: Leaving) -> dict[str, Any]:
-    return {"stage": leaving.stage, "step": leaving.step, "synthetic": leaving.is_synthetic}
+def history(outgoing: OutgoingModel) -> dict[str, Any]:
+    """Returns what an export records about the run that it came from."""
+    return {"stage": outgoing.stage, "step": outgoing.step, "synthetic": outgoing.is_synthetic}
 
 
-def past(stored: dict[str, Any]) -> dict[str, Any]:
-    """`history`, read back."""
+def read_history(stored: dict[str, Any]) -> dict[str, Any]:
+    """Reads back what `history` recorded, with a default for whatever is missing or wrong."""
     stage, step = stored.get("stage"), stored.get("step")
     return {
         "stage": stage if stage in ("pretrain", "sft", "rl") else None,
@@ -65,38 +76,41 @@ def past(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def stored_model(fields: Any, path: Path) -> ModelConfig:
+    """Checks the model settings that were read from `path`, and returns them resolved."""
     try:
         require(isinstance(fields, dict) and bool(fields.get("vocab_size")), "it has no model.")
         model = settings.override(ModelConfig(), fields, "model.")
-        own = model.architecture
-        # A path would be run.
-        require(
-            not own or own.startswith(architectures.HASH_PREFIX), "its architecture is no hash."
-        )
+        if model.architecture:  # a path here would be run as code
+            is_hash = model.architecture.startswith(architectures.HASH_PREFIX)
+            require(is_hash, "its architecture is no hash.")
         return model.resolve(model.vocab_size)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
 
 
 def read_tensors(folder: Folder) -> dict[str, Stored]:
+    """Lists the tensors of a folder's safetensors file, or of its shards, without reading any."""
     names = [WEIGHTS]
     if INDEX in folder.names:
-        places = folder.json(INDEX).get("weight_map")
-        names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else names
-    found: dict[str, Stored] = {}
+        weight_map = folder.json(INDEX).get("weight_map")
+        if isinstance(weight_map, dict):
+            names = sorted({str(name) for name in weight_map.values()})
+    tensors: dict[str, Stored] = {}
     for name in names:
         require(
             name in folder.names, f"{folder.label} has no {name}. Save the model as safetensors."
         )
-        with _opened(path := folder.get(name)) as file:
+        path = folder.get(name)
+        with _opened(path) as file:
             shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
         for key, shape in shapes.items():
-            require(key not in found, f"{folder.label} has {key} in two files. Fetch it again.")
-            found[key] = Stored(shape, functools.partial(_read, path, key))
-    return found
+            require(key not in tensors, f"{folder.label} has {key} in two files. Fetch it again.")
+            tensors[key] = Stored(shape, functools.partial(_read, path, key))
+    return tensors
 
 
 def write_tensors(tensors: dict[str, Tensor], out: Path, framework: str) -> None:
+    """Writes the tensors to the folder's one safetensors file."""
     save_file(tensors, out / WEIGHTS, metadata={"format": framework})
     (out / WEIGHTS).chmod(out.stat().st_mode & 0o666)  # the library lets only its owner read it
 

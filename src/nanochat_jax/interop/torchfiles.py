@@ -1,6 +1,7 @@
-"""PyTorch's .pt files of tensors, without PyTorch: a zip of one pickle and the tensors' bytes.
+"""Reads and writes PyTorch's .pt files of tensors, without PyTorch.
 
-The pickle is read with stand-ins for the few things that it may name, so nothing in it can run.
+Such a file is a zip of one pickle and the tensors' bytes. The pickle is read with stand-ins for the
+few things that it may name, so nothing in it can run.
 """
 
 import functools
@@ -29,14 +30,18 @@ MOST_PICKLE_BYTES = 2**26  # it holds only names and shapes
 
 
 class _View(NamedTuple):
-    kind: str
-    key: str
+    """Where a tensor lies in its storage. The offset and the strides count elements."""
+
+    kind: str  # one of STORAGES
+    key: str  # the name of the storage's file in the zip
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
 
 class _Unpickler(pickle.Unpickler):
+    """Makes a `_View` of each tensor, and refuses whatever a file of weights doesn't need."""
+
     def find_class(self, module: str, name: str) -> Any:
         # Each is made anew, since a pickle can set attributes of what it is given.
         if module == "torch" and name in STORAGES:
@@ -56,42 +61,24 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_tensors(path: Path) -> dict[str, Stored]:
+    """Lists the tensors of a .pt file, without reading any."""
     with _blaming(path), zipfile.ZipFile(path) as archive:
         [index] = [item for item in archive.infolist() if item.filename.endswith("/data.pkl")]
         root = index.filename.removesuffix("data.pkl")
         if index.file_size > MOST_PICKLE_BYTES:
             raise ValueError("its index is too large")
-        if (
-            root + "byteorder" in archive.namelist()
-            and archive.read(root + "byteorder") != b"little"
-        ):
+        byte_order = root + "byteorder"
+        if byte_order in archive.namelist() and archive.read(byte_order) != b"little":
             raise ValueError("it is big-endian")
         with archive.open(index) as file:
             loaded = dict(_Unpickler(file).load())
+        tensors = {}
         for name, view in loaded.items():
             if not (isinstance(name, str) and isinstance(view, _View)):
                 raise ValueError(f"{name} is no tensor")
-        return {
-            name: Stored(
-                tuple(map(int, view.shape)), functools.partial(_read, path, root, name, view)
-            )
-            for name, view in loaded.items()
-        }
-
-
-def write_tensors(path: Path, content: Mapping[str, Tensor] | Tensor) -> None:
-    """What `torch.save` writes for a dictionary of tensors, or for one."""
-    named = content if isinstance(content, Mapping) else {"": content}
-    pickled = [_pickled(array, str(key)) for key, array in enumerate(named.values())]
-    if isinstance(content, Mapping):
-        items = (_plain(name) + tensor for name, tensor in zip(named, pickled, strict=True))
-        pickled = [pickle.EMPTY_DICT, pickle.MARK, *items, pickle.SETITEMS]
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("archive/data.pkl", b"".join([pickle.PROTO, b"\2", *pickled, pickle.STOP]))
-        archive.writestr("archive/byteorder", "little")
-        for key, array in enumerate(named.values()):
-            archive.writestr(f"archive/data/{key}", array.tobytes())
-        archive.writestr("archive/version", "3\n")
+            shape = tuple(map(int, view.shape))
+            tensors[name] = Stored(shape, functools.partial(_read, path, root, name, view))
+        return tensors
 
 
 def _read(path: Path, root: str, name: str, view: _View) -> Tensor:
@@ -107,6 +94,7 @@ def _read(path: Path, root: str, name: str, view: _View) -> Tensor:
 
 @contextmanager
 def _blaming(path: Path, part: str = "") -> Iterator[None]:
+    """Turns any failure in the block into a message that names the file."""
     try:
         yield
     except MemoryError:
@@ -118,23 +106,58 @@ def _blaming(path: Path, part: str = "") -> Iterator[None]:
         ) from None
 
 
-def _pickled(array: Tensor, key: str) -> bytes:
-    def named(module: str, name: str) -> bytes:
-        return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+def write_tensors(path: Path, content: Mapping[str, Tensor] | Tensor) -> None:
+    """Writes what `torch.save` writes for a dictionary of tensors, or for one tensor."""
+    if isinstance(content, Mapping):
+        arrays = list(content.values())
+        items = b"".join(
+            _pickled_value(name) + _pickled_tensor(array, str(key))
+            for key, (name, array) in enumerate(content.items())
+        )
+        pickled = pickle.EMPTY_DICT + pickle.MARK + items + pickle.SETITEMS
+    else:
+        arrays = [content]
+        pickled = _pickled_tensor(content, "0")
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.PROTO + b"\2" + pickled + pickle.STOP)
+        archive.writestr("archive/byteorder", "little")
+        for key, array in enumerate(arrays):
+            archive.writestr(f"archive/data/{key}", array.tobytes())
+        archive.writestr("archive/version", "3\n")
 
-    def tupled(*parts: bytes) -> bytes:
-        return b"".join([pickle.MARK, *parts, pickle.TUPLE])
 
+def _pickled_tensor(array: Tensor, key: str) -> bytes:
+    """Returns the opcodes of a call that rebuilds the tensor from the storage of this key.
+
+    They are put together by hand, since `pickle` names only functions that it can import.
+    """
     kind = next(name for name, dtype in STORAGES.items() if array.dtype == dtype)
-    storage = tupled(
-        _plain("storage"), named("torch", kind), *map(_plain, (key, "cpu", array.size))
+    storage = _pickled_tuple(
+        _pickled_value("storage"),
+        _pickled_name("torch", kind),
+        _pickled_value(key),
+        _pickled_value("cpu"),
+        _pickled_value(array.size),
     )
     strides = tuple(int(np.prod(array.shape[axis + 1 :])) for axis in range(array.ndim))
-    no_hooks = named("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
-    arguments = map(_plain, (0, array.shape, strides, False))
-    called = tupled(storage + pickle.BINPERSID, *arguments, no_hooks)
-    return named("torch._utils", "_rebuild_tensor_v2") + called + pickle.REDUCE
+    arguments = _pickled_tuple(
+        storage + pickle.BINPERSID,
+        _pickled_value(0),  # the offset
+        _pickled_value(array.shape),
+        _pickled_value(strides),
+        _pickled_value(False),  # requires_grad
+        _pickled_name("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE,  # hooks
+    )
+    return _pickled_name("torch._utils", "_rebuild_tensor_v2") + arguments + pickle.REDUCE
 
 
-def _plain(value: object) -> bytes:
+def _pickled_name(module: str, name: str) -> bytes:
+    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+
+
+def _pickled_tuple(*items: bytes) -> bytes:
+    return pickle.MARK + b"".join(items) + pickle.TUPLE
+
+
+def _pickled_value(value: object) -> bytes:
     return pickle.dumps(value, protocol=2)[2:-1]  # without the protocol and the stop
