@@ -1,1 +1,1 @@
-"""What a run will need, or is doing."""
+"""Commands that look into a model, a run or the machine: check, doctor, inspect, plan, profile."""

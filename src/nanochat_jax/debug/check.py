@@ -1,4 +1,8 @@
-"""Checks of an architecture, for the faults that lower a loss or waste a run without a sign."""
+"""`check`: tests an architecture for the faults that lower a loss or waste a run without a sign.
+
+On random weights, it checks that the model is causal, that decoding with a KV cache gives the
+logits of a full forward pass, and that every weight gets a gradient.
+"""
 
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -25,9 +29,11 @@ ROWS = 2
 CHUNK = 7
 PAGE_SIZE = 4
 # Both are shares of the logits' spread. A changed future leaves the past's arithmetic as it was,
-# whereas a cache changes the order of the sums.
+# whereas a KV cache changes the order of the sums.
 LEAK_TOLERANCE = 1e-5
 CACHE_TOLERANCE = 1e-3
+# A unit behind a ReLU is idle for some tokens, but hardly ever for all of them.
+MOST_DEAD_SHARE = 0.2
 
 
 class Finding(NamedTuple):
@@ -36,16 +42,17 @@ class Finding(NamedTuple):
 
 
 def check(model: ModelConfig) -> dict[str, Finding]:
+    """Runs the three checks, and returns their findings by name."""
     config = architectures.load_architecture(model).resolve(model.vocab_size or VOCAB_SIZE)
     require(config.context >= 4, "The checks need a model.context of 4 or more.")
     parameter_counts(config)  # refuses a weight that the optimizer has no place for
     rng = np.random.default_rng(0)
     params = random_weights(config, rng)
     ids = rng.integers(config.vocab_size, size=(ROWS, config.context + 1), dtype=np.int32)
-    own = architectures.find(config)
-    # An accelerator would otherwise round the products' inputs, by more than the tolerances.
+    architecture = architectures.find(config)
+    # An accelerator would otherwise round the matmuls' inputs, by more than the tolerances.
     with (
-        blamed_on(own.path) if own else nullcontext(),
+        blamed_on(architecture.path) if architecture else nullcontext(),
         jax.default_matmul_precision("highest"),
     ):
         return {
@@ -56,13 +63,18 @@ def check(model: ModelConfig) -> dict[str, Finding]:
 
 
 def random_weights(config: ModelConfig, rng: np.random.Generator) -> Params:
-    """A fresh model's output projections are zero, which would hide every fault behind them."""
+    """Returns random values for all weights.
+
+    A fresh model's output projections are zero, which would hide every fault behind them.
+    """
     weights = {}
-    for name, shape in param_shapes(config).items():
+    for name, param in param_shapes(config).items():
         if name.endswith(".kernel"):
-            values = rng.normal(0, shape.shape[0] ** -0.5, shape.shape)
+            values = rng.normal(0, param.shape[0] ** -0.5, param.shape)
+        elif param.ndim < 2:  # gains and scales
+            values = rng.normal(0.7, 0.2, param.shape)
         else:
-            values = rng.normal(0.7 * (shape.ndim < 2), 0.2 if shape.ndim < 2 else 1, shape.shape)
+            values = rng.normal(0, 1, param.shape)
         weights[name] = jnp.asarray(values, jnp.float32)
     return weights
 
@@ -86,19 +98,26 @@ def _causality(config: ModelConfig, params: Params, ids: Tokens) -> Finding:
 
 
 def _decoding(config: ModelConfig, params: Params, ids: Tokens) -> Finding:
-    """As the engine does it: a prompt in chunks, the last of them padded, then token by token."""
-    whole, length = np.asarray(_logits(config, params, ids)), ids.shape[1]
+    """Decodes as the engine does: chunked prefill, its last chunk padded, then token by token."""
+    whole = np.asarray(_logits(config, params, ids))
+    length = ids.shape[1]
     previous = np.pad(ids[:, :-1], ((0, 0), (1, 0)), constant_values=NO_TOKEN)
-    feed = np.stack([ids, previous, np.broadcast_to(np.arange(length, dtype=np.int32), ids.shape)])
-    prompt, cache = length // 2, private_cache(config, ROWS, length, PAGE_SIZE)
-    spans = [(start, min(start + CHUNK, prompt), CHUNK) for start in range(0, prompt, CHUNK)]
-    pieces = []
-    for start, end, size in spans + [(place, place + 1, 1) for place in range(prompt, length)]:
-        piece = np.zeros((3, ROWS, size), np.int32)
-        piece[2], piece[..., : end - start] = PADDING, feed[..., start:end]
-        logits, cache = _cached_logits(config, params, piece, cache)
-        pieces.append(np.asarray(logits)[:, : end - start])
-    errors = np.abs(np.concatenate(pieces, axis=1) - whole).max((0, 2))
+    positions = np.broadcast_to(np.arange(length, dtype=np.int32), ids.shape)
+    feed = np.stack([ids, previous, positions])
+
+    prompt = length // 2
+    prefill = [(start, min(start + CHUNK, prompt), CHUNK) for start in range(0, prompt, CHUNK)]
+    decode = [(place, place + 1, 1) for place in range(prompt, length)]
+    cache = private_cache(config, ROWS, length, PAGE_SIZE)
+    decoded = []
+    for start, end, padded_size in prefill + decode:
+        chunk = np.zeros((3, ROWS, padded_size), np.int32)
+        chunk[2] = PADDING
+        chunk[..., : end - start] = feed[..., start:end]
+        logits, cache = _cached_logits(config, params, chunk, cache)
+        decoded.append(np.asarray(logits)[:, : end - start])
+
+    errors = np.abs(np.concatenate(decoded, axis=1) - whole).max((0, 2))
     wrong = ~(errors <= CACHE_TOLERANCE * whole.std())
     if wrong.any():
         return Finding(
@@ -110,24 +129,29 @@ def _decoding(config: ModelConfig, params: Params, ids: Tokens) -> Finding:
 
 
 def _gradients(config: ModelConfig, params: Params, ids: Tokens) -> Finding:
-    def loss(params: Params) -> Float[Array, ""]:
-        return token_nats(
-            bind(config, params), jnp.asarray(ids[:, :-1]), jnp.asarray(ids[:, 1:])
-        ).mean()
+    """Looks for weights whose gradient is largely zero, or isn't finite."""
 
-    grads, faults = jax.device_get(jax.jit(jax.grad(loss))(params)), []
+    def loss(params: Params) -> Float[Array, ""]:
+        inputs, targets = jnp.asarray(ids[:, :-1]), jnp.asarray(ids[:, 1:])
+        return token_nats(bind(config, params), inputs, targets).mean()
+
+    grads = jax.device_get(jax.jit(jax.grad(loss))(params))
+    faults = []
     for name, grad in grads.items():
         if name.endswith(".table"):  # only the rows that were looked up
             grad = np.abs(grad).max(0)
         elif name == "head.kernel":
             grad = grad[:, : config.vocab_size]
-        # A unit behind a ReLU is idle for some tokens, but hardly ever for all of them.
         dead = float(np.mean(grad == 0))
         if not np.isfinite(grad).all():
             faults.append(f"{name} has one that isn't finite")
-        elif dead > 0.2:
-            faults.append(f"{name} gets none" if dead == 1 else f"{dead:.0%} of {name} gets none")
-    return Finding(not faults, "; ".join(faults) or f"all {len(grads)} arrays of weights get one")
+        elif dead == 1:
+            faults.append(f"{name} gets none")
+        elif dead > MOST_DEAD_SHARE:
+            faults.append(f"{dead:.0%} of {name} gets none")
+    if faults:
+        return Finding(False, "; ".join(faults))
+    return Finding(True, f"all {len(grads)} arrays of weights get one")
 
 
 @jax.jit(static_argnums=0)
@@ -141,5 +165,6 @@ def _cached_logits(
     config: ModelConfig, params: Params, feed: Int[Array, "3 batch seq"], cache: list[LayerCache]
 ) -> tuple[Logits, list[LayerCache]]:
     model = bind(config, params)
-    hidden, cache = model(feed[0], feed[1], feed[2], cache)
+    ids, previous, positions = feed[0], feed[1], feed[2]
+    hidden, cache = model(ids, previous, positions, cache)
     return model.logits(hidden), cache

@@ -1,4 +1,8 @@
-"""`doctor`: versions, devices, the kernels that a model would get, and faults in the set-up."""
+"""`doctor`: lists versions, devices and the kernels that a model would get, and looks for faults.
+
+It has two sources. `Machine` has what can be learned without JAX, so that it can explain why JAX
+doesn't start, or leaves an accelerator unused. The rest comes from running JAX.
+"""
 
 import importlib.metadata
 import os
@@ -24,21 +28,90 @@ PACKAGES = (
     "optax", "orbax-checkpoint", "numpy", "tiktoken", "rustbpe",
 )  # fmt: skip
 LEAST_DRIVER = {"jax-cuda12-plugin": 525, "jax-cuda13-plugin": 580}
-# Google's PCI vendor, and its devices that are TPUs.
-GOOGLE, TPU_DEVICES = (
-    "0x1ae0",
-    {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"},
-)
+GOOGLE_PCI_VENDOR = "0x1ae0"
+TPU_PCI_DEVICES = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 LEAST_DISK_BYTES = 2e9
-SLOWING = {
+SLOWING_VARIABLES = {
     "JAX_DISABLE_JIT": "nothing is compiled",
     "JAX_DEBUG_NANS": "every result is checked, and a diverging run can't explain itself",
     "JAX_ENABLE_X64": "arrays default to float64, which is slow and untested here",
 }
 
 
+def doctor(config: PretrainConfig) -> dict[str, Any]:
+    """Returns the report, which is also the command's JSON."""
+    machine = Machine.look()
+    faults = []
+    from_jax: dict[str, Any] = {"platform": None, "devices": [], "kernels": None, "warnings": []}
+    try:
+        from_jax = _ask_jax(config)
+    except UserError as error:
+        faults.append(str(error))
+    except Exception as error:  # a broken install fails in any way
+        faults.append(
+            f"JAX doesn't work ({type(error).__name__}: {first_line(error)}). Install it afresh."
+        )
+    if config.device != "cpu":  # with --device cpu, an accelerator is left alone on purpose
+        faults += machine.faults(from_jax["platform"])
+    from_jax["warnings"] += machine.warnings()
+    return {"versions": machine.versions, "cores": machine.cores, **from_jax, "faults": faults}
+
+
+def describe(report: dict[str, Any]) -> str:
+    """Returns the report as text for the terminal."""
+    versions = ", ".join(f"{name} {number}" for name, number in report["versions"].items())
+    rows = [["Versions", versions]]
+    kinds = Counter((device["kind"], device["bytes"]) for device in report["devices"])
+    for (kind, size), count in kinds.items():
+        devices = f"a CPU of {report['cores']} cores" if kind == "cpu" else f"{count} × {kind}"
+        if size:
+            devices += f", with {size / 1e9:,.1f} GB"
+        rows.append(["Devices", devices])
+    if kernels := report["kernels"]:
+        chosen = "{dtype}, {attention} attention, {decoding} decoding".format(**kernels)
+        if kernels["fp8"]:
+            chosen += ", FP8"
+        rows.append(["Kernels", chosen])
+    lines = [f"Fault: {fault}" for fault in report["faults"]]
+    lines += [f"Warning: {warning}" for warning in report["warnings"]]
+    if not lines:
+        lines = ["Nothing seems wrong."]
+    return printable("\n".join([aligned(rows), "", *lines]))
+
+
+def _ask_jax(config: PretrainConfig) -> dict[str, Any]:
+    """Starts JAX, multiplies on each device, and chooses the kernels as training would."""
+    # The imports are here, since they are among the things that may fail.
+    import jax
+
+    from nanochat_jax.data.prepare import DEFAULT_VOCAB_SIZE
+    from nanochat_jax.model.kernels import selection
+    from nanochat_jax.runtime.devices import memory_limit, select_devices
+    from nanochat_jax.training.memory import host_memory
+
+    devices = select_devices(config.device, config.system.devices)
+    described = []
+    for device in devices:
+        ones = jax.device_put(jax.numpy.ones((8, 8)), device)
+        if float((ones @ ones).sum()) != 8**3:
+            raise UserError(f"{device} multiplies wrongly. Check its driver, and the hardware.")
+        memory = host_memory() if device.platform == "cpu" else memory_limit(device)
+        described.append({"kind": device.device_kind, "bytes": memory})
+    model = config.model.resolve(config.model.vocab_size or DEFAULT_VOCAB_SIZE)
+    compute, warnings = selection.choose(model, config.system, devices[0])
+    compute, more = selection.choose_decoding(model, compute, "auto", EngineConfig().page_size)
+    return {
+        "platform": compute.platform,
+        "devices": described,
+        "kernels": {key: value for key, value in vars(compute).items() if key != "platform"},
+        "warnings": warnings + more,
+    }
+
+
 @dataclass(frozen=True)
 class Machine:
+    """The facts about this machine that can be learned without JAX."""
+
     versions: dict[str, str]
     environment: Mapping[str, str]
     gpus: list[str]  # NVIDIA's, by their names
@@ -52,21 +125,16 @@ class Machine:
 
     @classmethod
     def look(cls) -> Self:
-        listed = _output("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
-        cards = [line.rpartition(", ") for line in listed.splitlines() if ", " in line]
-        driver = cards[0][2].partition(".")[0] if cards else ""
+        """Gathers the facts."""
+        gpus, driver = _nvidia_gpus()
         quota = _read(Path("/sys/fs/cgroup/cpu.max")).split()
         is_mac = platform.system() == "Darwin"
         return cls(
             versions={"python": platform.python_version()} | _versions(),
             environment=os.environ,
-            gpus=[name for name, _, _ in cards]
-            or ["NVIDIA GPU" for _ in Path("/dev").glob("nvidia[0-9]*")],
-            driver=int(driver) if driver.isdecimal() else None,
-            tpus=sum(
-                _read(card / "vendor") == GOOGLE and _read(card / "device") in TPU_DEVICES
-                for card in Path("/sys/bus/pci/devices").glob("*")
-            ),
+            gpus=gpus,
+            driver=driver,
+            tpus=_count_tpus(),
             cores=core_count(),
             allowed_cores=int(quota[0]) / int(quota[1]) if quota and quota[0] != "max" else None,
             is_translated=is_mac and _output("sysctl", "-n", "sysctl.proc_translated") == "1",
@@ -75,82 +143,109 @@ class Machine:
         )
 
     def faults(self, running_on: str | None) -> list[str]:
-        """What keeps the hardware from being used. `running_on` is JAX's platform, if it starts."""
+        """Says what keeps the hardware from being used. `running_on` is JAX's platform, if any."""
         plugins = [name for name in LEAST_DRIVER if name in self.versions]
-        found = [self._unused_gpu(plugins)] if self.gpus and running_on != "gpu" else []
+        faults = []
+        if self.gpus and running_on != "gpu":
+            cause = self._why_no_gpu(plugins)
+            faults.append(f"There is a GPU ({self.gpus[0]}), and JAX isn't using it: {cause}")
         if self.tpus and running_on != "tpu":
-            missing = "libtpu isn't installed. In the project's folder: pip install '.[tpu]'"
-            busy = "another process may hold them, since only one can."
-            cause = self._hidden("tpu") or (busy if "libtpu" in self.versions else missing)
-            found.append(f"There are {self.tpus} TPU chips, and JAX isn't using them: {cause}")
+            cause = self._why_no_tpu()
+            faults.append(f"There are {self.tpus} TPU chips, and JAX isn't using them: {cause}")
         if len(plugins) > 1:
-            found.append(
+            faults.append(
                 f"Both {' and '.join(plugins)} are installed. Uninstall one, and its -pjrt."
             )
         for name in plugins:
             if self.versions[name] != self.versions.get("jaxlib"):
-                found.append(
+                faults.append(
                     f"{name} is {self.versions[name]} and jaxlib is {self.versions.get('jaxlib')}, "
                     "and they must match. In the project's folder: pip install -U '.[cuda]'"
                 )
         if self.is_translated:
-            found.append("This Python is for Intel, on Apple silicon. Install an arm64 Python.")
-        return found
+            faults.append("This Python is for Intel, on Apple silicon. Install an arm64 Python.")
+        return faults
 
     def warnings(self) -> list[str]:
-        """What only slows a run, or may stop it later."""
-        found = [
+        """Says what only slows a run, or may stop it later."""
+        warnings = [
             f"{name} is set, so {effect}. Unset it."
-            for name, effect in SLOWING.items()
+            for name, effect in SLOWING_VARIABLES.items()
             if self.environment.get(name, "").lower() in ("1", "true", "yes", "on", "t", "y")
         ]
         if "xla_backend_optimization_level=0" in self.environment.get("XLA_FLAGS", ""):
-            found.append("XLA_FLAGS turns the compiler's optimisation off. Unset it.")
+            warnings.append("XLA_FLAGS turns the compiler's optimisation off. Unset it.")
         if self.allowed_cores and self.allowed_cores + 1 <= self.cores:
-            found.append(
+            warnings.append(
                 f"JAX sees {self.cores} cores, and the container may use {self.allowed_cores:g}. "
                 f"Start commands with taskset -c 0-{max(0, int(self.allowed_cores) - 1)}."
             )
         if self.cache_error:
-            found.append(f"{self.cache_error}, so every start compiles. Set XDG_CACHE_HOME.")
+            warnings.append(f"{self.cache_error}, so every start compiles. Set XDG_CACHE_HOME.")
         if self.free_bytes < LEAST_DISK_BYTES:
-            found.append(
+            warnings.append(
                 f"This disk has {self.free_bytes / 1e9:.1f} GB free. Checkpoints need room."
             )
-        return found
+        return warnings
 
-    def _unused_gpu(self, plugins: list[str]) -> str:
-        if hidden := self._hidden("cuda", "gpu"):
-            cause = hidden
-        elif self.environment.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-            cause = "CUDA_VISIBLE_DEVICES hides it. Unset that."
-        elif not plugins:
-            cause = "this JAX is for CPUs only. In the project's folder: pip install '.[cuda]'"
-        elif self.driver and self.driver < (least := LEAST_DRIVER[plugins[0]]):
-            cause = f"its driver is {self.driver}, and {plugins[0]} needs {least}. Update it."
-        elif "cuda" in self.environment.get("LD_LIBRARY_PATH", "").lower():
-            cause = (
+    def _why_no_gpu(self, plugins: list[str]) -> str:
+        if cause := self._hidden_by_platforms("cuda", "gpu"):
+            return cause
+        if self.environment.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+            return "CUDA_VISIBLE_DEVICES hides it. Unset that."
+        if not plugins:
+            return "this JAX is for CPUs only. In the project's folder: pip install '.[cuda]'"
+        least = LEAST_DRIVER[plugins[0]]
+        if self.driver and self.driver < least:
+            return f"its driver is {self.driver}, and {plugins[0]} needs {least}. Update it."
+        if "cuda" in self.environment.get("LD_LIBRARY_PATH", "").lower():
+            return (
                 "LD_LIBRARY_PATH may put another CUDA before the one that pip installed. Unset it."
             )
-        else:
-            cause = "see what JAX printed above, and check that nvidia-smi works."
-        return f"There is a GPU ({self.gpus[0]}), and JAX isn't using it: {cause}"
+        return "see what JAX printed above, and check that nvidia-smi works."
 
-    def _hidden(self, *names: str) -> str | None:
+    def _why_no_tpu(self) -> str:
+        if cause := self._hidden_by_platforms("tpu"):
+            return cause
+        if "libtpu" not in self.versions:
+            return "libtpu isn't installed. In the project's folder: pip install '.[tpu]'"
+        return "another process may hold them, since only one can."
+
+    def _hidden_by_platforms(self, *names: str) -> str | None:
+        """Blames JAX_PLATFORMS if it is set, and has none of these names."""
         chosen = self.environment.get("JAX_PLATFORMS")
-        is_hidden = chosen and set(chosen.split(",")).isdisjoint(names)
-        return f"JAX_PLATFORMS is {chosen}. Unset that." if is_hidden else None
+        if chosen and set(chosen.split(",")).isdisjoint(names):
+            return f"JAX_PLATFORMS is {chosen}. Unset that."
+        return None
 
 
 def _versions() -> dict[str, str]:
-    found = {}
+    versions = {}
     for name in PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def _nvidia_gpus() -> tuple[list[str], int | None]:
+    """Returns the names of the GPUs, and the major version of their driver if it is known."""
+    listed = _output("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
+    cards = [line.rsplit(", ", 1) for line in listed.splitlines() if ", " in line]
+    if not cards:
+        return ["NVIDIA GPU" for _ in Path("/dev").glob("nvidia[0-9]*")], None
+    major = cards[0][1].partition(".")[0]
+    return [name for name, _ in cards], int(major) if major.isdecimal() else None
+
+
+def _count_tpus() -> int:
+    return sum(
+        _read(card / "vendor") == GOOGLE_PCI_VENDOR and _read(card / "device") in TPU_PCI_DEVICES
+        for card in Path("/sys/bus/pci/devices").glob("*")
+    )
 
 
 def _output(*command: str) -> str:
+    """Returns what a command prints, or nothing if it is missing or fails."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True)
     except (OSError, subprocess.SubprocessError):
@@ -166,6 +261,7 @@ def _read(path: Path) -> str:
 
 
 def _cache_error() -> str | None:
+    """Says why the compilation cache can't be written, if it can't."""
     folder = Path(os.environ.get("JAX_COMPILATION_CACHE_DIR") or cache_folder())
     if ":/" in str(folder):  # a bucket
         return None
@@ -175,70 +271,3 @@ def _cache_error() -> str | None:
     except OSError as error:
         return f"The cache {folder} can't be written ({error.strerror})"
     return None
-
-
-# `doctor`: versions, devices, the kernels that a model would get, and faults in the set-up.
-
-
-def doctor(config: PretrainConfig) -> dict[str, Any]:
-    machine, faults = Machine.look(), []
-    found: dict[str, Any] = {"platform": None, "devices": [], "kernels": None, "warnings": []}
-    try:
-        found |= _ask_jax(config)
-    except UserError as error:
-        faults.append(str(error))
-    except Exception as error:  # a broken install fails in any way
-        faults.append(
-            f"JAX doesn't work ({type(error).__name__}: {first_line(error)}). Install it afresh."
-        )
-    # With --device cpu, an accelerator is left alone on purpose.
-    faults += machine.faults(found["platform"]) if config.device != "cpu" else []
-    found["warnings"] += machine.warnings()
-    return {"versions": machine.versions, "cores": machine.cores, **found, "faults": faults}
-
-
-def describe(found: dict[str, Any]) -> str:
-    rows = [
-        ["Versions", ", ".join(f"{name} {number}" for name, number in found["versions"].items())]
-    ]
-    kinds = Counter((one["kind"], one["bytes"]) for one in found["devices"])
-    for (kind, size), count in kinds.items():
-        what = f"a CPU of {found['cores']} cores" if kind == "cpu" else f"{count} × {kind}"
-        rows.append(["Devices", what + (f", with {size / 1e9:,.1f} GB" if size else "")])
-    if kernels := found["kernels"]:
-        form = "{dtype}, {attention} attention, {decoding} decoding"
-        rows.append(["Kernels", form.format(**kernels) + ", FP8" * kernels["fp8"]])
-    lines = [f"Fault: {fault}" for fault in found["faults"]]
-    lines += [f"Warning: {warning}" for warning in found["warnings"]]
-    return printable("\n".join([aligned(rows), "", *(lines or ["Nothing seems wrong."])]))
-
-
-def _ask_jax(config: PretrainConfig) -> dict[str, Any]:
-    """The imports are here, since they are among the things that may fail."""
-    import jax
-
-    from nanochat_jax.data.prepare import DEFAULT_VOCAB_SIZE
-    from nanochat_jax.model.kernels import selection
-    from nanochat_jax.runtime.devices import memory_limit, select_devices
-    from nanochat_jax.training.memory import host_memory
-
-    devices = select_devices(config.device, config.system.devices)
-    for device in devices:
-        ones = jax.device_put(jax.numpy.ones((8, 8)), device)
-        if float((ones @ ones).sum()) != 8**3:
-            raise UserError(f"{device} multiplies wrongly. Check its driver, and the hardware.")
-    model = config.model.resolve(config.model.vocab_size or DEFAULT_VOCAB_SIZE)
-    compute, warnings = selection.choose(model, config.system, devices[0])
-    compute, more = selection.choose_decoding(model, compute, "auto", EngineConfig().page_size)
-    return {
-        "platform": compute.platform,
-        "devices": [
-            {
-                "kind": d.device_kind,
-                "bytes": host_memory() if d.platform == "cpu" else memory_limit(d),
-            }
-            for d in devices
-        ],
-        "kernels": {key: value for key, value in vars(compute).items() if key != "platform"},
-        "warnings": warnings + more,
-    }
