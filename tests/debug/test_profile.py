@@ -4,20 +4,17 @@ from dataclasses import replace
 
 import jax
 import pytest
-from helpers import PLANTED, TINY, TINY_FLAGS, tiny
+from helpers import PLANTED, TINY, tiny
 
 from nanochat_jax.data.mixture import MixedRows
-from nanochat_jax.debug import doctor
-from nanochat_jax.debug import profile as ceilings
 from nanochat_jax.debug import profile as profiling
-from nanochat_jax.debug.doctor import Machine
 from nanochat_jax.debug.profile import describe, profile
 from nanochat_jax.debug.trace import Program, Span, share_time
 
 
 @pytest.fixture(autouse=True)
 def _briefly(monkeypatch):
-    monkeypatch.setitem(ceilings.SIZES, "cpu", (256, 2**22))
+    monkeypatch.setitem(profiling.SIZES, "cpu", (256, 2**22))
     monkeypatch.setattr(profiling, "ROUNDS", 2)
     monkeypatch.setattr(profiling, "MOST_STEPS", 2)
 
@@ -78,56 +75,3 @@ def test_a_slowdown_shows_up_in_its_own_part(data, monkeypatch):
     monkeypatch.setattr(MixedRows, "between", lambda *rows: time.sleep(0.5) or between(*rows))
     found = profile(config, [data])
     assert found["parts"]["data"] >= 0.5 and found["bound"] == "host"
-
-
-SOUND = Machine({"jaxlib": "1"}, {}, [], None, 0, 8, None, False, None, 10**11)
-CUDA = {"jaxlib": "1", "jax-cuda12-plugin": "1"}
-
-
-@pytest.mark.parametrize(
-    ("facts", "said"),
-    [
-        ({"gpus": ["A"]}, "this JAX is for CPUs only"),
-        ({"gpus": ["A"], "environment": {"JAX_PLATFORMS": "cpu"}}, "JAX_PLATFORMS is cpu"),
-        ({"gpus": ["A"], "environment": {"CUDA_VISIBLE_DEVICES": ""}}, "hides it"),
-        ({"gpus": ["A"], "versions": CUDA, "driver": 470}, "its driver is 470"),
-        ({"gpus": ["A"], "versions": CUDA, "environment": {"LD_LIBRARY_PATH": "/cuda"}}, "LD_"),
-        ({"versions": CUDA | {"jaxlib": "2"}}, "they must match"),
-        ({"versions": CUDA | {"jax-cuda13-plugin": "1"}}, "Uninstall one"),
-        ({"tpus": 4}, "libtpu isn't installed"),
-        ({"tpus": 4, "versions": {"libtpu": "1"}}, "another process"),
-        ({"is_translated": True}, "arm64"),
-        ({"environment": {"JAX_DISABLE_JIT": "True"}}, "nothing is compiled"),
-        ({"allowed_cores": 2.0}, "taskset -c 0-1"),
-        ({"cache_error": "No"}, "XDG_CACHE_HOME"),
-        ({"free_bytes": 10**8}, "0.1 GB free"),
-    ],
-)
-def test_the_doctor_knows_the_usual_faults(facts, said):
-    found = replace(SOUND, **facts)
-    [message] = found.faults("cpu") + found.warnings()
-    assert said in message
-
-
-def test_the_doctor_finds_a_gpu_that_a_cpu_only_jax_leaves_unused(cli, tmp_path, monkeypatch):
-    assert not replace(SOUND, gpus=["A"], versions=CUDA).faults("gpu") + SOUND.warnings()
-    tool = tmp_path / "nvidia-smi"
-    tool.write_text("#!/bin/sh\necho 'NVIDIA L4, 550.54.15'\n")
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("JAX_PLATFORMS")
-    monkeypatch.setattr(doctor, "PACKAGES", ("jax", "jaxlib"))
-    status, output, _ = cli("doctor")
-    assert (
-        status == 1 and "(NVIDIA L4), and JAX isn't using it: this JAX is for CPUs only" in output
-    )
-    status, output, _ = cli("doctor", "--device", "cpu", "--json", *TINY_FLAGS)
-    found = json.loads(output)
-    assert (status, found["versions"]["jax"], found["faults"]) == (0, jax.__version__, [])
-    assert found["kernels"] == {
-        "dtype": "float32",
-        "attention": "xla",
-        "decoding": "xla",
-        "fp8": False,
-    }
-    assert "it needs an NVIDIA GPU" in cli("doctor", "--system.attention", "cudnn")[1]
