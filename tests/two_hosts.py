@@ -10,7 +10,7 @@ TIMEOUT = 30
 
 
 @contextmanager
-def launched(*command, second=(), folders=(None, None)):
+def launched(*command, second=(), folders=(None, None), timeout=TIMEOUT):
     """`second` are flags that only the second host gets."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -18,7 +18,7 @@ def launched(*command, second=(), folders=(None, None)):
     with ExitStack() as stack:
         processes = []
         for index, more in enumerate(((), second)):
-            own = ["--coordinator", address, "--hosts", 2, "--index", index, "--timeout", TIMEOUT]
+            own = ["--coordinator", address, "--hosts", 2, "--index", index, "--timeout", timeout]
             words = [*COMMAND, "launch", *map(str, (*own, *command, *more))]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": folders[index]}
             processes.append(stack.enter_context(subprocess.Popen(words, text=True, **pipes)))

@@ -1,3 +1,5 @@
+"""--debug compiles each operation for each shape, so these tests share their shapes."""
+
 import re
 import subprocess
 from dataclasses import replace
@@ -62,7 +64,7 @@ def test_eager_training_prints_each_pass_once_and_gives_the_compiled_losses(
         ["chat", "RUN", "--prompt", "a", "--max-tokens", 1],
         ["score", "RUN", "TEXT"],
         ["eval", "RUN", "--tasks", "bpb", "--data", "TEXT"],
-        ["inspect", "RUN", "--prompt", "a", "--picture", "OUT.svg"],
+        ["inspect", "RUN", "--prompt", "a" * 31, "--picture", "OUT.svg"],  # as long as a chunk
     ],
     ids=lambda command: command[0],
 )
@@ -92,11 +94,17 @@ def test_training_with_an_edited_architecture_leaves_the_run_as_it_was(cli, data
 
 def test_the_other_commands_that_run_the_model(cli, data, swiglu, tmp_path):
     file = example_with(tmp_path, PRINT)
-    rl = ["rl", "--init", swiglu, "--task", "arithmetic", "--out", tmp_path / "rl"]
-    rl += ["--train.steps", 1, "--train.prompts", 1, "--train.samples", 2, "--train.max-tokens", 2]
+    # Both train on 4 rows of 64 tokens, and RL decodes one request at a time, as the tests above.
+    prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": f"{n:59}"} for n in range(20)])
+    reward = tmp_path / "reward.py"
+    reward.write_text("def reward(reply, record):\n    return 0\n")
+    rl = ["rl", "--init", swiglu, "--task", prompts, "--reward", reward, "--out", tmp_path / "rl"]
+    rl += ["--train.steps", 1, "--train.prompts", 1, "--train.samples", 4, "--train.max-tokens", 2]
     rl += ["--monitor.val-problems", 1, "--monitor.val-samples", 1, "--architecture", file]
+    rl += ["--engine.rows", 1]
     sweep = ["sweep", "--kind", "grid", "--sizes", "2x32", "--tokens", 1024, "--data", data]
     sweep += ["--model.context", 64, "--train.batch-tokens", 512, "--out", tmp_path / "sweep"]
+    sweep += ["--model.kv-heads", 1, "--system.micro-batch-rows", 4]
     for command in (rl, [*sweep, "--model.architecture", file]):
         status, output, messages = cli(*command, "--debug")
         assert status == 0 and "seen" in output and "one operation at a time" in messages, messages

@@ -66,7 +66,9 @@ def test_a_profile_counts_every_turn_of_a_loop_and_writes_a_trace(cli, base, dat
 def test_a_slowdown_shows_up_in_its_own_part(data, monkeypatch):
     """By a wide margin, and by shares. benchmarks/insight.py has the times."""
     monkeypatch.setenv("PLANTED", "slow:1")
-    config = replace(tiny(steps=9), model=replace(TINY, architecture=str(PLANTED)))
+    config = replace(
+        tiny(steps=9, optimizer="adamw"), model=replace(TINY, architecture=str(PLANTED))
+    )
     found = profile(config, [data])
     flops = {op["name"]: op for op in found["operations"]}["blocks.*.mlp, backward: product"]
     assert flops["part"] == "mlp" and found["parts"]["mlp"] > found["parts"]["loss"]

@@ -85,7 +85,9 @@ def test_hosts_that_differ_are_refused(data, tmp_path):
 
 @pytest.mark.processes
 def test_a_mistake_on_one_host_is_named_there_and_ends_the_other(data, tmp_path):
-    with launched(*pretraining(data, tmp_path), second=["--data", "absent"]) as processes:
+    with launched(
+        *pretraining(data, tmp_path), second=["--data", "absent"], timeout=10
+    ) as processes:
         first, second = outcomes(processes)
     assert second[0] == 2 and "absent" in second[2] and first[0] != 0
 
