@@ -160,15 +160,18 @@ def start_run(folder: Path, fixed: dict[str, Any], recorded: dict[str, Any]) -> 
     """
     with claim_folder(folder, DESCRIPTION):
         is_new = not (folder / DESCRIPTION).exists()
-        if not is_new and (changes := _changed_settings(Run.open(folder), fixed)):
-            if _has_saved_work(Run.open(folder)):
+        if not is_new:
+            earlier = Run.open(folder)
+            changes = _changed_settings(earlier, fixed)
+            if changes and _has_saved_work(earlier):
                 raise UserError(
                     f"{folder} holds a run with other settings: {'; '.join(changes)}. "
                     "Repeat its settings to resume it, or choose a new --out."
                 )
-            say(f"{folder} held a run with other settings that saved nothing. Starting anew.")
-            _clear(folder)
-            is_new = True
+            if changes:
+                say(f"{folder} held a run with other settings that saved nothing. Starting anew.")
+                _clear(folder)
+                is_new = True
         if is_new:
             description = fixed | recorded | {"versions": _versions()}
             write_versioned(folder / DESCRIPTION, FORMAT_VERSION, description)
