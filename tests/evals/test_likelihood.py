@@ -14,7 +14,7 @@ from nanochat_jax.evals.chat import prompt_ids, score_chat_task
 from nanochat_jax.evals.likelihood import (
     Continuation,
     Likelihood,
-    bits_spread,
+    bits_per_byte_error,
     score,
     validate_each,
 )
@@ -89,7 +89,9 @@ def test_the_error_of_bits_per_byte_is_that_of_a_bootstrap():
     documents = [Likelihood(n, s, n, s, s) for n, s in zip(nats, sizes, strict=True)]
     draws = rng.integers(300, size=(4000, 300))
     resampled = nats[draws].sum(1) / sizes[draws].sum(1) / math.log(2)
-    assert bits_spread(documents, ENDLESS.config) == pytest.approx((resampled.std(), 8), rel=0.05)
+    assert bits_per_byte_error(documents, ENDLESS.config) == pytest.approx(
+        (resampled.std(), 8), rel=0.05
+    )
 
 
 def test_continuations_in_batches_equal_each_one_alone():

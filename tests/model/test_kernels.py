@@ -126,7 +126,9 @@ def test_a_sound_kernel_passes_its_self_test(monkeypatch):
 )
 def test_the_choice_for_each_device(platform, capability, cap, attention, reason):
     device = SimpleNamespace(platform=platform, compute_capability=capability)
-    compute, warnings = selection.untried(replace(SMALL, attention_cap=cap), SystemConfig(), device)
+    compute, warnings = selection.choose_untested(
+        replace(SMALL, attention_cap=cap), SystemConfig(), device
+    )
     assert compute.attention == attention and len(warnings) == bool(reason)
     assert reason in "".join(warnings)
 

@@ -42,7 +42,7 @@ def test_a_small_adapter_learns_and_the_base_weights_stay(adapted, base):
     assert set(result["val_sets"]) == {"spelling", "arithmetic"}
     # Query, key, value, out, up and down in 2 layers, and the head.
     assert result["trained_parameters"] == 2 * (2 * (64 + 48 + 48 + 64 + 160 + 160) + 32 + 256)
-    names = stored_names(checkpoints.item(run, 40, "params"))
+    names = stored_names(checkpoints.item_path(run, 40, "params"))
     assert len(names) == 2 * (2 * 6 + 1) and all(".lora_" in name for name in names)
     frozen = trained.restore_frozen(run, one_device())
     assert_same_bits(lora.unadapted(frozen), load(base).params)

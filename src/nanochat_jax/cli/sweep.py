@@ -9,7 +9,7 @@ from nanochat_jax.cli.flags import DebugFlags, Inline, Switch, parse_with_settin
 from nanochat_jax.errors import UserError
 from nanochat_jax.runtime.console import say
 from nanochat_jax.scaling.spec import (
-    OUT,
+    QUICK_OUT,
     Axes,
     SweepSpec,
     quick_spec,
@@ -51,7 +51,7 @@ def run_sweep(arguments: list[str]) -> None:
     flags, spec = parse_spec(arguments)
     if flags.out is None and not flags.quick:
         raise UserError("Name the sweep's folder with --out, or try --quick.")
-    out = flags.out or OUT
+    out = flags.out or QUICK_OUT
     if flags.quick and not spec.axes.data:
         spec = replace(spec, axes=replace(spec.axes, data=starter_data(out)))
 

@@ -14,17 +14,17 @@ from nanochat_jax.config.finetuning import (
     SftConfig,
     SpeedrunConfig,
 )
-from nanochat_jax.config.inference import MOST_LOGPROBS, SCRATCH, EngineConfig, Sampling
+from nanochat_jax.config.inference import MOST_LOGPROBS, SCRATCH_PAGE, EngineConfig, Sampling
 from nanochat_jax.config.model import WIDTH_PER_LAYER, WINDOW_MULTIPLE, ModelConfig, round_up
 from nanochat_jax.config.training import (
     Device,
     Dtype,
     JobConfig,
-    Level,
     MonitorConfig,
     Monitoring,
     OptimizerName,
     PretrainConfig,
+    ShardingLevel,
     SystemConfig,
     TrainConfig,
 )

@@ -8,7 +8,7 @@ from typing import Literal, Self
 from nanochat_jax.errors import require, require_at_least
 
 MOST_LOGPROBS = 20
-SCRATCH = 0  # the page of the KV cache that padding writes to. No request ever holds it
+SCRATCH_PAGE = 0  # the page of the KV cache that padding writes to. No request ever holds it
 
 
 @dataclass(frozen=True)

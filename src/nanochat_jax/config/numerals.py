@@ -30,7 +30,7 @@ def whole_number(text: str) -> int:
     return int(value)
 
 
-def reading(text: str, mark: str = ".") -> Decimal | None:
+def parse_decimal(text: str, mark: str = ".") -> Decimal | None:
     """Returns the exact value of `text`, or None if it is no number.
 
     `mark` is the decimal mark, a point or a comma. The other of the two may separate thousands, and
@@ -53,8 +53,8 @@ def reading(text: str, mark: str = ".") -> Decimal | None:
 
 
 def _read_setting(text: str) -> Decimal | None:
-    """Reads as `reading` does, and also underscores between any digits and lower-case suffixes."""
+    """Like `parse_decimal`, but also takes underscores between digits and lower-case suffixes."""
     plain = re.sub(r"(?<=\d)_(?=\d)", "", text).strip().upper()
     if re.search(r",.*[A-Z]", plain):  # 100,200M is likely a list
         return None
-    return reading(plain)
+    return parse_decimal(plain)

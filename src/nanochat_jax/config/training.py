@@ -9,7 +9,7 @@ from nanochat_jax.errors import require, require_at_least
 
 Device = Literal["auto", "cpu", "gpu", "tpu"]
 Dtype = Literal["auto", "float32", "bfloat16"]
-Level = Literal["data", "zero2", "full"]  # of sharding: data parallelism, ZeRO-2 or FSDP
+ShardingLevel = Literal["data", "zero2", "full"]  # data parallelism, ZeRO-2 or FSDP
 OptimizerName = Literal["muon", "adamw"]
 
 

@@ -45,7 +45,7 @@ def plan(config: PretrainConfig, rental: Rental) -> dict[str, Any]:
     model = load_architecture(config.model).resolve(config.model.vocab_size or DEFAULT_VOCAB_SIZE)
     schedule = pretraining_schedule(model, config.train)
     hardware, device, placement = _absent_devices(rental)
-    compute, warnings = selection.untried(model, config.system, device)
+    compute, warnings = selection.choose_untested(model, config.system, device)
     optimizer = build_optimizer(schedule.optimizer, compute.dtype)
     draft = DevicePlan(
         model=model,

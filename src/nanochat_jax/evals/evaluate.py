@@ -235,7 +235,7 @@ def _plan_bits_per_byte(options: EvalOptions) -> Measurement:
         bits = sum(documents, likelihood.Likelihood()).bits_per_byte
         if bits is None:
             raise UserError(f"{path} holds no text. Check --data.")
-        error, chance = likelihood.bits_spread(documents, model.config)
+        error, chance = likelihood.bits_per_byte_error(documents, model.config)
         return Score(name, bits, error, chance, len(documents), len(texts), 0, warnings)
 
     if (path / store.MANIFEST).exists():

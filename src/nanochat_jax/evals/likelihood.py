@@ -137,7 +137,7 @@ def score_continuations(
     return model.share_out(_score_continuations, continuations, ContinuationScore)
 
 
-def bits_spread(
+def bits_per_byte_error(
     documents: Sequence[Likelihood], config: ModelConfig
 ) -> tuple[float | None, float | None]:
     """Returns the standard error of bits per byte over documents, and a uniform guess's score."""

@@ -12,7 +12,7 @@ import hashlib
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from nanochat_jax.config import SCRATCH
+from nanochat_jax.config import SCRATCH_PAGE
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class PagePool:
     def __init__(self, pages: int) -> None:
         self.size = pages
         self._holders: dict[int, int] = {}  # the reference count of each page that is held
-        self._free = OrderedDict.fromkeys(range(SCRATCH + 1, pages + 1))  # next to go first
+        self._free = OrderedDict.fromkeys(range(SCRATCH_PAGE + 1, pages + 1))  # next to go first
         # The prefix cache. A prefix is the hash of all the tokens before a page.
         self._prefix_of: dict[int, bytes] = {}
         self._pages_after: dict[bytes, dict[int, list[int]]] = {}  # each with its tokens
@@ -105,7 +105,7 @@ class PagePool:
 
     def find(self, prefix: bytes, tokens: list[int]) -> tuple[int, int]:
         """Returns the page after `prefix` that starts with the most of `tokens`, and how many."""
-        best, length = SCRATCH, 0
+        best, length = SCRATCH_PAGE, 0
         for page, cached in self._pages_after.get(prefix, {}).items():
             if length == len(tokens):
                 break

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from nanochat_jax.config import SCRATCH, EngineConfig, ModelConfig
+from nanochat_jax.config import SCRATCH_PAGE, EngineConfig, ModelConfig
 from nanochat_jax.errors import require
 from nanochat_jax.inference import sampling
 from nanochat_jax.inference.kv_cache import Layout
@@ -88,7 +88,7 @@ class ModelRunner:
                 progress.show(f"Compiling shape {done + 1} of {len(shapes)}")
                 tokens, _ = self._dispatch([], rows, length)
                 tokens.block_until_ready()
-        self.copy_page(SCRATCH, SCRATCH)
+        self.copy_page(SCRATCH_PAGE, SCRATCH_PAGE)
 
     def forget_cache(self) -> None:
         """Drops the KV cache's arrays. The next step makes empty ones."""

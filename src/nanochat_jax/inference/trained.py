@@ -133,9 +133,9 @@ def restore_frozen(run: Run, placement: Placement) -> Params:
     step = run.description["init"]["step"]
     cure = f"Copy checkpoints/{step}/params of the run that this one started from to there."
     shapes = placement.weights(param_shapes(run.model))
-    path = checkpoints.place(run, FROZEN)
+    path = checkpoints.location(run, FROZEN)
     if path.exists():
-        damaged_file = checkpoints.damage(path)
+        damaged_file = checkpoints.damaged_file(path)
         require(not damaged_file, f"{damaged_file} is damaged. {cure}")
     weights = checkpoints.read(path, shapes, cure)
     scale = np.float32(run.lora.scale)

@@ -14,14 +14,14 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from nanochat_jax.config import SCRATCH, ModelConfig
+from nanochat_jax.config import SCRATCH_PAGE, ModelConfig
 
 PADDING = -1  # the position of a token that only fills a compiled shape
 MASKED = -1e30  # a masked score. Finite, so that padding, which sees no key, doesn't turn into NaN
 
 
 class Pages(NamedTuple):
-    """One layer's pool of pages. The page SCRATCH takes the writes of padding."""
+    """One layer's pool of pages. The page SCRATCH_PAGE takes the writes of padding."""
 
     keys: Float[Array, "pages kv_heads page_size head_dim"]
     values: Float[Array, "pages kv_heads page_size head_dim"]
@@ -79,7 +79,7 @@ def store(
     page_size = keys.shape[2]
     numbers, slots = jnp.divmod(positions, page_size)
     pages = _look_up(cache, jnp.arange(len(k)), numbers)
-    pages = jnp.where(positions == PADDING, SCRATCH, pages)
+    pages = jnp.where(positions == PADDING, SCRATCH_PAGE, pages)
     index = (*_by_head(pages, keys), slots[:, None])
     return cache._replace(pages=Pages(keys.at[index].set(k), values.at[index].set(v)))
 
@@ -117,7 +117,7 @@ class BlockList:
         first_page = index_in_row * self._block_pages + self._first_page[rows]
         numbers = first_page[:, None] + jnp.arange(self._block_pages)[None]
         is_used = numbers <= self._last_page[rows, None]
-        pages = jnp.where(is_used, _look_up(self._cache, rows, numbers), SCRATCH)
+        pages = jnp.where(is_used, _look_up(self._cache, rows, numbers), SCRATCH_PAGE)
         keys, values = (
             pool[_by_head(pages, pool)].reshape(len(rows), pool.shape[1], -1, pool.shape[3])
             for pool in self._cache.pages
@@ -138,7 +138,7 @@ def window_pages(
     numbers = first_page[:, None] + jnp.arange(count)[None]
     pages = _look_up(cache, jnp.arange(len(positions)), numbers)
     is_used = numbers <= positions[:, None] // page_size
-    return jnp.where(is_used, pages, SCRATCH), first_page * page_size
+    return jnp.where(is_used, pages, SCRATCH_PAGE), first_page * page_size
 
 
 def _look_up(

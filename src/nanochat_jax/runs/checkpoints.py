@@ -53,7 +53,7 @@ def save(run: Run, step: int, items: dict[str, Any], keep: int, is_frugal: bool 
         largest = max(array.nbytes for array in jax.tree.leaves(items))
         options["save_concurrent_gb"] = 1.01 * largest / 1e9
 
-    folder = place(run, CHECKPOINTS) / str(step)
+    folder = location(run, CHECKPOINTS) / str(step)
     with _marked_unfinished(folder):
         _write_items({folder / name: tree for name, tree in items.items()}, **options)
         hosts.on_first(run.sync_metrics)
@@ -63,7 +63,7 @@ def save(run: Run, step: int, items: dict[str, Any], keep: int, is_frugal: bool 
 
 def restore(run: Run, step: int, name: str, template: Any) -> Any:
     """Reads one item of a step's checkpoint, in the form of the template."""
-    path = item(run, step, name)
+    path = item_path(run, step, name)
     return read(path, template, f"Move {path.parent} away to go back to the checkpoint before it.")
 
 
@@ -78,7 +78,7 @@ def resuming_step(run: Run) -> int:
     latest = latest_step(run, ITEMS)
     for step in steps:
         if step > latest:
-            _unfinished_mark(place(run, CHECKPOINTS) / str(step)).touch()
+            _unfinished_mark(location(run, CHECKPOINTS) / str(step)).touch()
     return latest
 
 
@@ -89,7 +89,7 @@ def latest_step(run: Run, names: tuple[str, ...] = ("params",)) -> int:
     damaged_files: list[Path] = []  # one for each checkpoint that was passed over
     for step in reversed(steps):
         for name in names:
-            if file := damage(item(run, step, name)):
+            if file := damaged_file(item_path(run, step, name)):
                 damaged_files.append(file)
                 break
         else:
@@ -98,22 +98,23 @@ def latest_step(run: Run, names: tuple[str, ...] = ("params",)) -> int:
             return step
     raise UserError(
         f"{damaged_files[0]} is damaged, and no earlier checkpoint is whole. Restore it from a "
-        f"copy, or remove {place(run, CHECKPOINTS)} and any {RESULT} to train again from the start."
+        f"copy, or remove {location(run, CHECKPOINTS)} and any {RESULT} to train again from "
+        "the start."
     )
 
 
 def saved_steps(run: Run) -> list[int]:
     """Returns the steps whose checkpoints were written to the end, in rising order."""
-    names = finished_names(place(run, CHECKPOINTS))
+    names = finished_names(location(run, CHECKPOINTS))
     return sorted(int(name) for name in names if name.isdecimal())
 
 
-def item(run: Run, step: int, name: str) -> epath.Path:
+def item_path(run: Run, step: int, name: str) -> epath.Path:
     """Returns the folder of one item of a step's checkpoint."""
-    return place(run, CHECKPOINTS) / str(step) / name
+    return location(run, CHECKPOINTS) / str(step) / name
 
 
-def place(run: Run, name: str) -> epath.Path:
+def location(run: Run, name: str) -> epath.Path:
     """Returns where the run keeps the folder of this name.
 
     That is the run's bucket if it has one, unless the folder is here, as in a copy of the bucket.
@@ -126,7 +127,7 @@ def place(run: Run, name: str) -> epath.Path:
 
 def _remove_old_checkpoints(run: Run, keep: int) -> None:
     """Marks them first, and then removes all that is marked, with what a crash left."""
-    root = place(run, CHECKPOINTS)
+    root = location(run, CHECKPOINTS)
     for step in saved_steps(run)[:-keep]:
         _unfinished_mark(root / str(step)).touch()
     for entry in list(root.iterdir()):
@@ -244,7 +245,7 @@ def _is_local(path: epath.Path) -> bool:
 # An item's checksums.
 
 
-def damage(path: epath.Path) -> Path | None:
+def damaged_file(path: epath.Path) -> Path | None:
     """Returns the first file of an item that is missing or has changed, or None if there is none.
 
     An item without checksums passes. So does one in Cloud Storage, which checks its own files.

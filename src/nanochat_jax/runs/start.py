@@ -104,7 +104,7 @@ def finished_result(run: Run) -> dict[str, Any] | None:
     cure = f"Remove {run.folder / RESULT} to make it again."
     if result["steps"] not in checkpoints.saved_steps(run):
         say(f"Its last checkpoint is gone. {cure}")
-    elif checkpoints.damage(checkpoints.item(run, result["steps"], "params")):
+    elif checkpoints.damaged_file(checkpoints.item_path(run, result["steps"], "params")):
         say(f"Its last checkpoint is damaged. {cure}")
     return result
 

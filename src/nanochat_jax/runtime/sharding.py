@@ -23,7 +23,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
-from nanochat_jax.config import Level
+from nanochat_jax.config import ShardingLevel
 
 AXIS = "devices"
 
@@ -39,10 +39,10 @@ class Placement:
     """
 
     mesh: Mesh
-    level: Level = "data"
+    level: ShardingLevel = "data"
 
     @classmethod
-    def over(cls, devices: Sequence[jax.Device], level: Level = "data") -> Self:
+    def over(cls, devices: Sequence[jax.Device], level: ShardingLevel = "data") -> Self:
         try:  # neighbours in the mesh are then neighbours in a TPU's network
             ordered = mesh_utils.create_device_mesh((len(devices),), devices)
         except (AssertionError, NotImplementedError, ValueError):  # only part of a TPU slice

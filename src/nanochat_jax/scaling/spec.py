@@ -26,7 +26,7 @@ HORIZON_KEYS = tuple(f"train.{name}" for name in (*settings.HORIZONS, "tokens_pe
 POINT_MONITOR = MonitorConfig(val_every=0, samples=False, keep_checkpoints=1)
 
 # `sweep --quick` is a first sweep, which two CPU cores finish in minutes.
-OUT = Path("runs/first-sweep")
+QUICK_OUT = Path("runs/first-sweep")
 QUICK_TEXT = "tinystories:2MB"
 QUICK_BUDGETS = (4e10, 8e10, 1.6e11, 3.2e11)
 

@@ -50,7 +50,7 @@ def open_task(
     elif name in DATA_SETS and not count:
         task = published_task(name, task_folder(task_data))
     elif Path(spec).exists():
-        task = own_task(Path(spec), held_out)
+        task = user_task(Path(spec), held_out)
     else:
         looks_like_a_path = isinstance(spec, Path) or "." in spec
         hint = "Check the path." if looks_like_a_path else suggestion(name, [*NAMES, *other_names])
@@ -71,7 +71,7 @@ def scorable(task: Task, problems: Iterable[Problem]) -> list[Problem]:
     return problems
 
 
-def own_task(source: Path, held_out: Sequence[Path] = ()) -> Task:
+def user_task(source: Path, held_out: Sequence[Path] = ()) -> Task:
     """Opens a user's file or folder of records. A folder leaves out the files in `held_out`."""
     files, notes = list_files(source, RECORD_SUFFIXES, held_out)
 

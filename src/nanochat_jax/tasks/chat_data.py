@@ -25,9 +25,15 @@ from nanochat_jax.data.records import FORMS
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import require
 from nanochat_jax.runtime.console import Progress, aligned
-from nanochat_jax.tasks import task as splits
-from nanochat_jax.tasks.catalogue import open_task, own_task
-from nanochat_jax.tasks.task import Problem, Task
+from nanochat_jax.tasks.catalogue import open_task, user_task
+from nanochat_jax.tasks.task import (
+    HOLD_OUT_ONE_IN,
+    Problem,
+    Task,
+    held_out_keys,
+    overlap_notes,
+    prompt_key,
+)
 
 PRESETS = {"nanochat": {"smoltalk": 1, "mmlu": 3, "gsm8k": 4}}
 MOST_VAL_CONVERSATIONS = 2000  # of each task
@@ -87,14 +93,14 @@ def load_chat_data(
             test = _encode(name, task.test(), tokenizer, context, part.counts)
             part.val = _sample(test, MOST_VAL_CONVERSATIONS)
     if val:
-        task = own_task(val)
+        task = user_task(val)
         assert task.train
         name = f"{val.name} (validation)"
         val_set = sets[name] = _Set(weight=Fraction(0))
         val_set.val = _encode(name, task.train(), tokenizer, context, val_set.counts)
         train_keys = (_key(conversation) for part in sets.values() for conversation in part.train)
         warnings += task.warnings
-        warnings += splits.overlap_notes(train_keys, map(_key, val_set.val))
+        warnings += overlap_notes(train_keys, map(_key, val_set.val))
     else:
         unsplit = [part for part in sets.values() if not part.val]
         _hold_out(unsplit, tokenizer.control.assistant_start)
@@ -163,7 +169,7 @@ def _encode(
 
 
 def _key(conversation: _Conversation) -> int:
-    return splits.key(conversation.ids)
+    return prompt_key(conversation.ids)
 
 
 def _sample(conversations: list[_Conversation], count: int) -> list[_Conversation]:
@@ -177,23 +183,23 @@ def _hold_out(sets: list[_Set], assistant_start: int) -> None:
     They are chosen by their last prompt, as in RL, and a prompt is in the same split in every set.
     """
 
-    def prompt_key(conversation: _Conversation) -> int:
+    def last_prompt_key(conversation: _Conversation) -> int:
         ids = conversation.ids
         reply_length = ids[::-1].index(assistant_start)
-        return splits.key(ids[: len(ids) - reply_length])
+        return prompt_key(ids[: len(ids) - reply_length])
 
     val_keys: set[int] = set()
     for part in sets:
-        prompts = set(map(prompt_key, part.train))
-        if len(prompts) >= min(splits.HOLD_OUT_ONE_IN, len(part.train)):
-            val_keys |= splits.held_out(prompts)
+        prompts = set(map(last_prompt_key, part.train))
+        if len(prompts) >= min(HOLD_OUT_ONE_IN, len(part.train)):
+            val_keys |= held_out_keys(prompts)
         else:  # with few prompts, one of them would be too much of the set
-            val_keys |= splits.held_out(map(_key, part.train))
+            val_keys |= held_out_keys(map(_key, part.train))
     for part in sets:
         conversations = part.train
         part.train, part.val = [], []
         for conversation in conversations:
-            if prompt_key(conversation) in val_keys or _key(conversation) in val_keys:
+            if last_prompt_key(conversation) in val_keys or _key(conversation) in val_keys:
                 part.val.append(conversation)
             else:
                 part.train.append(conversation)

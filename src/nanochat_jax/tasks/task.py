@@ -63,12 +63,12 @@ def calculator_call(expression: str, result: str) -> list[dict[str, str]]:
     return [{"type": "python", "text": expression}, {"type": "python_output", "text": result}]
 
 
-def key(ids: Sequence[int]) -> int:
+def prompt_key(ids: Sequence[int]) -> int:
     """Hashes token ids, so that all copies of a prompt land in the same split."""
     return zlib.crc32(array("i", ids))
 
 
-def held_out(keys: Iterable[int]) -> set[int]:
+def held_out_keys(keys: Iterable[int]) -> set[int]:
     """Chooses the keys to validate on: the lowest twentieth, at least one, but never all."""
     distinct = sorted(set(keys))
     count = max(1, len(distinct) // HOLD_OUT_ONE_IN)

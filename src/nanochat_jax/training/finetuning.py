@@ -61,12 +61,12 @@ class InitCheckpoint:
         """The weights that a LoRA run adapts. It stores its own copy, so that it stands alone."""
         if not new_run.lora.rank:
             return {}
-        path = checkpoints.place(new_run, FROZEN)
+        path = checkpoints.location(new_run, FROZEN)
         if not hosts.on_first(lambda: checkpoints.is_whole(path)):
             if self.run.lora.rank or self.run.bucket or new_run.bucket:
                 checkpoints.write(path, self.weights(placement))
             else:
-                checkpoints.link(checkpoints.item(self.run, self.step, "params"), path)
+                checkpoints.link(checkpoints.item_path(self.run, self.step, "params"), path)
         return restore_frozen(new_run, placement)
 
     def initial_state(self, new_run: Run, plan: DevicePlan) -> TrainState:
@@ -77,11 +77,11 @@ class InitCheckpoint:
         if new_run.lora.rank:
             make_adapter = functools.partial(init_adapter, new_run.model, new_run.lora.rank)
             return plan.new_state(make_adapter, jax.random.key(new_run.description["seed"]))
-        optimizer_state = checkpoints.item(self.run, self.step, "optimizer")
+        optimizer_state = checkpoints.item_path(self.run, self.step, "optimizer")
         involves_rl = "rl" in (self.run.description["stage"], new_run.description["stage"])
         if not involves_rl and not self.run.lora.rank and optimizer_state.exists():
-            damaged_file = checkpoints.damage(optimizer_state)
-            if not damaged_file:
+            damaged = checkpoints.damaged_file(optimizer_state)
+            if not damaged:
                 return restore_state(self.run, self.step, plan.state)
-            say(f"Warning: {damaged_file} is damaged, so the optimizer starts afresh.")
+            say(f"Warning: {damaged} is damaged, so the optimizer starts afresh.")
         return plan.new_state(lambda weights: weights, self.weights(plan.placement))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import optax
 
-from nanochat_jax.config import Device, Level, ModelConfig, OptimizerName, SystemConfig
+from nanochat_jax.config import Device, ModelConfig, OptimizerName, ShardingLevel, SystemConfig
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import require
 from nanochat_jax.inference.trained import TrainedModel, trained_shapes
@@ -222,7 +222,7 @@ def _candidates(draft: DevicePlan, system: SystemConfig) -> Iterator[DevicePlan]
         yield replace(draft, micro_batch_rows=sizes[0])
         return
 
-    levels: list[Level]
+    levels: list[ShardingLevel]
     if draft.placement.count == 1:
         levels = ["data"]
     elif system.sharding == "auto":

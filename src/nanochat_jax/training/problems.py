@@ -16,9 +16,9 @@ from nanochat_jax.data.readers import RECORD_SUFFIXES, list_files
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import require
 from nanochat_jax.evals.chat import prompt_ids
-from nanochat_jax.tasks.catalogue import open_task, own_task, scorable
+from nanochat_jax.tasks.catalogue import open_task, scorable, user_task
 from nanochat_jax.tasks.rewards import MARKER
-from nanochat_jax.tasks.task import Problem, Task, held_out, key, overlap_notes
+from nanochat_jax.tasks.task import Problem, Task, held_out_keys, overlap_notes, prompt_key
 
 
 class EncodedProblem(NamedTuple):
@@ -67,7 +67,7 @@ def load_problems(
     assert task.train
     load_train = task.train
     if val_file:
-        task = replace(task, test=own_task(val_file).train)
+        task = replace(task, test=user_task(val_file).train)
 
     warnings = list(task.warnings)
     train, dropped = _encode(task, load_train(), tokenizer, context, "prompt")
@@ -105,14 +105,14 @@ def _encode(
 
 def _split(problems: list[EncodedProblem]) -> tuple[list[EncodedProblem], list[EncodedProblem]]:
     """Holds out the same prompts as SFT does, so that neither trains on the other's."""
-    val_keys = held_out(_keys(problems))
-    train = [problem for problem in problems if key(problem.prompt) not in val_keys]
-    val = [problem for problem in problems if key(problem.prompt) in val_keys]
+    val_keys = held_out_keys(_keys(problems))
+    train = [problem for problem in problems if prompt_key(problem.prompt) not in val_keys]
+    val = [problem for problem in problems if prompt_key(problem.prompt) in val_keys]
     return train, val
 
 
 def _keys(problems: list[EncodedProblem]) -> list[int]:
-    return [key(problem.prompt) for problem in problems]
+    return [prompt_key(problem.prompt) for problem in problems]
 
 
 def _require_winnable(task: Task, problems: list[EncodedProblem]) -> None:

@@ -7,7 +7,7 @@ from nanochat_jax.config import MonitorConfig, Sampling
 from nanochat_jax.data.packing import Documents
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.evals.chat import transcript
-from nanochat_jax.evals.likelihood import Likelihood, bits_spread, validate_each
+from nanochat_jax.evals.likelihood import Likelihood, bits_per_byte_error, validate_each
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import complete
 from nanochat_jax.inference.trained import TrainedModel
@@ -71,7 +71,7 @@ class TextValidation:
         if len(by_set) > 1:
             say("  " + "; ".join(f"{name}: loss {part.loss:.4f}" for name, part in by_set.items()))
 
-        standard_error, chance = bits_spread(by_document, model.config)
+        standard_error, chance = bits_per_byte_error(by_document, model.config)
         return _figures(total) | {
             "val_bpb_error": standard_error,
             "val_bpb_chance": chance,

@@ -47,7 +47,7 @@ def choose(config: ModelConfig, system: SystemConfig, device: jax.Device) -> Cho
     return _attention_or_xla(compute, fault, system.attention)
 
 
-def untried(config: ModelConfig, system: SystemConfig, device: jax.Device) -> Chosen:
+def choose_untested(config: ModelConfig, system: SystemConfig, device: jax.Device) -> Chosen:
     """Returns what `choose` would if the self-test passed, for a device that isn't there."""
     compute = intended(config, system, device)
     return _attention_or_xla(compute, _incompatibility(config, compute), system.attention)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from nanochat_jax.config.numerals import reading
+from nanochat_jax.config.numerals import parse_decimal
 from nanochat_jax.data.tables import DELIMITERS, column_key, read_csv
 from nanochat_jax.errors import UserError, suggestion
 from nanochat_jax.files.text import open_text, rest_of
@@ -151,7 +151,7 @@ def _decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 def _number(cell: str, decimal_mark: str) -> float | None:
-    decimal = reading(cell, decimal_mark)
+    decimal = parse_decimal(cell, decimal_mark)
     return None if decimal is None else float(decimal)
 
 
