@@ -34,9 +34,6 @@ from nanochat_jax.training.pretrain import pretrain
 EVERY_STEP = tiny(replace(QUIET, checkpoint_seconds=0), steps=4)
 FLAGS = [*TINY_FLAGS, "--train.steps", 4, "--monitor.checkpoint-seconds", 0, "--monitor.no-samples"]
 
-# JAX itself says so when a full disk keeps a program out of its cache.
-CACHE_WARNING = "UserWarning: Error writing persistent compilation cache entry"
-
 
 @pytest.fixture(scope="module")
 def unbroken(data, tmp_path_factory):
@@ -65,7 +62,7 @@ def in_a_process(*arguments, cache=None):
         environment["XDG_CACHE_HOME"] = str(cache)
     ended = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert "Traceback" not in ended.stderr
-    assert "Warning" not in ended.stderr.replace(CACHE_WARNING, "")
+    assert "Warning" not in ended.stderr
     return ended.returncode, ended.stderr
 
 

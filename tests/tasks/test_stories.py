@@ -6,7 +6,14 @@ from nanochat_jax.data import synthetic
 from nanochat_jax.data.packing import Documents
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.tasks import skills
-from nanochat_jax.tasks.stories import StoryTask, Subject, mention_rates, mentions, passages
+from nanochat_jax.tasks.stories import (
+    StoryTask,
+    Subject,
+    _common_names,
+    mention_rates,
+    mentions,
+    passages,
+)
 
 TASK = StoryTask(list(synthetic.synthetic_stories(1500)))
 
@@ -63,3 +70,9 @@ def test_skills_answer_rightly():
         last = int(request.rstrip(".?").split()[-1])
         assert answer == ", ".join(str(n + 1) for n in range(last)) + "."
     assert skills.spelling(["frog"], chance)[1]["content"] == "f r o g"
+
+
+def test_names_of_equal_counts_come_in_one_order_whatever_the_hash_seed():
+    names = ["Zoe", "Tim", "Sue", "Max", "Lily", "Ben", "Ann"]
+    texts = [f"One day {' met '.join(names)} there."] * 50
+    assert _common_names(texts) == sorted(names)

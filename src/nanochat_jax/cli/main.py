@@ -11,6 +11,7 @@ import os
 import shlex
 import signal
 import sys
+import warnings
 from bdb import BdbQuit
 from typing import NoReturn
 
@@ -78,7 +79,10 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         arguments = sys.argv[1:]
 
     try:
-        _dispatch(arguments)
+        with warnings.catch_warnings():
+            # On a full disk this would bury the one message. The next start mends the cache.
+            warnings.filterwarnings("ignore", "Error writing persistent compilation cache entry")
+            _dispatch(arguments)
         sys.stdout.flush()
     except UserError as error:
         _fail(f"Error: {error}", 2)
