@@ -20,12 +20,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from shapes import NEW_TOKENS, PROMPT_TOKENS, TOP_K, endless_model, random_prompt
 
 from nanochat_jax.config import EngineConfig, Sampling
+from nanochat_jax.config.commands import ServerConfig
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import complete
 from nanochat_jax.runtime.console import aligned
 from nanochat_jax.runtime.devices import select_devices
 from nanochat_jax.server.app import bind, serve_engine
-from nanochat_jax.server.options import ServerConfig
 
 CLIENTS = 32
 REQUESTS_A_ROUND = 4 * CLIENTS

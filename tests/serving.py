@@ -14,9 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from nanochat_jax.cli.main import run_command
 from nanochat_jax.config import EngineConfig
+from nanochat_jax.config.commands import ServerConfig
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.server.app import DrainingServer, bind, create_app
-from nanochat_jax.server.options import ServerConfig
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 

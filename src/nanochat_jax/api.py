@@ -18,9 +18,9 @@ from nanochat_jax.errors import require, suggestion
 if TYPE_CHECKING:
     import numpy as np
 
+    from nanochat_jax.config.commands import ExportFormat
     from nanochat_jax.inference.generation import Completion
     from nanochat_jax.inference.trained import TrainedModel
-    from nanochat_jax.interop.options import ExportFormat
 
 AnyPath = str | os.PathLike[str]
 
@@ -215,8 +215,8 @@ def sweep(
 
 def fit(source: AnyPath, **options: Any) -> dict[str, Any]:
     """Fits scaling laws to a sweep's folder or a CSV. The options are the command's flags."""
+    from nanochat_jax.config.commands import FitOptions
     from nanochat_jax.scaling.fit import analysis
-    from nanochat_jax.scaling.fit.options import FitOptions
 
     return analysis.fit(Path(source), override(FitOptions(), options))
 
@@ -230,8 +230,8 @@ def report(sources: AnyPath | Sequence[AnyPath], out: AnyPath | None = None) -> 
 
 def import_run(source: AnyPath, out: AnyPath, **options: Any) -> dict[str, Any]:
     """Makes a run of a model of nanochat or transformers. The options are the command's flags."""
+    from nanochat_jax.config.commands import ImportOptions
     from nanochat_jax.interop import importing
-    from nanochat_jax.interop.options import ImportOptions
 
     return importing.import_run(os.fspath(source), Path(out), override(ImportOptions(), options))
 

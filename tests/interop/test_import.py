@@ -18,6 +18,7 @@ from helpers import QUIET, TINY, assert_same_bits, full_logits, plant_run, rando
 from safetensors.numpy import load_file
 
 from nanochat_jax.config import FinetuneConfig, LoraConfig, SftConfig, settings
+from nanochat_jax.config.commands import ImportOptions
 from nanochat_jax.data.tokenizer import SPLIT_PATTERN, Tokenizer
 from nanochat_jax.data.upstream_tokenizer import write_pickled_tokenizer
 from nanochat_jax.errors import UserError
@@ -26,7 +27,6 @@ from nanochat_jax.interop import torchfiles
 from nanochat_jax.interop.exporting import export
 from nanochat_jax.interop.importing import import_run
 from nanochat_jax.interop.layouts import UPSTREAM
-from nanochat_jax.interop.options import ImportOptions
 from nanochat_jax.interop.upstream import SIZES
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.training.sft import sft

@@ -89,8 +89,8 @@ def presets():
 
 
 def routes():
+    from nanochat_jax.config.commands import ServerConfig
     from nanochat_jax.server.app import create_app
-    from nanochat_jax.server.options import ServerConfig
 
     for route in create_app(mock.Mock(), {"id": "model"}, ServerConfig()).routes:
         for method in sorted(getattr(route, "methods", ["FILES"])):

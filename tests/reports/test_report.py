@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from helpers import BUDGETS, isoflop_rows, law, write_csv
 
+from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.reports.curves import loss_figure
 from nanochat_jax.reports.scaling import figures
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.scaling.fit.analysis import analyse
-from nanochat_jax.scaling.fit.options import FitOptions
 
 HOSTILE = "<script>$\\x_{$</script>"
 

@@ -11,8 +11,8 @@ import pytest
 from helpers import BUDGETS, ROOT, isoflop_rows, law, write_csv
 from scipy import optimize, special, stats
 
+from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.scaling.fit.analysis import fit
-from nanochat_jax.scaling.fit.options import FitOptions
 
 TRUTH = {"E": 1.7, "A": 400, "B": 1500, "alpha": 0.3, "beta": 0.4}
 BEST_EXPONENT = 0.4 / 0.7

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from helpers import plant_result
 
-from nanochat_jax.cli.sweep import parse_spec
+from nanochat_jax.cli.study import parse_spec
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.data.prepare import prepare
 from nanochat_jax.errors import UserError

@@ -11,10 +11,10 @@ import pytest
 from helpers import ENDLESS
 from serving import TEXT, metric, process_server, thread_server, wait_for
 
+from nanochat_jax.config.commands import ServerConfig
 from nanochat_jax.inference import model_runner
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.server import app as run_module
-from nanochat_jax.server.options import ServerConfig
 
 SHORT = {"prompt": "a", "max_tokens": 3, "temperature": 0}
 LONG = SHORT | {"max_tokens": 10**7}

@@ -6,7 +6,7 @@ from pathlib import Path
 import tyro
 
 from nanochat_jax.cli.flags import Inline, ReadingFlags, Switch, parse, print_result
-from nanochat_jax.interop.options import ExportFormat, ImportOptions
+from nanochat_jax.config.commands import ExportFormat, ImportOptions
 from nanochat_jax.runtime.console import say_notes
 
 

@@ -46,7 +46,7 @@ COMMANDS = {
     "score": ("use", "Measure how well a run predicts each document in a file."),
     "chat": ("use", "Talk to a run in the terminal."),
     "serve": ("use", "Serve a run over HTTP, with a chat page."),
-    "sweep": ("sweep", "Train a family of models, for a scaling law or an ablation."),
+    "sweep": ("study", "Train a family of models, for a scaling law or an ablation."),
     "fit": ("study", "Fit scaling laws to a sweep, or to any table of runs."),
     "report": ("study", "Draw a sweep, a table or runs as one HTML page, with figures."),
     "check": ("debug", "Test an architecture of your own for leaks and dead weights."),

@@ -1,16 +1,126 @@
-"""The commands that study finished runs: fit and report.
+"""The commands of a study: sweep trains a family of models, fit fits them, report draws them."""
 
-`sweep`, which trains those runs, is in sweep.py, so that it starts without waiting for NumPy.
-"""
-
-from dataclasses import dataclass, field
+import dataclasses
+import sys
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 import tyro
 
-from nanochat_jax.cli.flags import Inline, Switch, parse, print_json
-from nanochat_jax.scaling.fit.options import FitOptions
+from nanochat_jax.cli.flags import (
+    DebugFlags,
+    Inline,
+    Switch,
+    parse,
+    parse_with_settings,
+    peek,
+    print_json,
+)
+from nanochat_jax.config.commands import FitOptions
+from nanochat_jax.errors import UserError
+from nanochat_jax.runtime.console import say
+from nanochat_jax.scaling.spec import (
+    QUICK_OUT,
+    Axes,
+    SweepSpec,
+    quick_spec,
+    read_spec,
+    starter_data,
+    with_flags,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepFlags(DebugFlags):
+    """Train a family of models, fit them and draw them. The same command again resumes."""
+
+    out: Path | None = None
+    """The folder of the sweep."""
+    config: Path | None = None
+    """A TOML file that describes the sweep. Flags override it."""
+    quick: Switch = False
+    """Run a first sweep that takes minutes on a laptop. It needs no other flag."""
+    preset: str | None = None
+    """The settings to start from, as in pretrain."""
+    axes: Inline[Axes]
+    grid: tuple[str, ...] = ()
+    """Settings to try every combination of: train.lr_scale=0.5,1 or data=a,b,a=3+b=1."""
+    variants: tuple[str, ...] = ()
+    """Changes to compare with the baseline: plain:model.smear=false,model.backout=false."""
+    dry_run: Switch = False
+    """Print the plan, and stop."""
+    point: int | None = None
+    """Train only the point (one model of the sweep) with this index, as a task of a job array."""
+    workers: int | None = None
+    """How many points to train at once, each on its own cores or GPU.
+    None: up to 4 on a CPU, otherwise 1. 0: in this process."""
+    json: Switch = False
+    """Print the points as JSON, in place of the fit."""
+
+
+def run_sweep(arguments: list[str]) -> None:
+    flags, spec = parse_spec(arguments)
+    if flags.out is None and not flags.quick:
+        raise UserError("Name the sweep's folder with --out, or try --quick.")
+    out = flags.out or QUICK_OUT
+    if flags.quick and not spec.axes.data:
+        spec = replace(spec, axes=replace(spec.axes, data=starter_data(out)))
+
+    from nanochat_jax.scaling.sweep import sweep
+
+    result = sweep(spec, out, dry_run=flags.dry_run, point=flags.point, workers=flags.workers)
+    if flags.json:
+        print_json(result)
+    if flags.dry_run:
+        return
+    points = result["points"]
+    if flags.point is not None:
+        points = [point for point in points if point["point"] == flags.point]
+    statuses = [point["status"] for point in points]
+    if flags.point is None and "finished" in statuses:
+        _fit_and_draw(out, print_fit=not flags.json)
+    if "failed" in statuses:
+        say(f"{statuses.count('failed')} of the points failed. The same command tries them again.")
+        sys.exit(1)
+
+
+def parse_spec(arguments: list[str]) -> tuple[SweepFlags, SweepSpec]:
+    """Returns the flags and the sweep: --quick, then the preset, then the file, then the flags."""
+    if arguments and not arguments[0].startswith("-"):  # `sweep FILE` is `sweep --config FILE`
+        arguments = ["--config", *arguments]
+    spec = quick_spec() if "--quick" in arguments else SweepSpec()
+    preset = peek("--preset", arguments)
+    if path := peek("--config", arguments):
+        spec = read_spec(Path(path), spec, preset)
+    elif preset:
+        spec = spec.with_preset(preset)
+
+    # The axes so far become the defaults of their flags, in a subclass that is made for them.
+    flags_class: type[SweepFlags] = dataclasses.make_dataclass(
+        "SweepFlags",
+        [("axes", Inline[Axes], dataclasses.field(default=spec.axes))],
+        bases=(SweepFlags,),
+        frozen=True,
+        kw_only=True,
+        namespace={"__doc__": SweepFlags.__doc__},
+    )
+    flags, base = parse_with_settings(flags_class, "sweep", arguments, spec.base)
+    spec = replace(spec, axes=flags.axes, base=base)
+    return flags, with_flags(spec, flags.grid, flags.variants)
+
+
+def _fit_and_draw(out: Path, print_fit: bool) -> None:
+    from nanochat_jax.config.commands import FitOptions
+    from nanochat_jax.reports.report import write_study
+    from nanochat_jax.scaling.fit.analysis import analyse
+    from nanochat_jax.scaling.fit.summary import as_text
+
+    analysis = analyse(out, FitOptions())
+    if print_fit:
+        print(as_text(analysis))
+    page = write_study(analysis, out)
+    say(f"\nThe figures are in {page}")
 
 
 @dataclass(frozen=True)

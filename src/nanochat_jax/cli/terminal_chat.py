@@ -9,8 +9,7 @@ from pathlib import Path
 from nanochat_jax.data.chat_format import parts_of
 from nanochat_jax.errors import UserError, require, suggestion
 from nanochat_jax.files.text import is_unicode
-from nanochat_jax.inference.chat import Chat
-from nanochat_jax.inference.generation import Completion
+from nanochat_jax.inference.generation import Chat, Completion
 from nanochat_jax.runtime.console import printable, say
 
 SLASH_COMMANDS = ("/history", "/reset", "/save", "/load", "/help", "/quit")

@@ -152,7 +152,7 @@ class MergeFlags:
 def run_merge(arguments: list[str]) -> None:
     flags = parse(MergeFlags, "merge", arguments)
 
-    from nanochat_jax.training.merge import merge
+    from nanochat_jax.training.finetuning import merge
 
     merge(flags.run, flags.out, flags.architecture)
     print(flags.out)
@@ -185,8 +185,8 @@ def run_demo(arguments: list[str]) -> None:
     print(describe(result), flush=True)
     chat_run = flags.out / "chat"
     if flags.serve:
+        from nanochat_jax.config.commands import ServerConfig
         from nanochat_jax.server.app import serve
-        from nanochat_jax.server.options import ServerConfig
 
         serve(chat_run, ServerConfig(port=flags.port), device=flags.device, any_port=True)
     else:

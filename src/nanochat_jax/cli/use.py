@@ -17,10 +17,10 @@ from nanochat_jax.cli.flags import (
     print_result,
 )
 from nanochat_jax.config import EngineConfig, Sampling
+from nanochat_jax.config.commands import ServerConfig
 from nanochat_jax.data.readers import read_documents
 from nanochat_jax.errors import require
 from nanochat_jax.runtime.console import printable, say
-from nanochat_jax.server.options import ServerConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,7 @@ def run_chat(arguments: list[str]) -> None:
     require(flags.sampling.logprobs is None, "--logprobs is for `nanochat generate --json`.")
 
     from nanochat_jax.cli.terminal_chat import answer, converse
-    from nanochat_jax.inference.chat import Chat
+    from nanochat_jax.inference.generation import Chat
     from nanochat_jax.inference.trained import load
     from nanochat_jax.runs.folder import Run
 

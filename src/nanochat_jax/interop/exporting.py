@@ -12,13 +12,13 @@ from typing import Any, get_args
 import jax
 
 from nanochat_jax.config import ModelConfig
+from nanochat_jax.config.commands import ExportFormat
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import require, suggestion
 from nanochat_jax.files.storage import UNFINISHED_SUFFIX, writing_to
 from nanochat_jax.inference.trained import restore_weights
 from nanochat_jax.interop import hf_model, plain, upstream
 from nanochat_jax.interop.layouts import OutgoingModel
-from nanochat_jax.interop.options import ExportFormat
 from nanochat_jax.model.architectures import load_run_architecture
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import Run

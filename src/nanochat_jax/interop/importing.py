@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanochat_jax.config import TrainConfig
+from nanochat_jax.config.commands import ImportOptions
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.data.upstream_tokenizer import named_tokenizer
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.interop import hf_model, plain, upstream
 from nanochat_jax.interop.folders import Folder
 from nanochat_jax.interop.layouts import IncomingModel
-from nanochat_jax.interop.options import ImportOptions
 from nanochat_jax.model.architectures import load_architecture
 from nanochat_jax.model.params import Params, flops_per_token, param_shapes, parameter_counts
 from nanochat_jax.runs import checkpoints

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nanochat_jax.config import WINDOW_MULTIPLE, ModelConfig, round_up, settings
+from nanochat_jax.config.commands import ImportOptions
 from nanochat_jax.data import upstream_tokenizer
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.interop import torchfiles
 from nanochat_jax.interop.folders import Folder
 from nanochat_jax.interop.layouts import UPSTREAM, IncomingModel, OutgoingModel, Stored
-from nanochat_jax.interop.options import ImportOptions
 
 FOLDERS = {
     "base": "base_checkpoints",

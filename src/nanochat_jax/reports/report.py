@@ -11,6 +11,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.errors import require
 from nanochat_jax.files.storage import write_atomically
 from nanochat_jax.reports import curves, probes, scaling
@@ -19,7 +20,6 @@ from nanochat_jax.runs import scores
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime.console import numeric_columns, printable
 from nanochat_jax.scaling.fit.analysis import Analysis, analyse
-from nanochat_jax.scaling.fit.options import FitOptions
 from nanochat_jax.scaling.fit.summary import introduction, sections
 from nanochat_jax.scaling.fit.table import Row
 from nanochat_jax.scaling.folder import PLAN, Sweep, columns_of

@@ -23,6 +23,7 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
 from nanochat_jax.config import Device, Dtype, EngineConfig
+from nanochat_jax.config.commands import KEY_VARIABLE, ServerConfig
 from nanochat_jax.data.chat_format import chat_prompt
 from nanochat_jax.errors import UserError
 from nanochat_jax.inference.engine import Engine
@@ -36,8 +37,8 @@ from nanochat_jax.server.middleware import (
     Failure,
     Guard,
     error_response,
+    is_loopback,
 )
-from nanochat_jax.server.options import KEY_VARIABLE, ServerConfig, is_loopback
 from nanochat_jax.server.responses import ChatFormat, GenerationResponse, TextFormat
 from nanochat_jax.server.schemas import ChatRequest, TextRequest
 from nanochat_jax.server.worker import Metrics, Ticket, Worker

@@ -1,6 +1,7 @@
 """What stands around every route: the checks of a request, and the errors in OpenAI's form."""
 
 import hmac
+import ipaddress
 import json
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,8 +13,8 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from nanochat_jax.config.commands import ServerConfig
 from nanochat_jax.errors import PromptTooLong, UserError
-from nanochat_jax.server.options import ServerConfig, is_loopback
 
 # Any other path needs the API key. The page has to load before it can ask for one.
 OPEN_PATHS = ("/", "/health")
@@ -162,3 +163,11 @@ def _invalid_body(error: RequestValidationError) -> Failure:
         name = ".".join(map(str, field_path))
         return Failure(400, f"{name} isn't supported. Remove it.", "unsupported_parameter", param)
     return Failure(400, f"{param}: {first['msg'].removeprefix('Value error, ')}.", param=param)
+
+
+def is_loopback(host: str) -> bool:
+    """Says whether an address or a host's name means this machine only."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")

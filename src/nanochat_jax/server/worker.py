@@ -18,10 +18,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from nanochat_jax.config import Sampling
+from nanochat_jax.config.commands import ServerConfig
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.reply import Output
 from nanochat_jax.server.middleware import Failure
-from nanochat_jax.server.options import ServerConfig
 
 # A write to a socket costs as much as a small model's token, so a fast stream goes out in batches.
 # Its first and last tokens never wait.

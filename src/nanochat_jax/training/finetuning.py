@@ -1,7 +1,11 @@
-"""What SFT and RL take from the run that they start from, which is the one named by --init."""
+"""What SFT and RL take from the run that they start from, which is the one named by --init.
+
+`merge` ends a LoRA fine-tuning: it adds the adapter into the weights.
+"""
 
 import functools
 import hashlib
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -9,14 +13,18 @@ from typing import Any, Self
 import jax
 
 from nanochat_jax.config import LoraConfig
+from nanochat_jax.errors import require
+from nanochat_jax.files.storage import TOKENIZER_NAME
 from nanochat_jax.inference.trained import restore_frozen, restore_weights
 from nanochat_jax.model.architectures import load_run_architecture
 from nanochat_jax.model.lora import init_adapter
 from nanochat_jax.model.params import Params
 from nanochat_jax.runs import checkpoints
-from nanochat_jax.runs.folder import DESCRIPTION, FROZEN, Run
+from nanochat_jax.runs.folder import ARCHITECTURE, DESCRIPTION, FROZEN, METRICS, Run, start_run
+from nanochat_jax.runs.start import finished_result
 from nanochat_jax.runtime import hosts
 from nanochat_jax.runtime.console import say
+from nanochat_jax.runtime.devices import select_devices
 from nanochat_jax.runtime.sharding import Placement
 from nanochat_jax.training.plan import DevicePlan, TrainState
 from nanochat_jax.training.schedules import Schedule
@@ -85,3 +93,24 @@ class InitCheckpoint:
                 return restore_state(self.run, self.step, plan.state)
             say(f"Warning: {damaged} is damaged, so the optimizer starts afresh.")
         return plan.new_state(lambda weights: weights, self.weights(plan.placement))
+
+
+def merge(folder: Path, out: Path, architecture: Path | None = None) -> None:
+    """Writes the LoRA run in `folder` as an ordinary run, with the adapter added in."""
+    run = Run.open(folder)
+    require(run.lora.rank > 0, f"{folder} has no adapter, so there is nothing to merge.")
+    load_run_architecture(run, architecture)
+    result = run.result() or {}
+    require(bool(result), f"{folder} is unfinished. Run its training command again first.")
+    step = checkpoints.latest_step(run)
+    require(step == result["steps"], f"{folder} has lost its last checkpoint. Train it again.")
+    weights = restore_weights(run, step, Placement.over(select_devices("cpu", 1)))
+    without_adapter = {"lora": None, "bucket": None, "merged": run.description["lora"]}
+    with start_run(out, run.description | without_adapter, {}) as merged:
+        if finished_result(merged):
+            return
+        for name in (TOKENIZER_NAME, METRICS, ARCHITECTURE):
+            if (folder / name).exists():
+                shutil.copyfile(folder / name, out / name)
+        checkpoints.save(merged, step, {"params": weights}, keep=1)
+        merged.finish(result)

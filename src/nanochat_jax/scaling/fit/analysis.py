@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.errors import require, suggestion
 from nanochat_jax.scaling.fit import isoflop
 from nanochat_jax.scaling.fit.ablation import compare
 from nanochat_jax.scaling.fit.bootstrap import Frontier, PowerLaw, group_close, interval, summarise
 from nanochat_jax.scaling.fit.envelope import Envelope, fit_envelope
-from nanochat_jax.scaling.fit.options import FitOptions
 from nanochat_jax.scaling.fit.parametric import (
     EXPONENTS,
     POINTS_PER_UNKNOWN,

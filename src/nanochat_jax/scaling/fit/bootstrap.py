@@ -12,11 +12,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from jaxtyping import Float, Int
 
+from nanochat_jax.config.commands import FEWEST_DRAWS
+
 Samples = Float[np.ndarray, "samples"]
 Values = Float[np.ndarray, "points"]
 
 CONFIDENCE = 0.95
-FEWEST_DRAWS = 20
 
 
 def interval(samples: Samples) -> list[float] | None:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.interpolate import Akima1DInterpolator
 
+from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.scaling.fit.bootstrap import (
     Frontier,
     PowerLaw,
@@ -18,7 +19,6 @@ from nanochat_jax.scaling.fit.bootstrap import (
     group_close,
     noise_like,
 )
-from nanochat_jax.scaling.fit.options import FitOptions
 from nanochat_jax.scaling.fit.table import Row, column
 
 SAME_BUDGET = 0.03

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.scaling.fit.bootstrap import Values
-from nanochat_jax.scaling.fit.options import FitOptions
 from nanochat_jax.scaling.fit.sheet import Sheet
 from nanochat_jax.scaling.folder import COUNTS, Sweep, columns_of
 

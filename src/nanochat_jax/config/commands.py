@@ -1,0 +1,125 @@
+"""The settings of serve, fit and report, and import and export.
+
+They stand apart from those commands' code, so that parsing their flags imports no JAX or NumPy.
+"""
+
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from nanochat_jax.errors import require, require_at_least
+
+KEY_VARIABLE = "NANOCHAT_API_KEY"
+ExportFormat = Literal["nanochat", "safetensors", "transformers"]
+FEWEST_DRAWS = 20  # of a bootstrap, for an interval
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    """Where the server listens, who may call it, and how much they may ask."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on. The default takes connections from this machine only."""
+    port: int = 8000
+    """The port to listen on. 0 takes any free one."""
+    api_key: str | None = field(default=None, repr=False)
+    """What clients must send as `Authorization: Bearer KEY`.
+    None: $NANOCHAT_API_KEY if it is set, which other users can't read as they can a flag."""
+    allow_origin: tuple[str, ...] = ()
+    """Sites whose pages may call the server (CORS), such as https://example.org, or * for all."""
+    max_body_bytes: int = 2**20
+    """The most bytes in a request's body. A larger one gets the status 413."""
+    max_tokens: int = 65_536
+    """The most new tokens that a request may ask for, over all its choices. More gets a 400."""
+    max_queue: int = 256
+    """How many choices (replies) may wait for a free row. Beyond them, a request gets a 429."""
+    stall_seconds: float = 10.0
+    """A client that reads none of its stream for this many seconds loses its request."""
+    drain_seconds: float = 25.0
+    """After SIGTERM, the seconds that open requests get to finish."""
+
+    def __post_init__(self) -> None:
+        require(0 <= self.port < 2**16, f"--port must be from 0 to 65535, not {self.port}.")
+        require_at_least(1, "", self, "max_body_bytes", "max_tokens")
+        require_at_least(0, "", self, "max_queue", "drain_seconds")
+        require_at_least(0.1, "", self, "stall_seconds")
+        require(
+            self.api_key is None or bool(re.fullmatch(r"[!-~]+", self.api_key)),
+            f"The API key, from --api-key or {KEY_VARIABLE}, must be printable ASCII without "
+            "spaces, and not empty.",
+        )
+        for origin in self.allow_origin:
+            require(
+                bool(re.fullmatch(r"\*|[a-z][a-z+-]*://[^/\sA-Z]+", origin)),
+                f"--allow-origin {origin}: give a scheme and a host in lower case, and no path, "
+                "as in https://example.org.",
+            )
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    params: str | None = None
+    """The column of N. None: params. A sweep also has params_all and params_layers."""
+    tokens: str | None = None
+    """The column of D. None: tokens, or without that, FLOPs / 6N."""
+    flops: str | None = None
+    """The column of training FLOPs. None: flops, or without that, 6ND."""
+    loss: str = "loss"
+    """The column of the loss."""
+    other_counts: tuple[str, ...] = ()
+    """Columns that count N in other ways. The exponent is shown for each."""
+    run: str | None = None
+    """A column that names the run, where the rows are points along training curves."""
+    where: tuple[str, ...] = ()
+    """Keep the rows that meet all of these, such as 'experiment=tuned' 'loss<3.4'."""
+    drop_highest: int = 0
+    """Leave out this many runs with the highest loss."""
+    budgets: tuple[float, ...] = ()
+    """The FLOPs of the IsoFLOP curves, for runs that are only within 15% of them."""
+    baseline: str | None = None
+    """The variant to compare the others with, and to fit laws to. None: the first."""
+    tied: bool = False
+    """Fit one exponent for both N and D."""
+    minima: Literal["akima", "parabola"] = "akima"
+    """The curve through each budget's points, in log-log."""
+    predict: tuple[float, float] | None = None
+    """N and D to predict the loss for."""
+    optimal: float | None = None
+    """A budget in FLOPs to find the best N and D for. None: 3 times the largest."""
+    bootstrap: int = 1000
+    """The bootstrap's draws behind each interval. 0: no intervals."""
+
+    def __post_init__(self) -> None:
+        amounts = {
+            "predict": self.predict or (),
+            "optimal": () if self.optimal is None else (self.optimal,),
+            "budgets": self.budgets or (),
+        }
+        for flag, values in amounts.items():
+            is_positive = all(0 < value < math.inf for value in values)
+            require(is_positive, f"--{flag} takes numbers above 0.")
+        require(self.drop_highest >= 0, "--drop-highest must be 0 or more.")
+        require(
+            self.bootstrap == 0 or FEWEST_DRAWS <= self.bootstrap <= 100_000,
+            f"--bootstrap must be 0, or from {FEWEST_DRAWS} to 100,000.",
+        )
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    stage: Literal["base", "mid", "sft", "rl"] | None = None
+    """Which of upstream's checkpoints to take, or what a lone model is. None: the latest stage."""
+    tag: str | None = None
+    """Upstream's name of the model, such as d20. None: the deepest."""
+    step: int | None = None
+    """None: the last that was saved."""
+    tokenizer: str | None = None
+    """For a model that comes without one: a tokenizer.pkl, a run, prepared data, or bytes."""
+    logit_cap: float | None = None
+    """For upstream's checkpoints of 16 January to 9 March 2026: 15, or 20 from 2 March on."""
+    window_pattern: str | None = None
+    """For upstream's checkpoints of 2026 that don't record it: its base model's, usually SSSL."""
+    architecture: Path | None = None
+    """The Python file of exported safetensors that have an architecture of their own. It is run."""
