@@ -62,7 +62,7 @@ def upstreams_twenty_losses(devices: list[jax.Device]) -> Outcome:
         micro_batch_rows=1,
     )
     step = make_step(plan, next_token_loss)
-    state = jax.device_put(TrainState(params, optimizer.init(params)), shardings(plan.state))
+    state = jax.device_put(TrainState(params, optimizer.init(params)), shardings(plan.state_layout))
     errors = []
     for rows, expected in zip(reference.TRAINING["batches"], reference.CASE["steps"], strict=True):
         batch = shard_batch(plan, Batch(rows[:, :-1], rows[:, 1:]))

@@ -68,7 +68,7 @@ def deep(text: Path, folder: Path) -> Figures:
     shape = 512, model.context
     plan = plan_devices(model, "muon", shape, config.system, config.device)
     jax.config.update("jax_enable_compilation_cache", False)
-    batch = plan.placement.rows(Batch(*np.zeros((2, *shape), np.int32)))
+    batch = plan.placement.batch_layout(Batch(*np.zeros((2, *shape), np.int32)))
     hyperparameters = pretraining_schedule(model, config.train).at(0)
     seconds = seconds_of(compile_step, plan, next_token_loss, batch, hyperparameters, {})
     yield "compiling depth 24, s", [seconds]

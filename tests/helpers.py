@@ -154,7 +154,7 @@ def plant_result(sweep, point, loss):
 def final_state(folder, step=None):
     run = Run.open(folder)
     like = state_shapes(param_shapes(run.model), build_optimizer("muon", "float32"))
-    return restore_state(run, step or checkpoints.latest_step(run), one_device().state(like))
+    return restore_state(run, step or checkpoints.latest_step(run), one_device().state_layout(like))
 
 
 def saved_steps(folder):

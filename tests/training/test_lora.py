@@ -51,7 +51,7 @@ def test_a_small_adapter_learns_and_the_base_weights_stay(adapted, base):
 def test_the_merged_model_gives_the_adapted_models_logits(adapted, base, tmp_path, cli):
     run, placement = Run.open(adapted), one_device()
     adapter = checkpoints.restore(
-        run, 40, "params", placement.weights(lora.adapter_shapes(run.model, 2))
+        run, 40, "params", placement.weight_layout(lora.adapter_shapes(run.model, 2))
     )
     expected = full_logits(run.model, trained.restore_frozen(run, placement) | adapter, IDS)
     assert cli("merge", adapted, "--out", tmp_path)[0] == 0

@@ -66,7 +66,7 @@ def plan(config: PretrainConfig, rental: Rental) -> dict[str, Any]:
         ids: Any = jax.ShapeDtypeStruct(
             (rows_per_device * placement.count, model.context), np.int32
         )
-        batch = placement.rows(Batch(ids, ids))
+        batch = placement.batch_layout(Batch(ids, ids))
         try:
             device_plan, compiled = compile_step(
                 device_plan, next_token_loss, batch, schedule.at(0), {}

@@ -132,19 +132,19 @@ def restore_frozen(run: Run, placement: Placement) -> Params:
         return {}
     step = run.description["init"]["step"]
     cure = f"Copy checkpoints/{step}/params of the run that this one started from to there."
-    shapes = placement.weights(param_shapes(run.model))
+    shapes = placement.weight_layout(param_shapes(run.model))
     path = checkpoints.location(run, FROZEN)
     if path.exists():
         damaged_file = checkpoints.damaged_file(path)
         require(not damaged_file, f"{damaged_file} is damaged. {cure}")
     weights = checkpoints.read(path, shapes, cure)
     scale = np.float32(run.lora.scale)
-    return weights | {SCALE: jax.device_put(scale, placement.weights(scale).sharding)}
+    return weights | {SCALE: jax.device_put(scale, placement.weight_layout(scale).sharding)}
 
 
 def restore_weights(run: Run, step: int, placement: Placement) -> Params:
     """Reads the weights of a step, with a LoRA adapter merged into them."""
-    shapes = placement.weights(trained_shapes(run.model, run.lora.rank))
+    shapes = placement.weight_layout(trained_shapes(run.model, run.lora.rank))
     trained = checkpoints.restore(run, step, "params", shapes)
-    weights = lora.merged(restore_frozen(run, placement) | trained)
-    return jax.device_put(weights, shardings(placement.weights(weights)))
+    weights = lora.merge_adapter(restore_frozen(run, placement) | trained)
+    return jax.device_put(weights, shardings(placement.weight_layout(weights)))

@@ -1,7 +1,7 @@
 """LoRA, low-rank adaptation (Hu et al. 2021): a frozen matrix W acts as W + scale · down · up.
 
 An adapted model is still one flat dictionary: the frozen weights, SCALE, and the two factors under
-the name of each `Linear`. `bind` takes it as it is, and `merged` turns it into plain weights.
+the name of each `Linear`. `bind` takes it as it is, and `merge_adapter` turns it into plain weights.
 """
 
 import math
@@ -48,7 +48,7 @@ def unadapted(params: Params) -> Params:
     return {name: value for name, value in params.items() if not name.endswith((DOWN, UP, SCALE))}
 
 
-def merged(params: Params) -> Params:
+def merge_adapter(params: Params) -> Params:
     """Returns plain weights that compute the same. Those without an adapter stay as they are."""
     weights = unadapted(params)
     adapted = [name.removesuffix(UP) for name in params if name.endswith(UP)]

@@ -34,8 +34,8 @@ Matrices = Float[Array, "stack inputs outputs"]
 class Placement:
     """A mesh of devices and a sharding level.
 
-    `weights`, `state` and `rows` each take a tree of arrays or shapes, and return the same tree of
-    shapes with the sharding that such arrays get.
+    A layout is a tree of shapes, each with its sharding. The three `_layout` methods take a tree
+    of arrays or shapes, and say how weights, gradients and optimizer state, or a batch are sharded.
     """
 
     mesh: Mesh
@@ -74,13 +74,13 @@ class Placement:
         """The axis along which a weight is sharded. Only FSDP shards weights."""
         return self.state_axis(shape) if self.level == "full" else None
 
-    def weights(self, arrays: Any) -> Any:
+    def weight_layout(self, arrays: Any) -> Any:
         return jax.tree.map(lambda x: self._sharded(x, self.weight_axis(x.shape)), arrays)
 
-    def state(self, arrays: Any) -> Any:
+    def state_layout(self, arrays: Any) -> Any:
         return jax.tree.map(lambda x: self._sharded(x, self.state_axis(x.shape)), arrays)
 
-    def rows(self, arrays: Any) -> Any:
+    def batch_layout(self, arrays: Any) -> Any:
         return jax.tree.map(lambda x: self._sharded(x, 0), arrays)
 
     def rows_per_device(self, rows: int) -> int:

@@ -90,7 +90,7 @@ class InitCheckpoint:
         if not involves_rl and not self.run.lora.rank and optimizer_state.exists():
             damaged = checkpoints.damaged_file(optimizer_state)
             if not damaged:
-                return restore_state(self.run, self.step, plan.state)
+                return restore_state(self.run, self.step, plan.state_layout)
             say(f"Warning: {damaged} is damaged, so the optimizer starts afresh.")
         return plan.new_state(lambda weights: weights, self.weights(plan.placement))
 

@@ -77,20 +77,20 @@ def rl(
     `task` is a name or a file of prompts. `reward` is a Python file, which is run.
     """
     checkpoint = InitCheckpoint.open(init, architecture)
-    model = checkpoint.run.model
+    model_config = checkpoint.run.model
     tokenizer = Tokenizer.load(init)
-    problems = load_problems(task, val, reward, task_data, tokenizer, model.context)
+    problems = load_problems(task, val, reward, task_data, tokenizer, model_config.context)
     rows = config.train.prompts * config.train.samples
     row_length = rollouts.row_length(problems, config.train)
     schedule = rl_schedule(
-        model,
+        model_config,
         config.train,
         checkpoint.pretraining,
         problems=len(problems.train),
         batch_tokens=rows * row_length,
         is_lora=config.lora.rank > 0,
     )
-    engine = rollouts.engine_config(model, row_length, config.engine)
+    engine = rollouts.engine_config(model_config, row_length, config.engine)
     device = select_devices(config.device, config.system.devices)[0]
     dtype = compute_dtype(device, config.system.dtype)
 
@@ -103,7 +103,7 @@ def rl(
         "train": asdict(config.train),
         "grpo": asdict(config.grpo),
         "data_fingerprint": problems.fingerprint,
-        "model": asdict(model),
+        "model": asdict(model_config),
         "seed": config.seed,
         **checkpoint.settings(config.lora),
     }
@@ -111,7 +111,7 @@ def rl(
         "recipe": asdict(schedule),
         "data": problems.describe(),
         "synthetic": checkpoint.run.is_synthetic,
-        "flops_per_token": flops_per_token(model),
+        "flops_per_token": flops_per_token(model_config),
         "pretraining": asdict(checkpoint.pretraining),
     }
     with set_up(
@@ -121,7 +121,7 @@ def rl(
         settings,
         record,
         batch_shape=(rows, row_length),
-        reserved_bytes=rollouts.sampler_bytes(model, engine, dtype),
+        reserved_bytes=rollouts.sampler_bytes(model_config, engine, dtype),
         split_cpu=False,  # most of the time goes to sampling, which is faster on a whole CPU
     ) as (run, plan):
         if result := finished_result(run):

@@ -35,10 +35,10 @@ def estimate(plan: "DevicePlan") -> int:
     item_size = jnp.dtype(plan.compute.dtype).itemsize
     all_weights = param_shapes(model)
 
-    state = bytes_per_device(placement.weights(all_weights | plan.state_shapes.params))
-    state += bytes_per_device(plan.state.optimizer)
+    state = bytes_per_device(placement.weight_layout(all_weights | plan.state_shapes.params))
+    state += bytes_per_device(plan.state_layout.optimizer)
 
-    gradients = bytes_per_device(plan.state.params)
+    gradients = bytes_per_device(plan.state_layout.params)
     if plan.micro_batch_rows < placement.rows_per_device(plan.rows):
         gradients *= 2  # gradient accumulation holds the sum beside one micro-batch's gradient
 

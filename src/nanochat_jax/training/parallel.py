@@ -40,7 +40,7 @@ def shard_batch(plan: DevicePlan, own_rows: Any) -> Any:
     placement = plan.placement
     rows_per_host = placement.rows_per_device(plan.rows) * len(placement.mesh.local_devices)
     batch = pad_rows(own_rows, rows_per_host)
-    return jax.make_array_from_process_local_data(shardings(placement.rows(batch)), batch)
+    return jax.make_array_from_process_local_data(shardings(placement.batch_layout(batch)), batch)
 
 
 def pad_rows(batch: Any, rows: int) -> Any:
@@ -80,7 +80,7 @@ def on_each_device(
     return jax.shard_map(
         on_one,
         mesh=plan.placement.mesh,
-        in_specs=(*specs(plan.placement.weights((params, frozen))), P(AXIS)),
+        in_specs=(*specs(plan.placement.weight_layout((params, frozen))), P(AXIS)),
         out_specs=out_specs,
         check_vma=False,  # or JAX would all-reduce the gradients by itself, in every micro-batch
     )(params, frozen, batch)

@@ -61,11 +61,11 @@ class DevicePlan:
     warnings: list[str] = field(default_factory=list)
 
     @property
-    def state(self) -> TrainState:
+    def state_layout(self) -> TrainState:
         """The shape and the sharding of every array in the state."""
         return TrainState(
-            self.placement.weights(self.state_shapes.params),
-            self.placement.state(self.state_shapes.optimizer),
+            self.placement.weight_layout(self.state_shapes.params),
+            self.placement.state_layout(self.state_shapes.optimizer),
         )
 
     def new_state(self, make_weights: Callable[[Any], Params], source: Any) -> TrainState:
@@ -76,7 +76,9 @@ class DevicePlan:
             return TrainState(params, self.optimizer.init(params))
 
         options = run_once_options(self.placement.device)
-        compiled = jax.jit(state_of, out_shardings=shardings(self.state), compiler_options=options)
+        compiled = jax.jit(
+            state_of, out_shardings=shardings(self.state_layout), compiler_options=options
+        )
         return compiled(source)
 
     def inference_model(self, weights: Params, tokenizer: Tokenizer) -> TrainedModel:
@@ -270,8 +272,8 @@ def _uneven_warnings(plan: DevicePlan) -> list[str]:
             f"A batch of {plan.rows} rows doesn't divide among {count} devices, so {padding} rows "
             "of padding are added. They change nothing but the time."
         )
-    unsharded = bytes_per_device(replace(placement, level="data").state(plan.state_shapes))
-    sharded = bytes_per_device(placement.state(plan.state_shapes))
+    unsharded = bytes_per_device(replace(placement, level="data").state_layout(plan.state_shapes))
+    sharded = bytes_per_device(placement.state_layout(plan.state_shapes))
     if placement.level != "data" and count * sharded > UNEVEN_SHARE * unsharded:
         warnings.append(
             f"Few of the model's matrices divide among {count} devices, so each holds the rest "

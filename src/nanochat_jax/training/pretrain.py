@@ -34,10 +34,10 @@ def pretrain(
     """
     mixture = Mixture.open([data] if isinstance(data, str | Path) else data)
     tokenizer = mixture.tokenizer
-    model = load_architecture(config.model).resolve(tokenizer.vocab_size)
+    model_config = load_architecture(config.model).resolve(tokenizer.vocab_size)
     select_devices(config.device)  # starts JAX, which must come before any other use of it
-    schedule = pretraining_schedule(model, config.train)
-    rows = MixedRows(mixture, model.context, config.seed)
+    schedule = pretraining_schedule(model_config, config.train)
+    rows = MixedRows(mixture, model_config.context, config.seed)
     held_out = {
         name: part.data.val for name, part in zip(mixture.names, mixture.parts, strict=True)
     }
@@ -54,14 +54,14 @@ def pretrain(
         "stage": "pretrain",
         "train": asdict(config.train),
         "data_fingerprint": mixture.fingerprint,
-        "model": asdict(model),
+        "model": asdict(model_config),
         "seed": config.seed,
     }
     record = {
         "recipe": asdict(schedule),
         "data": mixture.describe(),
         "synthetic": mixture.is_synthetic,
-        "flops_per_token": flops_per_token(model),
+        "flops_per_token": flops_per_token(model_config),
     }
     with set_up(out, config, tokenizer, settings, record) as (run, plan):
         if result := finished_result(run):
@@ -69,7 +69,9 @@ def pretrain(
         announce(run)
 
         def random_state() -> TrainState:
-            return plan.new_state(functools.partial(init_params, model), np.uint32(config.seed))
+            return plan.new_state(
+                functools.partial(init_params, model_config), np.uint32(config.seed)
+            )
 
         prompt = [tokenizer.control.bos]
         validation = TextValidation(run, plan, tokenizer, held_out, prompt, config.monitor)

@@ -44,7 +44,7 @@ class Prober:
         """Measures the activations on the step's batch, and keeps the weights to compare with."""
         started = time.perf_counter()
         statistics = jax.block_until_ready(self._activation_statistics(params, frozen, batch))
-        sharded = shardings(self._plan.placement.state(params))
+        sharded = shardings(self._plan.placement.state_layout(params))
         copy = jax.block_until_ready(jax.jit(_copy, out_shardings=sharded)(params))
         return BeforeStep(statistics, copy, time.perf_counter() - started)
 

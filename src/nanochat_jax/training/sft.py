@@ -36,18 +36,22 @@ def sft(
     Each of `data` is a task, a file, a folder or the preset "nanochat", with "=WEIGHT" or without.
     """
     checkpoint = InitCheckpoint.open(init, architecture)
-    model = checkpoint.run.model
+    model_config = checkpoint.run.model
     tokenizer = Tokenizer.load(init)
-    conversations = load_chat_data(data, val, tokenizer, model.context, task_data)
+    conversations = load_chat_data(data, val, tokenizer, model_config.context, task_data)
     say(describe(conversations.counts))
-    rows = Rows(conversations.train, model.context, config.seed)
+    rows = Rows(conversations.train, model_config.context, config.seed)
     rows_per_epoch = rows.rows_in_first_epoch()
     schedule = sft_schedule(
-        model, config.train, checkpoint.pretraining, rows_per_epoch, is_lora=config.lora.rank > 0
+        model_config,
+        config.train,
+        checkpoint.pretraining,
+        rows_per_epoch,
+        is_lora=config.lora.rank > 0,
     )
 
     warnings = conversations.warnings + checkpoint.warnings
-    passes = schedule.steps * schedule.batch_tokens / (rows_per_epoch * model.context)
+    passes = schedule.steps * schedule.batch_tokens / (rows_per_epoch * model_config.context)
     if passes > EPOCHS_WORTH_A_WARNING:
         warnings.append(
             f"The conversations repeat {passes:,.1f} times. Bring more, or lower --train.steps."
@@ -58,14 +62,14 @@ def sft(
         "train": asdict(config.train),
         "data_fingerprint": conversations.fingerprint,
         **checkpoint.settings(config.lora),
-        "model": asdict(model),
+        "model": asdict(model_config),
         "seed": config.seed,
     }
     record = {
         "recipe": asdict(schedule),
         "data": conversations.counts,
         "synthetic": checkpoint.run.is_synthetic,
-        "flops_per_token": flops_per_token(model),
+        "flops_per_token": flops_per_token(model_config),
         "pretraining": asdict(checkpoint.pretraining),
     }
     with set_up(out, config, tokenizer, settings, record) as (run, plan):

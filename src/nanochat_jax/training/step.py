@@ -74,7 +74,7 @@ def make_step(plan: DevicePlan, loss: Loss) -> Any:
             is_finite = jnp.isfinite(metrics["loss"] + metrics["grad_norm"])
 
             # Each device updates the shard of the weights whose gradient it has.
-            like_grads = shardings(placement.state(grads))
+            like_grads = shardings(placement.state_layout(grads))
             old = TrainState(with_sharding_constraint(state.params, like_grads), state.optimizer)
             updates, optimizer_state = plan.optimizer.update(
                 grads,
@@ -89,9 +89,9 @@ def make_step(plan: DevicePlan, loss: Loss) -> Any:
 
             # Under ZeRO-2, the second constraint all-gathers the updated shards.
             params = with_sharding_constraint(params, like_grads)
-            params = with_sharding_constraint(params, shardings(placement.weights(params)))
+            params = with_sharding_constraint(params, shardings(placement.weight_layout(params)))
             optimizer_state = with_sharding_constraint(
-                optimizer_state, shardings(placement.state(optimizer_state))
+                optimizer_state, shardings(placement.state_layout(optimizer_state))
             )
         return TrainState(params, optimizer_state), metrics
 
@@ -123,7 +123,7 @@ def loss_and_grads(
         }
         return jax.lax.psum(sums, AXIS), grads
 
-    out_specs = P(), specs(placement.state(params))
+    out_specs = P(), specs(placement.state_layout(params))
     sums, grads = on_each_device(plan, on_device, out_specs, params, frozen, batch)
     # Dividing once, at the end, gives every target the same weight, whichever micro-batch it is in.
     targets = jnp.maximum(sums["targets"], 1).astype(jnp.float32)
@@ -164,7 +164,7 @@ def compile_step(
     """
 
     def compile_for(plan: DevicePlan) -> jax.stages.Compiled:
-        lowered = make_step(plan, loss).lower(plan.state, batch, hyperparameters, frozen)
+        lowered = make_step(plan, loss).lower(plan.state_layout, batch, hyperparameters, frozen)
         release_compiler_memory()
         compiled = lowered.compile(COMPILER_OPTIONS.get(plan.compute.platform))
         release_compiler_memory()

@@ -31,7 +31,7 @@ from nanochat_jax.config import Monitoring, PretrainConfig, RlConfig, SftConfig
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import Diverged, Interrupted
 from nanochat_jax.inference.trained import restore_weights
-from nanochat_jax.model.lora import merged
+from nanochat_jax.model.lora import merge_adapter
 from nanochat_jax.model.params import Params
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import Run
@@ -195,7 +195,7 @@ def _loop(
 
                 # Validate. The last step's validation follows its checkpoint, in `train`.
                 if validate_every and step % validate_every == 0 and not is_last:
-                    validation = stage.validate(step, merged(stage.frozen | state.params))
+                    validation = stage.validate(step, merge_adapter(stage.frozen | state.params))
                     run.log("val", step, **validation)
             else:
                 # An update that isn't finite leaves the state as it was. Skip the batch, or stop.
@@ -230,7 +230,7 @@ def _start(
     plan = train_step.plan
     if saved_step:
         say(f"Resuming from step {saved_step:,} of {run.steps:,}.")
-        state = restore_state(run, saved_step, plan.state)
+        state = restore_state(run, saved_step, plan.state_layout)
     elif stage.is_on_policy or jax.process_count() > 1:
         state = stage.initial_state()
     else:
@@ -266,7 +266,7 @@ def _fetch_batch(
     stage: Stage, plan: DevicePlan, steps_done: int, state: TrainState | None = None
 ) -> tuple[Any, Metrics]:
     """Gets a batch from the stage, and puts it on the devices."""
-    weights = merged(stage.frozen | state.params) if state and stage.is_on_policy else {}
+    weights = merge_adapter(stage.frozen | state.params) if state and stage.is_on_policy else {}
     rows, metrics = stage.get_batch(steps_done, weights)
     return shard_batch(plan, rows), metrics
 
