@@ -102,11 +102,13 @@ def fp8_products(devices: list[jax.Device]) -> Outcome:
 def checkpoint(devices: list[jax.Device]) -> Outcome:
     """Saved in parts, and read back whole."""
     params = random_weights(MODEL, np.random.default_rng(0))
-    split = jax.device_put(params, shardings(Placement.over(devices, "full").weights(params)))
+    split = jax.device_put(params, shardings(Placement.over(devices, "full").weight_layout(params)))
     with tempfile.TemporaryDirectory() as folder:
         run = Run(Path(folder), {})
         checkpoints.save(run, 1, {"params": split}, keep=1)
-        found = checkpoints.restore(run, 1, "params", Placement.over(devices[:1]).weights(params))
+        found = checkpoints.restore(
+            run, 1, "params", Placement.over(devices[:1]).weight_layout(params)
+        )
     return float(np.max([np.abs(found[name] - params[name]).max() for name in params])), 0
 
 

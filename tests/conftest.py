@@ -1,3 +1,5 @@
+import gc
+import importlib.metadata
 import json
 import os
 import tempfile
@@ -10,8 +12,12 @@ from hypothesis import settings
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"  # so that no result depends on the number of cores
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
-# Compiling takes most of the tests' time, and this halves it. An empty XLA_FLAGS turns it off.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Compiling takes most of the tests' time, and this shortens it. An empty XLA_FLAGS turns it off.
+QUICK_COMPILING = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # an unknown flag is fatal
+    QUICK_COMPILING += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING)
+gc.set_threshold(20_000)  # as the command does, since tracing makes many objects that stay
 os.environ["HF_HUB_OFFLINE"] = "1"
 _cache = tempfile.TemporaryDirectory(prefix="nanochat-tests-")
 os.environ.setdefault("NANOCHAT_TEST_CACHE", _cache.name)  # shared by pytest's workers

@@ -11,6 +11,7 @@ from helpers import (
     curve,
     final_state,
     full_logits,
+    plan_of,
     random_model,
     tiny,
 )

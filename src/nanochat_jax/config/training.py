@@ -28,7 +28,7 @@ class TrainConfig:
     rule: Literal["auto", "upstream", "small"] = "auto"
     """The formulas that derive the batch size, the learning rates and the weight decay.
     upstream: nanochat's. small: tuned for small models, and the same as nanochat's at depth 12.
-    auto: small below depth 12."""
+    auto: small, unless the depth is 12 or more and the run has 100M tokens or more."""
     batch_tokens: int | None = None
     """The batch size: tokens in one optimizer step, a multiple of the context."""
     optimizer: OptimizerName = "muon"
@@ -68,7 +68,8 @@ class SystemConfig:
     auto: bfloat16 on accelerators that have it."""
     micro_batch_rows: int | None = None
     """The micro-batch size: rows (sequences) in one forward pass of a device.
-    Gradient accumulation adds micro-batches up to the whole batch. None: as many as fit."""
+    Gradient accumulation adds micro-batches up to the whole batch.
+    None: as many as fit, up to 512 tokens on a CPU, 65,536 on a GPU and 16,384 on a TPU."""
     devices: int | None = None
     """How many of each host's devices to use. None: all, or as many of a CPU's cores as help."""
     sharding: Literal["auto", "data", "zero2", "full"] = "auto"
@@ -99,7 +100,7 @@ class Monitoring:
     """The settings for validation, logs and checkpoints that every stage has."""
 
     val_every: int | None = None
-    """Steps between validations. None: a fifth of the run, at most 250. 0: only at the end."""
+    """Steps between validations. None: a fifth of the run, from 20 to 250. 0: only at the end."""
     samples: bool = True
     """Print a sample of the model's text with each validation."""
     checkpoint_seconds: float = 300.0

@@ -11,6 +11,8 @@ and the targets are the text and the next BOS, which is how a model learns to st
     inputs   BOS  The  cat  sat  BOS  Hi   0
     targets  The  cat  sat  BOS  Hi   BOS  NO_TARGET
 
+As in nanochat, no mask parts the documents of a row, so a token can attend to earlier ones.
+
 `Rows` is the data loader. Row number i depends only on the seed, so a batch is a function of
 (seed, step), and a resumed run needs no saved state from it.
 """

@@ -101,7 +101,7 @@ def plan(config: PretrainConfig, rental: Rental) -> dict[str, Any]:
         **device_plan.choices(),
         "micro_batches": rows_per_device // device_plan.micro_batch_rows,
         "bytes_per_device": needed_bytes,
-        "state_bytes_per_device": bytes_per_device(device_plan.state),
+        "state_bytes_per_device": bytes_per_device(device_plan.state_layout),
         "memory_per_device": hardware.usable_bytes,
         "compiled": compiled is not None,
         "kernels": kernels_in(compiled) if compiled else None,

@@ -73,7 +73,7 @@ class Table(nnx.Module):
         self.table = nnx.Param(init(rngs.params(), (rows, channels), jnp.float32))
 
     def __call__(self, ids: Ids, dtype: DTypeLike) -> Float[Array, "batch seq channels"]:
-        return self.table[...][ids].astype(dtype)
+        return self.table[...][ids].astype(dtype)  # [...] takes the array out of an nnx.Param
 
 
 class Attention(nnx.Module):
@@ -83,7 +83,7 @@ class Attention(nnx.Module):
     alone, which a learned gate for each head adds to the values.
     """
 
-    compute = Compute()  # `bind` sets it, here and in the model
+    compute = Compute()  # the dtype and the kernels to use. `bind` in params.py sets it
 
     def __init__(self, config: ModelConfig, layer: int, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -113,15 +113,16 @@ class Attention(nnx.Module):
             v = v + gate[..., None] * token_values.reshape(by_head)
         if config.rope:
             q, k = rope(q, positions, config.rope_base), rope(k, positions, config.rope_base)
-        gain = math.inf
+        largest_rms = math.inf  # of a head of q or k. A bound saves attention a pass
         if config.qk_norm != "off":
-            # QK norm, which bounds the scores. An RMS of 1 is a length of √head_dim, and unit
-            # length puts qk_scale on the score once.
+            # QK norm. "rms" gives q and k an RMS of qk_scale, and "unit" a length of √qk_scale.
             is_unit = config.qk_norm == "unit"
             gain = math.sqrt(config.qk_scale / config.head_dim) if is_unit else config.qk_scale
             q, k = gain * rms_norm(q, config.norm_eps), gain * rms_norm(k, config.norm_eps)
-        cap = config.attention_cap
-        mixed, cache = attend(q, k, v, positions, self.window, cap, cache, self.compute, gain)
+            largest_rms = gain
+        mixed, cache = attend(
+            q, k, v, positions, self.window, config.attention_cap, cache, self.compute, largest_rms
+        )
         return self.out(mixed.reshape(x.shape)), cache
 
 
@@ -133,7 +134,9 @@ class MLP(nnx.Module):
         self.down = Linear(hidden, width, nnx.initializers.zeros, rngs)
 
     def __call__(self, x: Stream) -> Stream:
-        return self.down(probe("units", ACTIVATIONS[self.activation](self.up(x)), "dead"))
+        units = ACTIVATIONS[self.activation](self.up(x))
+        # `probe` returns its value. With --monitor.probes it also logs a statistic, here "dead".
+        return self.down(probe("units", units, "dead"))
 
 
 class Block(nnx.Module):

@@ -1,4 +1,4 @@
-"""The arrays of the paged KV cache, and how attention writes to them and reads them.
+"""The arrays of the paged KV cache, and the writes and reads that `attention.py` makes on them.
 
 Each layer keeps its keys and values in one pool of fixed-size pages. A row of a batch finds its own
 through a page table (vLLM's block table), so a request holds only the memory that it fills, and

@@ -1,7 +1,8 @@
 """LoRA, low-rank adaptation (Hu et al. 2021): a frozen matrix W acts as W + scale · down · up.
 
 An adapted model is still one flat dictionary: the frozen weights, SCALE, and the two factors under
-the name of each `Linear`. `bind` takes it as it is, and `merge_adapter` turns it into plain weights.
+the name of each `Linear`. `bind` takes it as it is, and `merge_adapter` turns it into plain
+weights.
 """
 
 import math

@@ -195,7 +195,7 @@ def _write_items(trees: dict[epath.Path, Any], **options: float) -> None:
 def _flatten(tree: Any) -> dict[str, Any]:
     """Returns the arrays of a pytree by the names under which they are stored.
 
-    Names leave out optax's wrappers and the places in its chains, which aren't ours to keep.
+    Names leave out optax's wrappers and the places in its chains, which another optax may change.
     """
     flat = {}
     for path, leaf in jax.tree.leaves_with_path(tree):

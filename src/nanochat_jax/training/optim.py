@@ -1,8 +1,11 @@
 """The optimizer: Muon for the layers' matrices and AdamW for the other weights, as in nanochat.
 
-Weights fall into groups by their names (see `model/params.py`), and each group has a learning
-rate of its own. Scheduled values are arguments of `update`, not constants inside it, so runs that
-differ only in their length or their learning rates share one compiled step.
+Weights fall into groups by their names (`GROUPS` in `model/params.py`), and each group has a
+learning rate of its own. The group "matrices" is every matrix inside a block, and goes to Muon
+(`muon.py`). The embeddings, the output head and the learned scalars go to AdamW.
+
+Scheduled values are arguments of `update`, not constants inside it, so runs that differ only in
+their length or their learning rates share one compiled step.
 """
 
 import math

@@ -5,9 +5,11 @@ that device's shard of each weight, so the model itself knows nothing of shardin
 
 - With `data` sharding, an all-reduce gives every device the whole gradient.
 - With `zero2`, a reduce-scatter gives each device one shard of the gradient. It updates that shard
-  of the weights, and the shards are then gathered.
+  of the weights, and the shards are then gathered. While it accumulates over its micro-batches, a
+  device still holds a whole gradient.
 - With `full`, which is FSDP, the weights stay sharded too. Each is all-gathered just before it is
   used, and its gradient is reduce-scattered in the backward pass.
+  That is `_build_model` and `_all_gather`.
 
 `runtime/sharding.py` decides along which axis each array is split.
 """

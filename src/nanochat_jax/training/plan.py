@@ -17,6 +17,7 @@ from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import require
 from nanochat_jax.inference.trained import TrainedModel, trained_shapes
 from nanochat_jax.model.kernels import Compute, selection
+from nanochat_jax.model.lora import merge_adapter
 from nanochat_jax.model.params import Params, flops_per_token, parameter_counts
 from nanochat_jax.runtime import hardware, hosts
 from nanochat_jax.runtime.devices import cpu_devices, memory_limit, run_once_options, select_devices
@@ -82,9 +83,11 @@ class DevicePlan:
         return compiled(source)
 
     def inference_model(self, weights: Params, tokenizer: Tokenizer) -> TrainedModel:
-        """The model for validation and sampling, which never use FP8."""
+        """The model for validation and sampling, with any LoRA adapter merged and no FP8."""
         compute = replace(self.compute, fp8=False)
-        model = TrainedModel(self.model, {}, tokenizer, compute).with_weights(weights)
+        model = TrainedModel(self.model, {}, tokenizer, compute).with_weights(
+            merge_adapter(weights)
+        )
         if cpu_devices(compute.platform) > 1:
             # Each device would compile for itself, which costs a CPU more time than it gains.
             return replace(model, copies=())

@@ -37,6 +37,7 @@ def pretrain(
     model_config = load_architecture(config.model).resolve(tokenizer.vocab_size)
     select_devices(config.device)  # starts JAX, which must come before any other use of it
     schedule = pretraining_schedule(model_config, config.train)
+    # Each data set is packed into `Rows` (data/packing.py), and this draws from them by weight.
     rows = MixedRows(mixture, model_config.context, config.seed)
     held_out = {
         name: part.data.val for name, part in zip(mixture.names, mixture.parts, strict=True)
@@ -58,7 +59,7 @@ def pretrain(
         "seed": config.seed,
     }
     record = {
-        "recipe": asdict(schedule),
+        "recipe": asdict(schedule),  # the stored name of a `Schedule`
         "data": mixture.describe(),
         "synthetic": mixture.is_synthetic,
         "flops_per_token": flops_per_token(model_config),

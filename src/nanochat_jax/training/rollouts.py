@@ -16,6 +16,7 @@ from nanochat_jax.inference.generation import Completion, Engines
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.kv_cache import page_bytes
+from nanochat_jax.model.lora import merge_adapter
 from nanochat_jax.model.loss import policy_logprobs
 from nanochat_jax.model.params import Params, bind, parameter_counts
 from nanochat_jax.runtime import hosts
@@ -69,7 +70,7 @@ class Sampler:
         """It depends only on the seed, the step and the weights, so a resumed run gets the same."""
         group_size = self._train.samples
         problems = self._problems.at(steps_done, self._train.prompts, self._seed)
-        policy = self._reference.with_weights(weights)
+        policy = self._reference.with_weights(merge_adapter(weights))
         self._engines.set_weights(policy)
         seed = random.Random(f"{self._seed} step {steps_done}").getrandbits(32)
         replies, rewards = self._sample(problems, group_size, replace(self._sampling, seed=seed))
@@ -104,7 +105,7 @@ class Sampler:
         """It always takes the same problems and random numbers, so that only the model differs."""
         problems = self._problems.val[: monitor.val_problems]
         k = monitor.val_samples
-        self._engines.set_weights(self._reference.with_weights(weights))
+        self._engines.set_weights(self._reference.with_weights(merge_adapter(weights)))
         replies, rewards = self._sample(problems, k, replace(self._sampling, seed=0))
         _, greedy_rewards = self._sample(problems, 1, replace(self._sampling, temperature=0))
         passes = pass_at(1, rewards)

@@ -1,7 +1,7 @@
 """The learning-rate schedule, and with it those of Muon's momentum and weight decay.
 
 The learning rate warms up linearly, stays level, and then decays linearly: warmup-stable-decay.
-`recipe.py` chooses the numbers for each stage.
+`recipe.py` chooses the numbers for each stage, and `optim.py` has the base learning rates.
 """
 
 import math

@@ -1,11 +1,16 @@
-"""One training step, compiled as a single program.
+"""One training step, compiled as a single program. In outline:
 
-1. Each device computes the gradient of its own rows, one micro-batch at a time, and adds these
-   up. That is gradient accumulation.
-2. The devices' sums are added up, and divided by the number of targets in the whole batch.
-3. The optimizer makes one update.
+    on every device, with its own rows of the batch:     # parallel.on_each_device
+        for each micro-batch of those rows:              # _accumulate_gradients
+            model = GPT with the current weights         # build_model, from parallel.py
+            total = the sum of its cross-entropies       # next_token_loss
+            grads += the gradient of total               # gradient accumulation
+        sum grads over the devices                       # parallel.reduce_gradient
+    grads /= the number of targets in the whole batch    # loss_and_grads
+    weights += optimizer.update(grads)                   # make_step, with optim.py
 
-`parallel.py` has what the devices send each other.
+JAX has no `loss.backward()`: `jax.grad` turns a function of the weights into one that returns their
+gradient. That is why each line above is a function, which is handed to the line that encloses it.
 """
 
 import functools
@@ -73,22 +78,25 @@ def make_step(plan: DevicePlan, loss: Loss) -> Any:
             metrics["grad_norms"] = jnp.sqrt(squares)  # of each weight, sorted by name
             is_finite = jnp.isfinite(metrics["loss"] + metrics["grad_norm"])
 
-            # Each device updates the shard of the weights whose gradient it has.
-            like_grads = shardings(placement.state_layout(grads))
-            old = TrainState(with_sharding_constraint(state.params, like_grads), state.optimizer)
+            # Each device updates the shard of the weights whose gradient it has. A sharding
+            # constraint tells the compiler where an array must lie, and changes no value.
+            grad_shardings = shardings(placement.state_layout(grads))
+            old = TrainState(
+                with_sharding_constraint(state.params, grad_shardings), state.optimizer
+            )
             updates, optimizer_state = plan.optimizer.update(
                 grads,
                 old.optimizer,
                 old.params,
                 **hyperparameters,
-                map_matrices=placement.map_matrices,
+                map_matrices=placement.map_matrices,  # gets Muon whole matrices from the shards
             )
             new = TrainState(optax.apply_updates(old.params, updates), optimizer_state)
             # A NaN must not reach the weights, so such a step changes nothing.
             params, optimizer_state = optax.tree.where(is_finite, new, old)
 
             # Under ZeRO-2, the second constraint all-gathers the updated shards.
-            params = with_sharding_constraint(params, like_grads)
+            params = with_sharding_constraint(params, grad_shardings)
             params = with_sharding_constraint(params, shardings(placement.weight_layout(params)))
             optimizer_state = with_sharding_constraint(
                 optimizer_state, shardings(placement.state_layout(optimizer_state))
@@ -107,6 +115,8 @@ def loss_and_grads(
     def on_device(
         build_model: BuildModel, shards: Params, micro_batches: Any
     ) -> tuple[Sums, Params]:
+        """`shards` is what this device holds of `params`, which is all of them without FSDP."""
+
         def micro_batch_loss(shards: Params, micro_batch: Any) -> tuple[Float[Array, ""], Sums]:
             model = build_model(shards)
             with jax.named_scope("loss"):

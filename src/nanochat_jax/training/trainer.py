@@ -5,11 +5,11 @@ Pretraining, SFT and GRPO all go through it. Each calls `set_up` to open its run
 
 Five objects carry everything:
 
-- the `Run` is the folder, with its metrics and checkpoints;
-- the `Stage` says what to learn;
-- the `Schedule` gives the number of steps, and the learning rates at each;
-- the `DevicePlan` says how a step is spread over the devices;
-- the `TrainState` holds the weights and the optimizer's state.
+- the `Run` is the folder, with its metrics and checkpoints (`runs/folder.py`);
+- the `Stage` says what to learn (below);
+- the `Schedule` gives the number of steps, and the learning rates at each (`schedules.py`);
+- the `DevicePlan` says how a step is spread over the devices (`plan.py`);
+- the `TrainState` is the pair of the weights and the optimizer's state (`plan.py`).
 """
 
 import math
@@ -31,7 +31,6 @@ from nanochat_jax.config import Monitoring, PretrainConfig, RlConfig, SftConfig
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import Diverged, Interrupted
 from nanochat_jax.inference.trained import restore_weights
-from nanochat_jax.model.lora import merge_adapter
 from nanochat_jax.model.params import Params
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import Run
@@ -104,10 +103,10 @@ def set_up(
     # Planning comes first, so that settings that can't work are refused before there is a folder.
     plan = plan_for(Run(out, settings | record))
     with open_run(out, settings, record, config.system.bucket, config.monitor.log) as run:
-        if run.description["recipe"] != record["recipe"]:
-            plan = plan_for(run)  # another release began the run, and derived another schedule
         if not run.result():
             results.store_model_files(run, tokenizer)
+            if run.description["recipe"] != record["recipe"]:
+                plan = plan_for(run)  # another release began the run, with another schedule
         yield run, plan
 
 
@@ -168,19 +167,34 @@ def _loop(
                 probes = prober.before_step(state.params, stage.frozen, batch)
 
             # Step. JAX returns at once, so the host fetches a batch while the devices work.
-            updates: list[dict[str, Any]] = []
-            for _ in range(stage.updates_per_batch):
-                jax.block_until_ready(updates)  # CPU devices deadlock with many steps in flight
-                state, update = train_step(state, batch, step - 1)
-                grad_norms = update.pop("grad_norms")
-                updates.append(update)
+            update_metrics: list[dict[str, Any]] = []
+            for _ in range(stage.updates_per_batch):  # more than one only in RL
+                jax.block_until_ready(update_metrics)  # CPUs deadlock with many steps in flight
+                state, on_device = train_step(state, batch, step - 1)
+                grad_norms = on_device.pop("grad_norms")
+                update_metrics.append(on_device)
             next_batch = None
             if not is_last and not stage.is_on_policy:
                 next_batch = _fetch_batch(stage, plan, step)
-            updates = jax.device_get(updates)
-            metrics = _mean_over_updates(updates) | batch_metrics
+            update_metrics = jax.device_get(update_metrics)
+            metrics = _mean_over_updates(update_metrics) | batch_metrics
 
-            if _is_finite(metrics):
+            if not _is_finite(metrics):
+                # Raises `Diverged`, unless the user allows this step to be left out.
+                _skip_or_stop(
+                    run,
+                    replayer,
+                    step,
+                    state,
+                    stage.frozen,
+                    batch,
+                    update_metrics,
+                    saved_step,
+                    most_skips,
+                    monitor.keep_checkpoints,
+                )
+                probes = None
+            else:
                 # Log.
                 seconds = time.perf_counter() - started - (probes.seconds if probes else 0)
                 metrics["lr_multiplier"] = schedule.lr_multiplier(step - 1)
@@ -190,28 +204,13 @@ def _loop(
                 run.log("train", step, tokens=step * schedule.batch_tokens, **metrics)
                 if probes:
                     run.log("probes", step, **prober.after_step(probes, state.params, grad_norms))
+                    probes = None  # frees its copy of the weights
                 recent.append(metrics)
                 progress.show(_progress_line(stage, schedule, step, recent))
 
                 # Validate. The last step's validation follows its checkpoint, in `train`.
                 if validate_every and step % validate_every == 0 and not is_last:
-                    validation = stage.validate(step, merge_adapter(stage.frozen | state.params))
-                    run.log("val", step, **validation)
-            else:
-                # An update that isn't finite leaves the state as it was. Skip the batch, or stop.
-                skips = len(results.skipped_steps(run))
-                is_usable = not nans.first_not_finite(state._asdict())
-                must_stop = skips >= most_skips or not is_usable
-                is_unchanged = not _is_finite(updates[0])
-                if must_stop and is_usable and is_unchanged and step - 1 > saved_step:
-                    saved_step = step - 1  # saved before the replay, which may run out of memory
-                    _save(run, saved_step, state, monitor.keep_checkpoints)
-                cause = replayer.explain(run, step, state.params, stage.frozen, batch)
-                if must_stop:
-                    raise nans.diverged(step, metrics, cause, saved_step, skips, is_usable)
-                say(cause)
-                say(f"Leaving step {step:,} out: {skips + 1} of the {most_skips} that may be.")
-                run.log("skipped", step)
+                    run.log("val", step, **stage.validate(step, stage.frozen | state.params))
 
             # Save. The hosts decide together: their clocks differ, and a signal may reach just one.
             is_due = time.monotonic() - saved_at >= monitor.checkpoint_seconds
@@ -262,11 +261,43 @@ def _save(run: Run, step: int, state: TrainState, keep: int) -> None:
     checkpoints.save(run, step, state._asdict(), keep)
 
 
+def _skip_or_stop(
+    run: Run,
+    replayer: nans.Replayer,
+    step: int,
+    state: TrainState,
+    frozen: Params,
+    batch: Any,
+    update_metrics: list[dict[str, Any]],
+    saved_step: int,
+    most_skips: int,
+    keep_checkpoints: int,
+) -> None:
+    """Explains a step whose loss or gradient wasn't finite, and leaves it out or ends the run.
+
+    The bad update itself has left the state as it was.
+    """
+    skips = len(results.skipped_steps(run))
+    is_state_finite = not nans.first_not_finite(state._asdict())
+    must_stop = skips >= most_skips or not is_state_finite
+    # RL makes several updates on a batch. If the first was good, the state is in mid-step.
+    is_previous_steps_state = is_state_finite and not _is_finite(update_metrics[0])
+    if must_stop and is_previous_steps_state and step - 1 > saved_step:
+        saved_step = step - 1
+        _save(run, saved_step, state, keep_checkpoints)  # first: the replay may run out of memory
+    cause = replayer.explain(run, step, state.params, frozen, batch)
+    if must_stop:
+        metrics = _mean_over_updates(update_metrics)
+        raise nans.diverged(step, metrics, cause, saved_step, skips, can_skip=is_state_finite)
+    say(f"{cause}\nLeaving step {step:,} out: {skips + 1} of the {most_skips} that may be.")
+    run.log("skipped", step)
+
+
 def _fetch_batch(
     stage: Stage, plan: DevicePlan, steps_done: int, state: TrainState | None = None
 ) -> tuple[Any, Metrics]:
     """Gets a batch from the stage, and puts it on the devices."""
-    weights = merge_adapter(stage.frozen | state.params) if state and stage.is_on_policy else {}
+    weights = stage.frozen | state.params if state and stage.is_on_policy else {}
     rows, metrics = stage.get_batch(steps_done, weights)
     return shard_batch(plan, rows), metrics
 
