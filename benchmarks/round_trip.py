@@ -64,7 +64,8 @@ torch.save(model.state_dict(), out / "model_000001.pt")
 
 def judged(code: str, source: Path, out: Path) -> None:
     environment = os.environ | {"PYTHONPATH": str(source), "NANOCHAT_BASE_DIR": str(out)}
-    command = [sys.executable, *["-O"] * (code is MAKE), "-c", START + code + LOGITS, out]
+    options = ["-O"] if code is MAKE else []
+    command = [sys.executable, *options, "-c", START + code + LOGITS, out]
     subprocess.run(command, env=environment, stdout=sys.stderr, check=True)
 
 
