@@ -111,7 +111,6 @@ def parse_spec(arguments: list[str]) -> tuple[SweepFlags, SweepSpec]:
 
 
 def _fit_and_draw(out: Path, print_fit: bool) -> None:
-    from nanochat_jax.config.commands import FitOptions
     from nanochat_jax.reports.report import write_study
     from nanochat_jax.scaling.fit.analysis import analyse
     from nanochat_jax.scaling.fit.summary import as_text

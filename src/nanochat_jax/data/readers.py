@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax.data.tables import Record, csv_records, find_column, parquet_records
+from nanochat_jax.data.tables import DELIMITERS, Record, csv_records, find_column, parquet_records
 from nanochat_jax.errors import UserError
 from nanochat_jax.files.text import LONGEST_TEXT, is_unicode, lines_of, open_text, rest_of
 
@@ -83,7 +83,7 @@ def read_records(
     if _suffix(path) == ".parquet":
         return parquet_records(path, column)
     if _suffix(path) in TABLE_SUFFIXES:
-        delimiters = "\t,;|" if _suffix(path) == ".tsv" else ",;\t|"  # the likeliest first
+        delimiters = "\t,;|" if _suffix(path) == ".tsv" else DELIMITERS
         return csv_records(path, column, known, delimiters)
     return _json_records(path)
 

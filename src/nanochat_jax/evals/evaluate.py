@@ -240,13 +240,13 @@ def _plan_bits_per_byte(options: EvalOptions) -> Measurement:
 
     if (path / store.MANIFEST).exists():
         prepared = store.PreparedData.open(path)
-        fingerprint = str(prepared.manifest["fingerprint"])
+        fingerprint = prepared.manifest["fingerprint"]
         # As text, so that prepared data serves a model with another tokenizer too.
         return Measurement(
             name, fingerprint, lambda model: score_texts(model, prepared.val_texts(), [])
         )
     source = open_source(str(path.absolute()))
-    fingerprint = str(source.identity)
+    fingerprint = source.identity
     return Measurement(
         name, fingerprint, lambda model: score_texts(model, list(source.read()), source.warnings)
     )

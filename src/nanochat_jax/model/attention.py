@@ -143,7 +143,7 @@ def _probe_scores(
         is_seen = scores > MASKED
         saturated = (jnp.abs(scores) > probes.SATURATED * cap).mean(-1, where=is_seen)
         weights = jnp.exp(log_weights)
-        entropy = -(jnp.exp(log_weights) * log_weights).sum(-1)
+        entropy = -(weights * log_weights).sum(-1)
         return weights, entropy, scores.max(-1), saturated
 
     by_token = jax.lax.map(measure, (q.swapaxes(0, 1), positions.T), batch_size=PROBED_QUERIES)

@@ -70,9 +70,9 @@ def collect(
         **_scores(validation),
         "warnings": list(warnings),
     }
-    if start := first_validation(run):
+    if start := first_validation(records):
         result["start"] = _scores(start)
-    if skipped := skipped_steps(run):
+    if skipped := skipped_steps(records):
         listed = ", ".join(map(str, skipped))
         result["warnings"].append(f"These steps weren't finite, and were left out: {listed}.")
     return result
@@ -88,16 +88,16 @@ def summary(result: dict[str, Any], out: Path) -> str:
     )
 
 
-def first_validation(run: Run) -> dict[str, Any] | None:
+def first_validation(records: list[dict[str, Any]]) -> dict[str, Any] | None:
     """The validation of the weights that fine-tuning started from, once that is logged."""
-    for record in run.metrics():
+    for record in records:
         if record["kind"] == "val" and record["step"] == 0:
             return record
     return None
 
 
-def skipped_steps(run: Run) -> list[int]:
-    return [record["step"] for record in run.metrics() if record["kind"] == "skipped"]
+def skipped_steps(records: list[dict[str, Any]]) -> list[int]:
+    return [record["step"] for record in records if record["kind"] == "skipped"]
 
 
 def _scores(validation: dict[str, Any]) -> dict[str, Any]:

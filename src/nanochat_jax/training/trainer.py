@@ -120,7 +120,7 @@ def train(
     schedule = Schedule.of(run)
     warnings = stage.warnings + plan.warnings
     say_notes(warnings)
-    if stage.starting_weights and not results.first_validation(run):
+    if stage.starting_weights and not results.first_validation(run.metrics()):
         run.log("val", 0, **stage.validate(0, stage.starting_weights()))
 
     saved_step = hosts.on_first(lambda: checkpoints.resuming_step(run))
@@ -189,9 +189,9 @@ def _loop(
                     stage.frozen,
                     batch,
                     update_metrics,
-                    saved_step,
-                    most_skips,
-                    monitor.keep_checkpoints,
+                    saved_step=saved_step,
+                    most_skips=most_skips,
+                    keep_checkpoints=monitor.keep_checkpoints,
                 )
                 probes = None
             else:
@@ -269,6 +269,7 @@ def _skip_or_stop(
     frozen: Params,
     batch: Any,
     update_metrics: list[dict[str, Any]],
+    *,
     saved_step: int,
     most_skips: int,
     keep_checkpoints: int,
@@ -277,7 +278,7 @@ def _skip_or_stop(
 
     The bad update itself has left the state as it was.
     """
-    skips = len(results.skipped_steps(run))
+    skips = len(results.skipped_steps(run.metrics()))
     is_state_finite = not nans.first_not_finite(state._asdict())
     must_stop = skips >= most_skips or not is_state_finite
     # RL makes several updates on a batch. If the first was good, the state is in mid-step.
