@@ -1,9 +1,11 @@
 """Duplicates, and leaks from the validation text into the training text."""
 
 import json
+import shutil
 import tracemalloc
 from collections import Counter
 from contextlib import closing
+from unittest import mock
 
 import pytest
 from helpers import texts, write_jsonl
@@ -103,10 +105,13 @@ def test_work_from_before_dedup_resumes_by_its_own_rules(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("nanochat_jax.data.prepare._is_legacy", lambda _: True)
+        patch.setattr("nanochat_jax.data.prepare._legacy_request", lambda _: mock.ANY)
         patch.setattr("nanochat_jax.data.prepare.COMMIT_CHARACTERS", 10_000)
         patch.setattr(SplitWriter, "finish", interrupt)
         prepare([folder], out, tokenizer="bytes")
+    other = shutil.copytree(out, tmp_path / "other")
+    anew = prepare([folder], other, tokenizer="bytes", separator="%")
+    assert anew["leaks"]["left"] == 0 and "About the set." not in texts(other, "train")
     assert json.loads((out / "preparing.json").read_text())["train"]["documents"]
     report = prepare([folder], out, tokenizer="bytes")
     parts = list(hold_out(["About the set.", *STORIES[1:] * 2]))

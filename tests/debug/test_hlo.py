@@ -48,8 +48,7 @@ def test_launches_and_the_large_arrays_that_they_write():
     program = hlo.read(TEXT)
     assert names(hlo.launches(program)) == ["start", "kernel", "start.1", "sum"]
     assert names(hlo.large_arrays(program, "bf16", 32)) == ["start"]
-    assert names(hlo.large_copies(program, 32)) == ["kernel"]
-    assert hlo.large_copies(program, 33) == hlo.large_arrays(program, "f32", 33) == []
+    assert hlo.large_arrays(program, "f32", 33) == []
 
 
 def test_the_loops_branches_and_products_of_a_real_program():

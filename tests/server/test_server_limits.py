@@ -3,7 +3,7 @@
 import json
 import socket
 from contextlib import ExitStack
-from signal import SIGINT, SIGTERM
+from signal import SIGHUP, SIGINT, SIGTERM
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -132,7 +132,7 @@ def test_a_failed_step_fails_its_requests_and_not_the_server(monkeypatch):
 @pytest.mark.processes
 @pytest.mark.parametrize(
     ("seconds", "tokens", "signals"),
-    [(600, 1500, [SIGTERM]), (0, 10**7, [SIGTERM]), (600, 10**7, [SIGINT, SIGINT])],
+    [(600, 1500, [SIGTERM]), (0, 10**7, [SIGHUP]), (600, 10**7, [SIGINT, SIGINT])],
 )
 def test_a_signal_lets_a_stream_finish_or_tells_it_why_not(base, seconds, tokens, signals):
     ask = SHORT | {"max_tokens": tokens, "stream": True, "presence_penalty": -2}

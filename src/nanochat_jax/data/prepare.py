@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -66,26 +67,29 @@ def prepare(
             is_named_set(str(spec)) or not out.resolve().is_relative_to(Path(spec).resolve()),
             f"{out} lies inside the source {spec}. Choose a folder outside it for --out.",
         )
-    is_legacy = _is_legacy(out) and not dedup
-
-    def opened(spec: str | Path, held_out: Sequence[Path] = ()) -> Source:
-        return open_source(str(spec), column, separator, held_out, out=out, keeps_all=is_legacy)
-
-    val_source = opened(val) if val else None
-    train_sources = [opened(spec, val_source.files if val_source else ()) for spec in sources]
-
-    # Everything that decides the result. Work in `out` is reused only if this is the same.
     vocab_size = given_tokenizer.vocab_size if given_tokenizer else vocab_size or DEFAULT_VOCAB_SIZE
-    request = {
-        "sources": [source.identity for source in train_sources],
-        "val": val_source.identity if val_source else None,
-        "tokenizer": given_tokenizer.fingerprint if given_tokenizer else "bpe",
-        "vocab_size": vocab_size,
-        "column": column,
-        "separator": separator,
-    }
-    if not is_legacy:
-        request["dedup"] = dedup
+
+    def opened(is_legacy: bool) -> tuple[list[Source], Source | None, dict[str, Any]]:
+        """Returns the sources and the request, which is everything that decides the result."""
+        source = partial(
+            open_source, column=column, separator=separator, out=out, keeps_all=is_legacy
+        )
+        val_source = source(str(val)) if val else None
+        held_out = val_source.files if val_source else ()
+        train_sources = [source(str(spec), held_out=held_out) for spec in sources]
+        request = {
+            "sources": [source.identity for source in train_sources],
+            "val": val_source.identity if val_source else None,
+            "tokenizer": given_tokenizer.fingerprint if given_tokenizer else "bpe",
+            "vocab_size": vocab_size,
+            "column": column,
+            "separator": separator,
+        }
+        return train_sources, val_source, request if is_legacy else request | {"dedup": dedup}
+
+    legacy_request = None if dedup else _legacy_request(out)
+    is_legacy = legacy_request is not None and opened(True)[2] == legacy_request
+    train_sources, val_source, request = opened(is_legacy)
     with (
         claim_folder(out, MANIFEST, PROGRESS_FILE),
         closing(Corpus(train_sources, val_source)) as corpus,
@@ -121,23 +125,25 @@ def summary(manifest: dict[str, Any]) -> str:
     return "\n".join(lines + [f"Note: {warning}" for warning in manifest["warnings"]])
 
 
-def _is_legacy(out: Path) -> bool:
-    """Tells whether the work in `out` is from a release without --dedup, and goes by its rules.
+def _legacy_request(out: Path) -> dict[str, Any] | None:
+    """Returns the request of work in `out` from a release without --dedup, which keeps its rules.
 
     That release read a data set's README as a document, and left leaks in its own split.
     """
     stored = [out / name for name in (MANIFEST, PROGRESS_FILE) if (out / name).exists()]
     if not stored:
-        return False
+        return None
     content = read_versioned(stored[0], FORMAT_VERSION, "request")
     has_begun = content.get("train") or (out / TOKENIZER_NAME).exists()
-    return bool(has_begun) and "dedup" not in content["request"]
+    return content["request"] if has_begun and "dedup" not in content["request"] else None
 
 
 def _finished_manifest(out: Path, request: dict[str, Any]) -> dict[str, Any]:
     """Returns the manifest of finished data, if that is what was asked for and is undamaged."""
     manifest = read_versioned(out / MANIFEST, FORMAT_VERSION)
-    changed = "; ".join(differences(manifest["request"], request))
+    changed = "; ".join(
+        differences({"dedup": False} | manifest["request"], {"dedup": False} | request)
+    )
     require(not changed, f"{out} holds other data ({changed}). Choose a new --out.")
     (out / PROGRESS_FILE).unlink(missing_ok=True)  # if a crash left it
     return dict.fromkeys(["duplicates", "leaks"]) | store.PreparedData.open(out).manifest

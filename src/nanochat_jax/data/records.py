@@ -122,7 +122,7 @@ def messages_of(record: Any, place: str, for_sft: bool = True) -> list[Message]:
 
 def answer_of(record: Any) -> str | None:
     """Returns a record's "answer" as text, or None if it has none of that kind."""
-    answer = _scalar_as_text(_first_present(fields_of(record), "answer"))
+    answer = scalar_as_text(_first_present(fields_of(record), "answer"))
     return answer if isinstance(answer, str) and answer.strip() else None
 
 
@@ -183,7 +183,7 @@ def _alpaca_turns(fields: Fields, place: str) -> list[Message]:
     for name in (*REQUESTS, "input", "context"):
         piece = _first_present(fields, name)
         if piece is not None:
-            pieces.append(_scalar_as_text(piece))
+            pieces.append(scalar_as_text(piece))
     distinct_texts = dict.fromkeys(map(str, pieces))
     request = pieces[0] if len(pieces) == 1 else "\n\n".join(distinct_texts)
 
@@ -199,7 +199,7 @@ def _reply_messages(reply: Any, prompt: list[Any], is_listed: bool, place: str) 
 
     Anything else, such as a list of right answers, is for a reward function to read.
     """
-    content = _scalar_as_text(reply)
+    content = scalar_as_text(reply)
     if isinstance(content, str):
         # After a prompt in plain text, JSON may be just what was asked for. So only a whole list
         # of messages is decoded there, and only if it opens with the assistant's.
@@ -336,7 +336,7 @@ def _first_present(fields: Fields, *names: str) -> Any:
     return None
 
 
-def _scalar_as_text(value: Any) -> Any:
+def scalar_as_text(value: Any) -> Any:
     """Spells out a number or a truth value, as JSON and parquet may hold for an answer."""
     if isinstance(value, bool):
         return str(value).lower()

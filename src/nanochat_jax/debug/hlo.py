@@ -168,18 +168,6 @@ def large_arrays(program: Program, dtype: str, least_size: int) -> Program:
     ]
 
 
-def large_copies(program: Program, least_size: int) -> Program:
-    """The launches that copy or transpose an array with so many elements or more."""
-    return [
-        instruction
-        for instruction in launches(program)
-        if any(
-            part.opcode in ("copy", "transpose") and part.results[0].size >= least_size
-            for part in _with_fused([instruction])
-        )
-    ]
-
-
 def pallas_kernels(text: str | None) -> list[str]:
     """The names of the Pallas kernels that a TPU's program calls."""
     call = r'%([A-Za-z_]+)[.\d]* = .*custom_call_target="tpu_custom_call"'

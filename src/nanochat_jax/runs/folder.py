@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from etils import epath
 
 FORMAT_VERSION = 1
+READER_VERSION = 2  # of the rules by which SFT and RL read records. The first stored none
 DESCRIPTION = "run.json"
 METRICS = "metrics.jsonl"
 RESULT = "result.json"
@@ -183,6 +184,14 @@ def start_run(folder: Path, fixed: dict[str, Any], recorded: dict[str, Any]) -> 
         if (folder / METRICS).exists() and not (folder / RESULT).exists():
             _drop_cut_line(folder / METRICS)
         yield run
+
+
+def has_legacy_reader(folder: Path) -> bool:
+    """Tells whether the folder holds work whose records were read by the first release's rules."""
+    if not (folder / DESCRIPTION).is_file():
+        return False
+    run = Run.open(folder)
+    return "reader_version" not in run.description and _has_saved_work(run)
 
 
 def _changed_settings(run: Run, fixed: dict[str, Any]) -> list[str]:

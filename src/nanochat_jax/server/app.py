@@ -30,6 +30,7 @@ from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.trained import load
 from nanochat_jax.runs.folder import DESCRIPTION, Run
 from nanochat_jax.runtime.console import say
+from nanochat_jax.runtime.signals import on_stop_signals
 from nanochat_jax.server.messages import from_openai
 from nanochat_jax.server.middleware import (
     HANDLED_ERRORS,
@@ -95,7 +96,8 @@ def serve_engine(
         say(f"Warning: anyone who can reach {address} can use this model. Set {KEY_VARIABLE}.")
     listener.listen()
     host = f"[{config.host}]" if ":" in config.host else config.host
-    with server.capture_signals():  # so that a signal is handled as soon as the address is out
+    # A signal is handled as soon as the address is out. uvicorn's own handlers leave out SIGHUP.
+    with on_stop_signals(lambda number: server.handle_exit(number, None)):
         say(f"Chat at http://{host}:{port}/ (Ctrl-C stops it)")
         server.run([listener])
 

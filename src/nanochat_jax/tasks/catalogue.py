@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from nanochat_jax.data import listing
+from nanochat_jax.data import legacy_records, listing
 from nanochat_jax.data.bad_records import usable
 from nanochat_jax.data.listing import RECORD_SUFFIXES, list_files
 from nanochat_jax.data.records import (
@@ -44,6 +44,7 @@ def open_task(
     held_out: Sequence[Path] = (),
     other_names: Iterable[str] = (),
     for_sft: bool = False,
+    is_legacy: bool = False,
 ) -> Task:
     """Opens a task by its name or its path. A name wins: write ./gsm8k for a folder of your own.
 
@@ -61,7 +62,7 @@ def open_task(
     elif name in DATA_SETS and not count:
         task = published_task(name, task_folder(task_data))
     elif listing.exists(spec):
-        task = user_task(Path(spec), held_out, for_sft)
+        task = user_task(Path(spec), held_out, for_sft, is_legacy)
     else:
         looks_like_a_path = isinstance(spec, Path) or "." in spec or "/" in spec
         hint = "Check the path." if looks_like_a_path else suggestion(name, [*NAMES, *other_names])
@@ -87,17 +88,23 @@ def scorable(task: Task, problems: Iterable[Problem]) -> list[Problem]:
     return kept
 
 
-def user_task(source: Path, held_out: Sequence[Path] = (), for_sft: bool = False) -> Task:
+def user_task(
+    source: Path, held_out: Sequence[Path] = (), for_sft: bool = False, is_legacy: bool = False
+) -> Task:
     """Opens a user's file or folder of records. A folder leaves out the files in `held_out`.
 
     A task that is `for_sft` refuses records whose replies couldn't be learned as they are meant.
+    One that `is_legacy` reads them as the first release did, for a run which that began.
     """
     files, notes = list_files(source, RECORD_SUFFIXES, held_out)
-    warnings = list(notes)
+    warnings = [*notes, legacy_records.WARNING] if is_legacy else list(notes)
     unused: set[str] = set()
 
     def as_problem(record: Any, place: str) -> Problem:
-        messages = messages_of(record, place, for_sft)
+        if is_legacy:
+            messages = legacy_records.messages_of(record, place)
+        else:
+            messages = messages_of(record, place, for_sft)
         if for_sft:
             unused.update(unused_prose(record, messages))
         answer = answer_of(record)

@@ -75,6 +75,7 @@ def load_chat_data(
     tokenizer: Tokenizer,
     context: int,
     task_data: Path | None = None,
+    is_legacy: bool = False,
 ) -> ChatData:
     """Reads and encodes a mixture. A weight is how often each conversation occurs in an epoch.
 
@@ -85,7 +86,7 @@ def load_chat_data(
     store = ConversationStore(token_type(tokenizer))
     sets: dict[str, _Set] = {}
     warnings: list[str] = []
-    for name, (task, weight) in open_mixture(specs, task_data, val_files).items():
+    for name, (task, weight) in open_mixture(specs, task_data, val_files, is_legacy).items():
         assert task.train
         part = sets[name] = _Set(weight)
         part.train = store.add(_encode(name, task.train(), tokenizer, context, part.counts))
@@ -94,7 +95,7 @@ def load_chat_data(
             part.val = _sample(store, test, MOST_VAL_CONVERSATIONS)
         warnings += task.warnings
     if val:
-        task = user_task(val, for_sft=True)
+        task = user_task(val, for_sft=True, is_legacy=is_legacy)
         assert task.train
         name = f"{val.name} (validation)"
         part = sets[name] = _Set(weight=Fraction(0))
@@ -109,7 +110,10 @@ def load_chat_data(
 
 
 def open_mixture(
-    specs: Sequence[str | Path], task_data: Path | None, held_out: Sequence[Path] = ()
+    specs: Sequence[str | Path],
+    task_data: Path | None,
+    held_out: Sequence[Path] = (),
+    is_legacy: bool = False,
 ) -> dict[str, tuple[Task, Fraction]]:
     """Returns a mixture's tasks and their weights, each under a name of its own.
 
@@ -122,7 +126,7 @@ def open_mixture(
         require(weight <= MOST_WEIGHT, f"The weight in {spec} must be {MOST_WEIGHT:,} or less.")
         for member, member_weight in PRESETS.get(str(name), {name: 1}).items():
             task = open_task(
-                member, task_data, held_out=held_out, other_names=PRESETS, for_sft=True
+                member, task_data, None, held_out, PRESETS, for_sft=True, is_legacy=is_legacy
             )
             require(bool(task.train), f"{task.name} has nothing to train on. It is for eval only.")
             label, number = task.name, 1

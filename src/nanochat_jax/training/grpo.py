@@ -21,6 +21,7 @@ from nanochat_jax.model.gpt import GPT
 from nanochat_jax.model.lora import unadapted
 from nanochat_jax.model.loss import policy_logprobs
 from nanochat_jax.model.params import Params, flops_per_token
+from nanochat_jax.runs.folder import READER_VERSION, has_legacy_reader
 from nanochat_jax.runs.start import finished_result
 from nanochat_jax.runtime.console import duration, say, say_notes
 from nanochat_jax.runtime.devices import compute_dtype, select_devices
@@ -79,7 +80,9 @@ def rl(
     checkpoint = InitCheckpoint.open(init, architecture)
     model_config = checkpoint.run.model
     tokenizer = Tokenizer.load(init)
-    problems = load_problems(task, val, reward, task_data, tokenizer, model_config.context)
+    problems = load_problems(
+        task, val, reward, task_data, tokenizer, model_config.context, has_legacy_reader(out)
+    )
     rows = config.train.prompts * config.train.samples
     row_length = rollouts.row_length(problems, config.train)
     schedule = rl_schedule(
@@ -113,6 +116,7 @@ def rl(
         "synthetic": checkpoint.run.is_synthetic,
         "flops_per_token": flops_per_token(model_config),
         "pretraining": asdict(checkpoint.pretraining),
+        "reader_version": READER_VERSION,
     }
     with set_up(
         out,

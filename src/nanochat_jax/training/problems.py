@@ -59,14 +59,15 @@ def load_problems(
     task_data: Path | None,
     tokenizer: Tokenizer,
     context: int,
+    is_legacy: bool = False,
 ) -> Problems:
     """Validation takes `val_file`, or else the task's test split, or else a share of its own."""
     val_files = list_files(val_file, RECORD_SUFFIXES)[0] if val_file else ()
-    task = open_task(name, task_data, reward_file, val_files)
+    task = open_task(name, task_data, reward_file, val_files, is_legacy=is_legacy)
     require(bool(task.train), f"{task.name} has nothing to train on. It is for eval only.")
     assert task.train
     load_train = task.train
-    val_task = user_task(val_file) if val_file else None
+    val_task = user_task(val_file, is_legacy=is_legacy) if val_file else None
     if val_task:
         task = replace(task, test=val_task.train)
 

@@ -12,6 +12,7 @@ from nanochat_jax.config import SftConfig
 from nanochat_jax.data.packing import Documents, Rows
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.model.params import flops_per_token
+from nanochat_jax.runs.folder import READER_VERSION, has_legacy_reader
 from nanochat_jax.runs.start import finished_result
 from nanochat_jax.runtime.console import say
 from nanochat_jax.tasks.chat_data import describe, load_chat_data
@@ -38,7 +39,9 @@ def sft(
     checkpoint = InitCheckpoint.open(init, architecture)
     model_config = checkpoint.run.model
     tokenizer = Tokenizer.load(init)
-    conversations = load_chat_data(data, val, tokenizer, model_config.context, task_data)
+    conversations = load_chat_data(
+        data, val, tokenizer, model_config.context, task_data, has_legacy_reader(out)
+    )
     say(describe(conversations.counts))
     rows = Rows(conversations.train, model_config.context, config.seed)
     rows_per_epoch = rows.rows_in_first_epoch()
@@ -71,6 +74,7 @@ def sft(
         "synthetic": checkpoint.run.is_synthetic,
         "flops_per_token": flops_per_token(model_config),
         "pretraining": asdict(checkpoint.pretraining),
+        "reader_version": READER_VERSION,
     }
     with set_up(out, config, tokenizer, settings, record) as (run, plan):
         if result := finished_result(run):
