@@ -109,6 +109,8 @@ class Monitoring:
     """Seconds between checkpoints."""
     keep_checkpoints: int = 2
     """How many of the newest checkpoints stay on disk."""
+    keep_every: int = 0
+    """Also keep the checkpoint of every Nth step, which RUN@STEP then names. 0: none."""
     log: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Where else to log the metrics. Each needs the package's extra of that name."""
     probes: bool = False
@@ -117,7 +119,7 @@ class Monitoring:
     """Steps between probes. The first and the last step are probed too."""
 
     def __post_init__(self) -> None:
-        require_at_least(0, "monitor.", self, "val_every", "checkpoint_seconds")
+        require_at_least(0, "monitor.", self, "val_every", "checkpoint_seconds", "keep_every")
         require_at_least(1, "monitor.", self, "keep_checkpoints", "probe_every")
 
     def is_probed(self, step: int, steps: int) -> bool:

@@ -34,9 +34,9 @@ from nanochat_jax.files.storage import (
     writing_to,
 )
 from nanochat_jax.runs import buckets, orbax_io
-from nanochat_jax.runs.folder import CHECKPOINTS, RESULT, Run, finished_names
+from nanochat_jax.runs.folder import CHECKPOINTS, KEPT, RESULT, Run, finished_names
 from nanochat_jax.runtime import hosts
-from nanochat_jax.runtime.console import say, say_once
+from nanochat_jax.runtime.console import ranges, say, say_once
 
 ITEMS = ("params", "optimizer")
 CHECKSUMS = "checksums.json"
@@ -55,14 +55,17 @@ def save(run: Run, step: int, items: dict[str, Any], keep: int, is_frugal: bool 
         largest = max(array.nbytes for array in jax.tree.leaves(items))
         options["save_concurrent_gb"] = 1.01 * largest / 1e9
 
-    start_save(run, step, items, keep, **options)()
+    start_save(run, step, items, keep, is_kept=False, **options)()
     hosts.gather(None)  # the first host has the most to do
 
 
 def start_save(
-    run: Run, step: int, items: dict[str, Any], keep: int, **options: float
+    run: Run, step: int, items: dict[str, Any], keep: int, is_kept: bool = False, **options: float
 ) -> Callable[[], None]:
-    """Does the first half of `save`, and returns the second, which must then be called."""
+    """Does the first half of `save`, and returns the second, which must then be called.
+
+    A checkpoint that `is_kept` stays for good, however many newer ones there are.
+    """
     folder = location(run, CHECKPOINTS) / str(step)
     _mark_unfinished(folder)
     with _removed_on_failure(folder):
@@ -74,6 +77,8 @@ def start_save(
             if hosts.is_first():  # no checkpoint may be ahead of its metrics
                 run.sync_metrics()
                 buckets.upload(run)
+                if is_kept:
+                    (folder / KEPT).touch()
         if hosts.is_first():
             _unfinished_mark(folder).unlink()
             _remove_old_checkpoints(run, keep)
@@ -103,9 +108,22 @@ def resuming_step(run: Run) -> int:
 
 
 def latest_step(run: Run, names: tuple[str, ...] = ("params",)) -> int:
-    """Returns the step of the newest checkpoint whose items of these names are undamaged."""
+    """Returns the step of the newest checkpoint whose items of these names are undamaged.
+
+    Of a run that was opened as RUN@STEP, only that checkpoint will do.
+    """
     steps = saved_steps(run)
     require(bool(steps), f"{run.folder} has no checkpoint. Run its training command again.")
+    if run.step is not None:
+        require(
+            run.step in steps,
+            f"{run.folder} has no checkpoint of step {run.step}. It has {ranges(steps)}. "
+            "--monitor.keep-every keeps more while a run trains.",
+        )
+        for name in names:
+            file = damaged_file(item_path(run, run.step, name))
+            require(not file, f"{file} is damaged. Restore it from a copy, or name another step.")
+        return run.step
     damaged_files: list[Path] = []  # one for each checkpoint that was passed over
     for step in reversed(steps):
         for name in names:
@@ -149,7 +167,8 @@ def _remove_old_checkpoints(run: Run, keep: int) -> None:
     """Marks them first, and then removes all that is marked, with what a crash left."""
     root = location(run, CHECKPOINTS)
     for step in saved_steps(run)[:-keep]:
-        _unfinished_mark(root / str(step)).touch()
+        if not (root / str(step) / KEPT).exists():
+            _unfinished_mark(root / str(step)).touch()
     for entry in list(root.iterdir()):
         if entry.name.endswith(UNFINISHED_SUFFIX):
             _remove(root / entry.name.removesuffix(UNFINISHED_SUFFIX))

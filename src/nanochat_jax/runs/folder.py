@@ -15,7 +15,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -46,6 +46,7 @@ CHECKPOINTS = "checkpoints"
 ARCHITECTURE = "architecture.py"
 SCORES = "scores"
 DIVERGENCE = "divergence.json"
+KEPT = "kept"  # an empty file in a checkpoint that is never removed
 FROZEN = "frozen"  # the weights under a LoRA adapter
 WANDB_ID = "wandb/id"
 WALL_TIME = "unix_seconds"  # in a record of the metrics: when it was logged
@@ -60,10 +61,12 @@ class Run:
 
     folder: Path
     description: dict[str, Any]
+    step: int | None = field(default=None, kw_only=True)  # the checkpoint that RUN@STEP named
 
     @classmethod
-    def open(cls, folder: Path) -> Self:
-        """Opens an existing run for reading."""
+    def open(cls, path: Path) -> Self:
+        """Opens an existing run for reading. The path may end in @STEP."""
+        folder, step = split_step(path)
         if not (folder / DESCRIPTION).is_file():
             runs_inside = sorted(str(path.parent) for path in folder.glob(f"*/{DESCRIPTION}"))
             if runs_inside:
@@ -72,7 +75,7 @@ class Run:
                 cure = "Name the --out of a training command."
             raise UserError(f"{folder} is not a run: it has no {DESCRIPTION}. {cure}")
         stored = read_versioned(folder / DESCRIPTION, FORMAT_VERSION, *REQUIRED_KEYS)
-        return cls(folder, with_defaults(stored))
+        return cls(folder, with_defaults(stored), step=step)
 
     @property
     def model(self) -> ModelConfig:
@@ -154,6 +157,14 @@ class Run:
         """Rewrites the metrics with only the records for which `keep` is true."""
         lines = [json.dumps(record) + "\n" for record in self.metrics() if keep(record)]
         write_atomically(self.folder / METRICS, "".join(lines))
+
+
+def split_step(path: Path) -> tuple[Path, int | None]:
+    """Splits RUN@STEP in two. A folder that really has such a name is taken as it is."""
+    folder, mark, step = str(path).rpartition("@")
+    if not (mark and folder and re.fullmatch(r"[0-9][0-9,_]*", step)) or path.exists():
+        return path, None
+    return Path(folder), int(re.sub("[,_]", "", step))
 
 
 @contextmanager

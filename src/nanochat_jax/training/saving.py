@@ -53,6 +53,11 @@ class Saver:
         """By this host's clock."""
         return time.monotonic() - self._saved_at >= self._monitor.checkpoint_seconds
 
+    def keeps(self, step: int) -> bool:
+        """Whether this step gets a checkpoint that stays."""
+        every = self._monitor.keep_every
+        return bool(every) and step % every == 0
+
     def poll_hosts(self, wants_to_save: bool) -> bool:
         """Whether any host wants to save. With several hosts, the answer is that of the last poll.
 
@@ -77,7 +82,7 @@ class Saver:
                 f"That wasn't saved. {nans.LOWER_RATES}"
             )
         keep = self._monitor.keep_checkpoints
-        finish = checkpoints.start_save(self._run, step, state._asdict(), keep)
+        finish = checkpoints.start_save(self._run, step, state._asdict(), keep, self.keeps(step))
         self._writing = self._thread.submit(finish)
         self.step, self._saved_at = step, time.monotonic()
         self._blocked_seconds = self._saved_at - started

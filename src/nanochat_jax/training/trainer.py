@@ -188,7 +188,7 @@ def _loop(
             if not is_last and not stage.is_on_policy:
                 next_batch = _fetch_batch(stage, plan, step)
                 is_probed = bool(probes) or monitor.is_probed(step + 1, schedule.steps)
-                is_saved = saver.poll_hosts(saver.is_due() or bool(signals))
+                is_saved = saver.poll_hosts(saver.is_due() or bool(signals)) or saver.keeps(step)
                 if not (is_validated or is_probed or is_saved or is_eager()):
                     state = in_flight.send(state, next_batch[0], step)
 
@@ -222,7 +222,7 @@ def _loop(
                 run.log("val", step, **stage.validate(step, stage.frozen | state.params))
 
             # Save. The hosts decide together: their clocks differ, and a signal may reach just one.
-            if any(hosts.gather(saver.is_due() or bool(signals))) or is_last:
+            if any(hosts.gather(saver.is_due() or bool(signals))) or saver.keeps(step) or is_last:
                 saver.start(step, state)
                 if is_last:
                     saver.wait()
