@@ -14,12 +14,13 @@ from nanochat_jax.data.packing import Batch
 from nanochat_jax.debug import self_test
 from nanochat_jax.debug.self_test import Check, Outcome
 from nanochat_jax.model.kernels import Compute
+from nanochat_jax.model.objective import next_token_loss
 from nanochat_jax.model.params import Params, bind
 from nanochat_jax.runtime.sharding import Placement, shardings
 from nanochat_jax.training.optim import build_optimizer
 from nanochat_jax.training.parallel import shard_batch
 from nanochat_jax.training.plan import DevicePlan, TrainState, state_shapes
-from nanochat_jax.training.step import make_step, next_token_loss
+from nanochat_jax.training.step import make_step
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import reference

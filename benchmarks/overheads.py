@@ -59,9 +59,10 @@ def deep(text: Path, folder: Path) -> Figures:
     import numpy as np
 
     from nanochat_jax.data.packing import Batch
+    from nanochat_jax.model.objective import next_token_loss
     from nanochat_jax.training.plan import plan_devices
     from nanochat_jax.training.recipe import pretraining_schedule
-    from nanochat_jax.training.step import compile_step, next_token_loss
+    from nanochat_jax.training.step import compile_step
 
     config = settings.preset("speedrun")
     model = config.model.resolve(32_768)

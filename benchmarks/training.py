@@ -45,7 +45,7 @@ def random_step(config: PretrainConfig, step: int) -> list[tuple[Batch, dict[str
 
 
 def step_flops(config: PretrainConfig) -> int:
-    from nanochat_jax.model.params import flops_per_token
+    from nanochat_jax.model.flops import flops_per_token
 
     return flops_per_token(config.model) * config.train.batch_tokens
 

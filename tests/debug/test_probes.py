@@ -22,11 +22,12 @@ from nanochat_jax.errors import UserError
 from nanochat_jax.model import attention, gpt, params, probes
 from nanochat_jax.model.activations import named_values
 from nanochat_jax.model.loss import total_nats
+from nanochat_jax.model.objective import next_token_loss
 from nanochat_jax.reports.probes import probe_figure
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.training.pretrain import pretrain
 from nanochat_jax.training.probes import Prober
-from nanochat_jax.training.step import loss_and_grads, next_token_loss
+from nanochat_jax.training.step import loss_and_grads
 
 MODEL = random_model(replace(TINY, attention_cap=2.0, logit_cap=2.0, short_window=4))
 MODEL.params["blocks.1.mlp.up.kernel"] = MODEL.params["blocks.1.mlp.up.kernel"].at[:, :16].set(0)

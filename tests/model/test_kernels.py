@@ -20,10 +20,11 @@ from nanochat_jax.model.attention import _gathered_attention, attend
 from nanochat_jax.model.kernels import PLAIN, Compute, flash_attention, flash_decoding, selection
 from nanochat_jax.model.kernels.selection import attention_error, decoding_error
 from nanochat_jax.model.kv_cache import PADDING, LayerCache, Pages
+from nanochat_jax.model.objective import next_token_loss
 from nanochat_jax.model.params import bind
 from nanochat_jax.training.pretrain import pretrain
 from nanochat_jax.training.recipe import pretraining_schedule
-from nanochat_jax.training.step import make_step, next_token_loss
+from nanochat_jax.training.step import make_step
 
 CPU = jax.devices()[0]
 SMALL = TINY.resolve(256)

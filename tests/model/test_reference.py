@@ -10,16 +10,12 @@ from reference import CASE, CONFIG, DIAL, FORWARD, TRAINING, ours, schedule, wei
 
 from nanochat_jax.config import ModelConfig, TrainConfig
 from nanochat_jax.data.packing import Batch
-from nanochat_jax.model.params import (
-    bind,
-    flops_per_token,
-    param_shapes,
-    parameter_counts,
-    scaling_parameters,
-)
+from nanochat_jax.model.flops import flops_per_token
+from nanochat_jax.model.objective import next_token_loss
+from nanochat_jax.model.params import bind, param_shapes, parameter_counts, scaling_parameters
 from nanochat_jax.training.plan import TrainState
 from nanochat_jax.training.recipe import pretraining_schedule
-from nanochat_jax.training.step import loss_and_grads, make_step, next_token_loss
+from nanochat_jax.training.step import loss_and_grads, make_step
 
 
 def upstream_counts(config):

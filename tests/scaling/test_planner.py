@@ -12,7 +12,7 @@ from nanochat_jax.config import ModelConfig
 from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.data.prepare import prepare
 from nanochat_jax.errors import UserError
-from nanochat_jax.model.params import flops_per_token
+from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.scaling.fit.table import load_table
 from nanochat_jax.scaling.ladder import RUNGS
 from nanochat_jax.scaling.planner import Planner, count_all_ways

@@ -12,8 +12,8 @@ from reference import DIAL
 
 from nanochat_jax.config import SystemConfig
 from nanochat_jax.debug import absent_devices
+from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.kernels import Compute
-from nanochat_jax.model.params import flops_per_token
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime import hardware
 from nanochat_jax.training import memory, plan, step

@@ -5,7 +5,7 @@ import pytest
 
 from nanochat_jax.config import FinetuneConfig, ModelConfig, TrainConfig, settings
 from nanochat_jax.errors import UserError
-from nanochat_jax.model.params import flops_per_token
+from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.training.recipe import pretraining_schedule, sft_schedule
 
 D4, D12 = (ModelConfig(depth=depth).resolve(32_768) for depth in (4, 12))

@@ -9,10 +9,11 @@ from helpers import plan_of, random_params
 from nanochat_jax.config import ModelConfig, TrainConfig
 from nanochat_jax.data.packing import NO_TARGET, Batch
 from nanochat_jax.model.kernels import Compute
+from nanochat_jax.model.objective import next_token_loss
 from nanochat_jax.training.optim import build_optimizer
 from nanochat_jax.training.plan import TrainState
 from nanochat_jax.training.recipe import pretraining_schedule
-from nanochat_jax.training.step import loss_and_grads, make_step, next_token_loss
+from nanochat_jax.training.step import loss_and_grads, make_step
 
 CONFIG = ModelConfig(depth=1, width=16, heads=2, context=100).resolve(50)
 TWO_ROWS = plan_of(CONFIG, 2)

@@ -28,7 +28,7 @@ from nanochat_jax.data.packing import Rows
 from nanochat_jax.data.prepare import prepare
 from nanochat_jax.errors import Diverged, Interrupted, UserError
 from nanochat_jax.files.storage import claim_folder
-from nanochat_jax.model.params import flops_per_token
+from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.training import recipe, validation

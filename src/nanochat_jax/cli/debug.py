@@ -15,14 +15,16 @@ from nanochat_jax.cli.flags import (
     RunFlags,
     Switch,
     TaskDataFlags,
+    experiment_named,
     parse,
     parse_layered,
     parse_pretraining,
+    parse_with_options,
     peek,
     print_json,
     print_result,
 )
-from nanochat_jax.config import ModelConfig, PretrainConfig, round_up, settings
+from nanochat_jax.config import ModelConfig, OptionValues, PretrainConfig, round_up, settings
 from nanochat_jax.errors import require
 from nanochat_jax.runtime.console import printable, say
 from nanochat_jax.runtime.hardware import Rental
@@ -43,8 +45,8 @@ class PlanFlags(PresetFlags):
 
 
 def run_plan(arguments: list[str]) -> None:
-    flags, config = parse_pretraining(PlanFlags, "plan", arguments)
     os.environ["JAX_PLATFORMS"] = "cpu"  # a plan takes no accelerator, and looks for none
+    flags, config = parse_pretraining(PlanFlags, "plan", arguments)
     if flags.rental.topology:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # nor may the GPU compiler find one
 
@@ -55,21 +57,28 @@ def run_plan(arguments: list[str]) -> None:
 
 @dataclass(frozen=True)
 class CheckFlags(DebugFlags):
-    """Check that an architecture is causal, decodes as it trains, and trains every weight."""
+    """Check that an experiment is causal, decodes as it trains, and trains every weight."""
 
-    file: tyro.conf.Positional[Path]
-    """A Python file with a `class Model(GPT)`. Its code is run."""
+    file: tyro.conf.Positional[Path | None] = None
+    """An experiment's Python file. Its code is run. Its options are the flags --options.NAME."""
+    experiment: Path | None = None
+    """The same, as a flag."""
     model: ModelConfig = CHECKED_MODEL
     json: Switch = False
     """Print the findings as JSON."""
 
 
 def run_check(arguments: list[str]) -> None:
-    flags = parse(CheckFlags, "check", arguments)
+    file = experiment_named(arguments) or next((w for w in arguments if w.endswith(".py")), None)
+    fields = [("flags", Inline[CheckFlags])]
+    parsed, options = parse_with_options(fields, CheckFlags.__doc__, "check", arguments, file)
+    flags: CheckFlags = parsed.flags
+    path = flags.file or flags.experiment or flags.model.architecture
+    require(bool(path), "Name the file to check, as in: nanochat check examples/moe.py")
 
     from nanochat_jax.debug.check import check
 
-    findings = check(replace(flags.model, architecture=str(flags.file)))
+    findings = check(replace(flags.model, architecture=str(path), options=OptionValues(options)))
     if flags.json:
         print_json({name: finding._asdict() for name, finding in findings.items()})
     else:
@@ -215,8 +224,8 @@ def _parse_profile_of_run(folder: str, arguments: list[str]) -> tuple[ProfileFla
     architecture = config.model.architecture
     require(
         not architecture or Path(architecture).exists(),
-        f"{folder} has an architecture of its own, which is Python code. Read it, and if you "
-        f"trust it, pass --model.architecture {Path(folder, ARCHITECTURE)}.",
+        f"{folder} has an experiment, which is Python code. Read it, and if you "
+        f"trust it, pass --experiment {Path(folder, ARCHITECTURE)}.",
     )
     return flags, config
 

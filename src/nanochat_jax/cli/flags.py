@@ -17,7 +17,7 @@ from typing import Annotated, Any, TypeVar
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
-from nanochat_jax.config import Device, Dtype, PretrainConfig, settings
+from nanochat_jax.config import Device, Dtype, ModelConfig, OptionValues, PretrainConfig, settings
 from nanochat_jax.config.numerals import number, whole_number
 from nanochat_jax.data.readers import END_OF_TEXT
 from nanochat_jax.errors import UserError, require
@@ -25,10 +25,14 @@ from nanochat_jax.runtime.console import printable, say
 
 T = TypeVar("T")
 
+EXPERIMENT_FLAGS = ("--experiment", "--architecture", "--model.architecture")
+
 # A nested dataclass whose flags take no prefix: --top-k, and not --sampling.top-k.
 Inline = Annotated[T, tyro.conf.arg(name="")]
 # A flag that is off unless it is given, and has no --no-… twin.
 Switch = tyro.conf.FlagCreatePairsOff[bool]
+# The flag --architecture, which --experiment names too.
+ExperimentFile = Annotated[Path | None, tyro.conf.arg(aliases=["--experiment"])]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +49,8 @@ class RunFlags(DebugFlags):
     """The kind of device to compute on. auto: a GPU or TPU if JAX finds one."""
     dtype: Dtype = "auto"
     """The precision to compute in. auto: bfloat16 on accelerators that have it."""
-    architecture: Path | None = None
-    """The Python file of a run that has an architecture of its own. Its code is run."""
+    architecture: ExperimentFile = None
+    """The Python file of a run whose experiment has a model of its own. Its code is run."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,11 +107,10 @@ def parse(flags_class: type[T], command: str, arguments: list[str]) -> T:
 
 
 def parse_pretraining(
-    flags_class: type[T], command: str, arguments: list[str]
+    flags_class: type[T], command: str, arguments: list[str], defaults: PretrainConfig | None = None
 ) -> tuple[T, PretrainConfig]:
     """Returns the flags and pretraining's settings: --preset, then --config, then the flags."""
-    preset = peek("--preset", arguments)
-    defaults = settings.preset(preset) if preset else PretrainConfig()
+    defaults = settings.with_preset(defaults or PretrainConfig(), peek("--preset", arguments))
     return parse_layered(flags_class, command, arguments, defaults)
 
 
@@ -128,17 +131,55 @@ def parse_with_settings(
     # whichever the flags give then replaces the one in `defaults`.
     no_horizon = {name: None for name in settings.HORIZONS if hasattr(defaults.train, name)}
     start = replace(defaults, train=replace(defaults.train, **no_horizon))
-    flags_and_settings = dataclasses.make_dataclass(
-        "FlagsAndSettings",
-        [
-            ("flags", Inline[flags_class]),  # type: ignore[valid-type, misc]
-            ("settings", Inline[type(defaults)], dataclasses.field(default=start)),  # type: ignore[misc]
-        ],
-        namespace={"__doc__": flags_class.__doc__},
-    )
-    parsed: Any = parse(flags_and_settings, command, arguments)
+    file = experiment_named(arguments) or defaults.experiment
+    if isinstance(defaults, PretrainConfig):
+        file = file or defaults.model.architecture
+        start = replace(start, model=replace(start.model, options=OptionValues()))
+    start = replace(start, options=OptionValues())
+    inline: Any = Inline
+    fields = [
+        ("flags", inline[flags_class]),
+        ("settings", inline[type(defaults)], dataclasses.field(default=start)),
+    ]
+    parsed, options = parse_with_options(fields, flags_class.__doc__, command, arguments, file)
     changes = _typed_settings(parsed.settings, typed_keys(arguments))
-    return parsed.flags, settings.override(defaults, changes)
+    return parsed.flags, settings.override(defaults, changes | {"options": options})
+
+
+def experiment_named(arguments: list[str]) -> str | None:
+    """Returns the file that --experiment names, or one of that flag's older names."""
+    files = {peek(flag, arguments) for flag in EXPERIMENT_FLAGS} - {None}
+    require(len(files) < 2, f"Give only one of {', '.join(EXPERIMENT_FLAGS)}.")
+    return files.pop() if files else None
+
+
+def parse_with_options(
+    fields: list[Any], summary: str | None, command: str, arguments: list[str], file: str | None
+) -> tuple[Any, dict[str, Any]]:
+    """Parses the `fields`, and returns them with the typed options of the experiment in `file`."""
+    typed = typed_keys(arguments)
+    names = sorted(key for key in typed if key.startswith("options."))
+    require(
+        bool(file) or not names,
+        f"--{''.join(names[:1])} needs a file that defines it. Name one with --experiment.",
+    )
+    has_options = bool(file) and (bool(names) or "--help" in arguments or "-h" in arguments)
+    if has_options:
+        from nanochat_jax.model import architectures  # which imports JAX
+
+        model = architectures.load_file(ModelConfig(architecture=file))
+        defaults = architectures.options_of(model)
+        fields = [
+            *fields,
+            (
+                "own",
+                Annotated[type(defaults), tyro.conf.arg(name="options")],
+                dataclasses.field(default=defaults),
+            ),
+        ]
+    everything = dataclasses.make_dataclass("Everything", fields, namespace={"__doc__": summary})
+    parsed: Any = parse(everything, command, arguments)
+    return parsed, _typed_settings(parsed.own, typed, "options.") if has_options else {}
 
 
 def typed_keys(arguments: list[str]) -> set[str]:

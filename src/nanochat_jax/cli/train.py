@@ -16,6 +16,7 @@ import tyro
 
 from nanochat_jax.cli.flags import (
     DebugFlags,
+    ExperimentFile,
     PresetFlags,
     ScoringFlags,
     Switch,
@@ -45,28 +46,40 @@ class PretrainFlags(DebugFlags, PresetFlags):
     """A folder that `nanochat prepare` wrote, or a mixture of them, each as DIR=WEIGHT."""
     out: Path
     """The folder of the run."""
+    init: Path | None = None
+    """A run to branch from, or one of its kept checkpoints as RUN@STEP. Its settings become the
+    defaults, and --train.steps counts the new steps."""
+    cooldown: int | None = None
+    """With --init: go on from that checkpoint, and decay the learning rate over this many steps."""
+    extend: int | None = None
+    """With --init: make that run longer by this many steps, going on from before its decay."""
     json: Switch = False
     """Print the result as JSON."""
 
 
 def run_pretrain(arguments: list[str]) -> None:
-    flags, config = parse_pretraining(PretrainFlags, "pretrain", arguments)
+    defaults = None
+    if init := peek("--init", arguments):
+        from nanochat_jax.training.branching import parent_settings
+
+        defaults = parent_settings(Path(init))
+    flags, config = parse_pretraining(PretrainFlags, "pretrain", arguments, defaults)
 
     from nanochat_jax.training.pretrain import pretrain
     from nanochat_jax.training.results import summary
 
-    result = pretrain(flags.data, flags.out, config)
+    result = pretrain(flags.data, flags.out, config, flags.init, flags.cooldown, flags.extend)
     print_result(result, flags.json, lambda figures: summary(figures, flags.out))
 
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneFlags(DebugFlags, TaskDataFlags):
     init: Path
-    """The run to start from."""
+    """The run to start from, or one of its kept checkpoints as RUN@STEP."""
     out: Path
     """The folder of the new run."""
     architecture: Path | None = None
-    """The Python file of an --init run that has an architecture of its own. Its code is run."""
+    """Another name for --experiment, which a run with a model of its own needs."""
     config: Path | None = None
     """A TOML file of settings. Flags override it."""
     json: Switch = False
@@ -145,8 +158,8 @@ class MergeFlags:
     """A run that was trained with --lora.rank."""
     out: Path
     """The folder of the new run."""
-    architecture: Path | None = None
-    """The Python file of a run that has an architecture of its own. Its code is run."""
+    architecture: ExperimentFile = None
+    """The Python file of a run whose experiment has a model of its own. Its code is run."""
 
 
 def run_merge(arguments: list[str]) -> None:

@@ -15,15 +15,24 @@ from nanochat_jax.config.finetuning import (
     SpeedrunConfig,
 )
 from nanochat_jax.config.inference import MOST_LOGPROBS, SCRATCH_PAGE, EngineConfig, Sampling
-from nanochat_jax.config.model import WIDTH_PER_LAYER, WINDOW_MULTIPLE, ModelConfig, round_up
+from nanochat_jax.config.model import (
+    WIDTH_PER_LAYER,
+    WINDOW_MULTIPLE,
+    ModelConfig,
+    OptionValues,
+    round_up,
+)
 from nanochat_jax.config.training import (
     Device,
     Dtype,
+    GroupRates,
     JobConfig,
     MonitorConfig,
     Monitoring,
+    Optimization,
     OptimizerName,
     PretrainConfig,
+    ScheduleName,
     ShardingLevel,
     SystemConfig,
     TrainConfig,

@@ -5,14 +5,20 @@ from dataclasses import dataclass
 
 from nanochat_jax.config.inference import EngineConfig, Sampling
 from nanochat_jax.config.limits import MOST_REPLIES, require_within_limits
-from nanochat_jax.config.training import JobConfig, MonitorConfig, Monitoring, PretrainConfig
+from nanochat_jax.config.training import (
+    JobConfig,
+    MonitorConfig,
+    Monitoring,
+    Optimization,
+    PretrainConfig,
+)
 from nanochat_jax.errors import require, require_at_least
 
 UPSTREAM_TOP_K = 50  # what nanochat's own RL samples with
 
 
 @dataclass(frozen=True)
-class FinetuneConfig:
+class FinetuneConfig(Optimization):
     """How long and how fast to fine-tune. What is left at None follows from the starting run."""
 
     steps: int | None = None
@@ -23,6 +29,7 @@ class FinetuneConfig:
     """Multiplies every learning rate of the optimizer."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_at_least(1, "train.", self, "steps", "batch_tokens")
         require_within_limits("train.", self, "batch_tokens")
         require_at_least(0, "train.", self, "lr_scale")
@@ -60,7 +67,7 @@ class SftConfig(JobConfig):
 
 
 @dataclass(frozen=True)
-class RolloutConfig:
+class RolloutConfig(Optimization):
     """How many replies to sample and learn from, and how fast."""
 
     steps: int | None = None
@@ -79,6 +86,7 @@ class RolloutConfig:
     """Multiplies every learning rate of RL. None: 0.05."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_at_least(1, "train.", self, "steps", "prompts", "max_tokens")
         require_at_least(2, "train.", self, "samples")
         require_at_least(0, "train.", self, "lr_scale")

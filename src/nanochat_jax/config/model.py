@@ -1,7 +1,8 @@
 """The settings of the architecture, and the sizes that follow from them."""
 
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 from nanochat_jax.config.limits import require_within_limits
 from nanochat_jax.errors import require, require_at_least
@@ -15,6 +16,13 @@ WINDOW_MULTIPLE = 128
 def round_up(number: int, multiple: int) -> int:
     """Returns the smallest multiple of `multiple` that is `number` or more."""
     return -(-number // multiple) * multiple
+
+
+class OptionValues(dict[str, Any]):
+    """An experiment's options by name. It has a hash, since compiled functions go by settings."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(json.dumps(self, sort_keys=True, default=str))
 
 
 @dataclass(frozen=True)
@@ -77,9 +85,15 @@ class ModelConfig:
     vocab_multiple: int = 64
     """The embedding tables and the head are padded to a multiple of this many tokens."""
     architecture: str | None = None
-    """A Python file with a `class Model(GPT)` of your own. Its code is run. None: nanochat's."""
+    """An experiment's Python file, as --experiment names it. Its code is run."""
+    untied: bool = False
+    """Give each name of a weight that an experiment has tied a weight of its own."""
+    # --options.NAME sets these. An experiment's `Model` finds its own `Options` here.
+    options: OptionValues = field(default_factory=OptionValues)
 
     def __post_init__(self) -> None:
+        if type(self.options) is dict:  # as it was stored
+            object.__setattr__(self, "options", OptionValues(self.options))
         require_at_least(1, "model.", self, "depth", "context", "mlp_ratio", "vocab_multiple")
         require_at_least(1, "model.", self, "rope_base", "value_gate_channels", "smear_channels")
         require_at_least(0, "model.", self, "width", "heads", "kv_heads", "vocab_size", "qk_scale")

@@ -16,7 +16,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from nanochat_jax.config import LoraConfig, ModelConfig, PretrainConfig, RlConfig, SftConfig
+from nanochat_jax.config import (
+    LoraConfig,
+    ModelConfig,
+    Optimization,
+    OptionValues,
+    PretrainConfig,
+    RlConfig,
+    SftConfig,
+)
 from nanochat_jax.config.finetuning import UPSTREAM_TOP_K
 from nanochat_jax.config.numerals import number, whole_number
 from nanochat_jax.errors import UserError, suggestion
@@ -76,6 +84,11 @@ def preset(name: str) -> PretrainConfig:
     return override(PretrainConfig(), _look_up(name, PRESETS))
 
 
+def with_preset(config: PretrainConfig, name: str | None) -> PretrainConfig:
+    """Returns `config` with the changes of a preset, if one is named."""
+    return override(config, _look_up(name, PRESETS)) if name else config
+
+
 def rl_preset(name: str) -> RlConfig:
     """Returns the settings of one of RL's presets."""
     return override(RlConfig(), _look_up(name, RL_PRESETS))
@@ -95,15 +108,19 @@ def override(config: Config, changes: Mapping[str, Any], prefix: str = "") -> Co
         if name not in kinds:
             hint = suggestion(prefix + name, _setting_names(config, prefix))
             raise UserError(f"There is no setting {prefix}{key}. {hint}")
-        if not dataclasses.is_dataclass(kinds[name]):
+        if not (dataclasses.is_dataclass(kinds[name]) or kinds[name] is OptionValues):
             values[name] = _convert(value, kinds[name], prefix + name)
-        elif isinstance(value, Mapping):
-            values[name] = override(getattr(config, name), value, f"{prefix}{name}.")
-        else:
+        elif not isinstance(value, Mapping):
             raise UserError(f"{prefix}{name} is a section: write its settings under [{name}].")
+        elif kinds[name] is OptionValues:  # they are checked once their file has been run
+            given = {str(key).replace("-", "_").lower(): option for key, option in value.items()}
+            values[name] = OptionValues(getattr(config, name) | given)
+        else:
+            values[name] = override(getattr(config, name), value, f"{prefix}{name}.")
 
     # A horizon replaces that of an earlier layer, whichever unit each is in.
-    if any(values.get(name) is not None for name in (*HORIZONS, "tokens_per_parameter")):
+    has_horizon = any(values.get(name) is not None for name in (*HORIZONS, "tokens_per_parameter"))
+    if has_horizon and isinstance(config, Optimization):
         for name in HORIZONS:
             if name in kinds:
                 values.setdefault(name, None)
@@ -118,7 +135,7 @@ def with_defaults(description: dict[str, Any]) -> dict[str, Any]:
     filled = dict(description)
     stored_model = description["model"]
     if stored_model.keys() < vars(ModelConfig()).keys():
-        model = ModelConfig(**stored_model)
+        model = ModelConfig(**as_first_stored(stored_model))
         filled["model"] = vars(model.resolve(model.vocab_size)) | stored_model
     if lora := description.get("lora"):
         adapter = LoraConfig(**lora)
@@ -128,8 +145,14 @@ def with_defaults(description: dict[str, Any]) -> dict[str, Any]:
         filled.setdefault("seed", defaults.seed)
         for section in ("train", "grpo"):
             if hasattr(defaults, section):
-                filled[section] = vars(getattr(defaults, section)) | description.get(section, {})
+                default = dataclasses.asdict(getattr(defaults, section))
+                filled[section] = default | description.get(section, {})
     return filled
+
+
+def as_first_stored(model: dict[str, Any]) -> dict[str, Any]:
+    """The first release stored no `untied`, and gave every name a weight of its own."""
+    return {"untied": bool(model.get("architecture"))} | model
 
 
 def override_from_file(config: Config, path: Path) -> Config:

@@ -1,21 +1,63 @@
 """The settings of pretraining, and those that every training command shares."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from nanochat_jax.config.limits import require_within_limits
-from nanochat_jax.config.model import ModelConfig
+from nanochat_jax.config.model import ModelConfig, OptionValues
 from nanochat_jax.errors import require, require_at_least
 
 Device = Literal["auto", "cpu", "gpu", "tpu"]
 Dtype = Literal["auto", "float32", "bfloat16"]
 ShardingLevel = Literal["data", "zero2", "full"]  # data parallelism, ZeRO-2 or FSDP
 OptimizerName = Literal["muon", "adamw"]
+ScheduleName = Literal["linear", "cosine", "wsd", "constant"]
 
 
 @dataclass(frozen=True)
-class TrainConfig:
+class GroupRates:
+    """Multiplies the learning rate of one group of weights. 0 freezes the group."""
+
+    matrices: float = 1.0
+    """The layers' matrices, which Muon trains."""
+    head: float = 1.0
+    """The output head."""
+    embedding: float = 1.0
+    """The token embedding."""
+    value_tables: float = 1.0
+    """The value embeddings, and an experiment's lookup tables."""
+    resid_scales: float = 1.0
+    """The scalars that rescale the residual stream, and an experiment's gains and biases."""
+    x0_scales: float = 1.0
+    """The scalars that add the embedding back before each layer."""
+    smear_backout: float = 1.0
+    """The weights of smear and backout."""
+    vectors: float = 1.0
+    """An experiment's other small weights."""
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "train.group_lr.", self, *vars(self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimization:
+    """The settings of the optimizer that every stage has."""
+
+    schedule: ScheduleName = "linear"
+    """The learning-rate schedule. linear: nanochat's, which stays level and then decays linearly.
+    cosine: half a cosine after the warmup. wsd: warmup-stable-decay, which is linear's shape with
+    nothing that depends on the run's length before the decay. constant: wsd without the decay."""
+    clip: float = 0.0
+    """Gradient clipping: scale the whole gradient down to this norm. 0: off."""
+    group_lr: GroupRates = GroupRates()
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "train.", self, "clip")
+
+
+@dataclass(frozen=True)
+class TrainConfig(Optimization):
     """How long and how fast to pretrain. What is left at None is derived by the `rule`."""
 
     steps: int | None = None
@@ -47,6 +89,7 @@ class TrainConfig:
     """The learning rate at the end, as a share of its peak."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_at_least(1, "train.", self, "steps", "tokens", "flops", "batch_tokens")
         require_at_least(0, "train.", self, "lr_scale", "weight_decay", "warmup_steps")
         require_within_limits("train.", self, "batch_tokens")
@@ -155,6 +198,10 @@ class JobConfig:
     device: Device = "auto"
     """The kind of device to compute on. auto: a GPU or TPU if JAX finds one."""
     system: SystemConfig = SystemConfig()
+    experiment: str | None = None
+    """A Python file with a model, an optimizer, a schedule or a loss of your own. Its code is run.
+    Its options are the flags --options.NAME, which --help lists beside this flag."""
+    options: OptionValues = field(default_factory=OptionValues)
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**32, f"seed must be from 0 to 2³² − 1, not {self.seed}.")
@@ -167,3 +214,15 @@ class PretrainConfig(JobConfig):
     monitor: MonitorConfig = MonitorConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
+
+    def __post_init__(self) -> None:
+        """Moves the experiment into `model`, which is where every layer below looks for it."""
+        super().__post_init__()
+        if self.experiment or self.options:
+            file = self.experiment or self.model.architecture
+            options = OptionValues(self.model.options | self.options)
+            object.__setattr__(
+                self, "model", replace(self.model, architecture=file, options=options)
+            )
+            object.__setattr__(self, "experiment", None)
+            object.__setattr__(self, "options", OptionValues())

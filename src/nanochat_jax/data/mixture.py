@@ -7,7 +7,7 @@ It draws nothing at random to choose a set, so a batch stays a function of (seed
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -112,14 +112,27 @@ class Mixture:
         return {"sets": sets}
 
 
+@dataclass(frozen=True)
+class Position:
+    """Where a run begins to read, if a parent has read before it."""
+
+    rows: int = 0  # of this same mixture
+    tokens: dict[str, int] = field(default_factory=dict)  # of each set before those, by fingerprint
+
+
 class MixedRows:
     """The training rows of a mixture. Any stretch of them has nearly the exact shares."""
 
-    def __init__(self, mixture: Mixture, context: int, seed: int) -> None:
+    def __init__(
+        self, mixture: Mixture, context: int, seed: int, start: Position | None = None
+    ) -> None:
+        start = start or Position()
         parts = [part for part in mixture.parts if part.share]
         parts.sort(key=lambda part: part.fingerprint)  # the order of --data doesn't matter
         self._sets = [Rows(part.data.train, context, seed) for part in parts]
         self._shares = [part.share for part in parts]
+        self._first_row = start.rows
+        self._skipped = [start.tokens.get(part.fingerprint, 0) // context for part in parts]
 
     def between(self, first: int, end: int) -> Batch:
         """Returns the rows from number `first` up to `end`, with those of each set together."""
@@ -143,16 +156,16 @@ class MixedRows:
         )
 
     def _rows_from_each_set(self, rows: int) -> list[int]:
-        """Returns how many of the first `rows` rows come from each set.
+        """Returns how far each set has been read after the first `rows` rows.
 
         Each set takes its share, rounded, of the rows that the sets before it left. So the counts
         add up to `rows`, and none ever falls as `rows` grows.
         """
         counts = []
-        rows_left, share_left = rows, Fraction(1)
-        for share in self._shares:
+        rows_left, share_left = self._first_row + rows, Fraction(1)
+        for share, skipped in zip(self._shares, self._skipped, strict=True):
             count = math.floor(rows_left * share / share_left + Fraction(1, 2))
-            counts.append(count)
+            counts.append(skipped + count)
             rows_left -= count
             share_left -= share
         return counts

@@ -22,14 +22,11 @@ from nanochat_jax.data.prepare import DEFAULT_VOCAB_SIZE
 from nanochat_jax.debug import hlo
 from nanochat_jax.debug.absent_devices import absent_devices
 from nanochat_jax.errors import is_out_of_memory, require
-from nanochat_jax.model.architectures import load_architecture
+from nanochat_jax.model.architectures import load_architecture, teacher_configs
+from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.kernels import selection
-from nanochat_jax.model.params import (
-    flops_per_token,
-    param_shapes,
-    parameter_counts,
-    refuse_tied_weights,
-)
+from nanochat_jax.model.objective import next_token_loss, teacher_shapes
+from nanochat_jax.model.params import param_shapes, parameter_counts
 from nanochat_jax.runtime.console import aligned, duration, say
 from nanochat_jax.runtime.hardware import HARDWARE, Hardware, Rental, identify
 from nanochat_jax.runtime.sharding import AXIS, Placement, bytes_per_device
@@ -38,7 +35,7 @@ from nanochat_jax.training.optim import build_optimizer
 from nanochat_jax.training.plan import DevicePlan, fit_to_memory, state_shapes
 from nanochat_jax.training.recipe import pretraining_schedule
 from nanochat_jax.training.schedules import Schedule
-from nanochat_jax.training.step import compile_step, make_step, next_token_loss
+from nanochat_jax.training.step import compile_step, make_step
 
 CURE = "Try more devices, or a smaller --model.context, or leave the --system settings at auto."
 
@@ -141,10 +138,9 @@ def _plan_run(
 ) -> tuple[DevicePlan, Schedule]:
     """Makes the choices that `pretrain` would make on these devices before it compiles."""
     model = load_architecture(config.model).resolve(config.model.vocab_size or DEFAULT_VOCAB_SIZE)
-    refuse_tied_weights(model)
     schedule = pretraining_schedule(model, config.train)
     compute, warnings = selection.choose_untested(model, config.system, device)
-    optimizer = build_optimizer(schedule.optimizer, compute.dtype)
+    optimizer = build_optimizer(schedule.optimizer, compute.dtype, model=model)
     draft = DevicePlan(
         model=model,
         optimizer=optimizer,
@@ -164,7 +160,11 @@ def compile_for_absent_devices(
 ) -> tuple[DevicePlan, jax.stages.Compiled]:
     """Compiles the training step, and returns it with the plan that turned out to fit."""
     fitted, compiled = compile_step(
-        _without_cudnn(device_plan), next_token_loss, _batch(device_plan), schedule.at(0), {}
+        _without_cudnn(device_plan),
+        next_token_loss,
+        _batch(device_plan),
+        schedule.at(0),
+        _teachers(device_plan),
     )
     return replace(fitted, compute=device_plan.compute), compiled
 
@@ -174,6 +174,10 @@ def _without_cudnn(device_plan: DevicePlan) -> DevicePlan:
     if device_plan.compute.attention != "cudnn":
         return device_plan
     return replace(device_plan, compute=replace(device_plan.compute, attention="xla"))
+
+
+def _teachers(device_plan: DevicePlan) -> Any:
+    return device_plan.placement.weight_layout(teacher_shapes(teacher_configs(device_plan.model)))
 
 
 def _batch(device_plan: DevicePlan) -> Batch:
@@ -212,7 +216,9 @@ def _fp8_products(
     eligible = []
     if device_plan.compute.fp8:
         step = make_step(device_plan, next_token_loss)
-        traced = step.trace(device_plan.state_layout, _batch(device_plan), schedule.at(0), {})
+        traced = step.trace(
+            device_plan.state_layout, _batch(device_plan), schedule.at(0), _teachers(device_plan)
+        )
         eligible = list(_fp8_flops(traced.jaxpr.jaxpr))
     calls = [product for product in hlo.products(program) if product.is_fp8_call]
     return {

@@ -35,7 +35,8 @@ from nanochat_jax.debug.trace import (
 )
 from nanochat_jax.errors import require
 from nanochat_jax.model.architectures import load_architecture
-from nanochat_jax.model.params import flops_per_token, param_shapes
+from nanochat_jax.model.flops import flops_per_token
+from nanochat_jax.model.params import param_shapes
 from nanochat_jax.model.probes import ROOT
 from nanochat_jax.runtime.console import Progress, aligned, printable, say
 from nanochat_jax.training.dry_run import DryRun

@@ -27,8 +27,11 @@ def run_source(source: bytes, path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def blamed_on(path: Path) -> Iterator[None]:
-    """Turns a failure in the researcher's code into a message with its line."""
+def blamed_on(path: Path, only_its_lines: bool = False) -> Iterator[None]:
+    """Turns a failure in the researcher's code into a message with its line.
+
+    With `only_its_lines`, a failure that passed through no line of the file stays as it is.
+    """
     try:
         yield
     except (UserError, BdbQuit):
@@ -36,5 +39,7 @@ def blamed_on(path: Path) -> Iterator[None]:
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        if only_its_lines and not lines:
+            raise
         place = f"{path}, line {lines[-1]}" if lines else str(path)
         raise UserError(f"{place}: {type(error).__name__}: {first_line(error)}") from error

@@ -17,12 +17,13 @@ from dataclasses import replace
 
 from nanochat_jax.config import EngineConfig, ModelConfig, Sampling
 from nanochat_jax.errors import PromptTooLong, require
+from nanochat_jax.inference.full_passes import FullPassRunner
 from nanochat_jax.inference.model_runner import ModelRunner, Pass, choose_layout
 from nanochat_jax.inference.reply import Output, Reply
 from nanochat_jax.inference.sampling import pack
 from nanochat_jax.inference.scheduler import Piece, Request, Scheduler
 from nanochat_jax.inference.trained import TrainedModel
-from nanochat_jax.model.cache_check import refuse_faulty_cache
+from nanochat_jax.model.cache_check import needs_full_passes
 from nanochat_jax.model.kernels.selection import choose_decoding
 from nanochat_jax.model.params import Params
 from nanochat_jax.runtime.console import say_once
@@ -35,7 +36,8 @@ class Engine:
     """Generates for many requests at once, with one model on one device."""
 
     def __init__(self, model: TrainedModel, config: EngineConfig = ONE_AT_A_TIME) -> None:
-        refuse_faulty_cache(model.config, model.compute.platform)
+        if why_slow := needs_full_passes(model.config, model.compute.platform):
+            say_once(f"Note: {why_slow}")
         compute, warnings = choose_decoding(
             model.config, model.compute, config.decoding, config.page_size
         )
@@ -44,13 +46,15 @@ class Engine:
         elif compute.decoding != "xla":
             say_once("Decoding by the paged kernel.")
         self.model = replace(model, compute=compute)
-        self.layout = choose_layout(self.model, config)
+        self.layout = choose_layout(self.model, config, has_cache=not why_slow)
         self.scheduler = Scheduler(self.layout, config.share_prefixes)
-        self._runner = ModelRunner(self.model, self.layout)
+        self._runner = (FullPassRunner if why_slow else ModelRunner)(self.model, self.layout)
         self._requests: dict[int, tuple[Request, Reply]] = {}  # waiting or running, by id
         self._ids = itertools.count()
         # A CPU's cores are busy with the step itself, and a breakpoint should see only real steps.
-        self.runs_ahead = compute.platform != "cpu" and not is_eager()
+        # A pass that ran ahead may be dropped, and a recurrence can't take its token back.
+        is_held_back = is_eager() or bool(why_slow) or self.layout.is_recurrent
+        self.runs_ahead = compute.platform != "cpu" and not is_held_back
         self._ahead: Pass | None = None  # the next step's decoding, if it has been started
 
     @property

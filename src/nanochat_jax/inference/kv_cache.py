@@ -28,6 +28,9 @@ class Layout:
     # Whether prefill leaves a prompt's last token to decoding. After a hit in the prefix cache that
     # token is decoded anyway, so a prompt then rounds in the same way with a hit and without.
     decodes_last: bool = False
+    # Whether a layer carries a recurrence's state, of which a page holds only the latest. A request
+    # then takes one row of a prefill, and prefix caching only full pages.
+    is_recurrent: bool = False
 
     @property
     def pages_per_request(self) -> int:

@@ -23,8 +23,8 @@ from nanochat_jax.inference.reply import Logprobs
 from nanochat_jax.inference.scheduler import Piece
 from nanochat_jax.inference.step import FEWEST_ROWS, HEADER, Weights, step_for
 from nanochat_jax.inference.trained import TrainedModel
+from nanochat_jax.model.decoding_state import Pools, empty_pools, page_bytes, pool_shapes
 from nanochat_jax.model.gpt import NO_TOKEN
-from nanochat_jax.model.kv_cache import Pages, empty_pages, page_bytes
 from nanochat_jax.runtime.console import Progress
 from nanochat_jax.runtime.hardware import host_memory
 
@@ -50,7 +50,7 @@ class Pass(NamedTuple):
     scores: sampling.Scores | None
 
 
-def choose_layout(model: TrainedModel, settings: EngineConfig) -> Layout:
+def choose_layout(model: TrainedModel, settings: EngineConfig, has_cache: bool = True) -> Layout:
     """Fills in the sizes that the settings leave open: the prefill's chunks and the KV cache's."""
     config, page_size = model.config, settings.page_size
     default_chunk, chunks = (32, 4) if model.device.platform == "cpu" else (128, 8)
@@ -58,8 +58,12 @@ def choose_layout(model: TrainedModel, settings: EngineConfig) -> Layout:
     decodes_last = model.compute.platform != "cpu"  # it takes one more step, which a CPU would feel
     layout = Layout(config.context, settings.rows, 0, page_size, chunk, chunks, decodes_last)
     least = layout.pages_per_request
+    if not has_cache:  # the pages then cost nothing
+        return replace(layout, pages=settings.rows * (least + 1), decodes_last=True)
+    is_recurrent = bool(pool_shapes(config, model.compute, 1, page_size).recurrent)
+    layout = replace(layout, is_recurrent=is_recurrent)
     memory = model.device.memory_stats() or {}
-    bytes_per_page = page_bytes(config, page_size, model.compute.dtype)
+    bytes_per_page = page_bytes(config, model.compute, page_size)
     if settings.pages:
         require(
             settings.pages >= least,
@@ -93,7 +97,7 @@ class ModelRunner:
             if model.compute.platform == "gpu" and not is_paged:
                 self._widths[length] = layout.table_widths
         self.set_model(model)
-        self._pages: list[Pages] | None = None
+        self._pages: Pools | None = None
         self._zero_counts = functools.cache(lambda rows: self._token_counts([], rows))
         self._zero_tokens = functools.cache(
             lambda rows: jax.device_put(np.zeros(rows, np.int32), self._model.device)
@@ -169,12 +173,27 @@ class ModelRunner:
     def _dispatch(
         self, pieces: list[Piece], shape: Shape, needs: sampling.Needs, last: Pass | None = None
     ) -> Pass:
-        config, compute, rows = self._model.config, self._model.compute, shape.rows
-        feed = _feed(pieces, shape, last.row_of if last else {})
+        platform, rows = self._model.compute.platform, shape.rows
         counts = self._token_counts(pieces, rows) if needs.counts else self._zero_counts(rows)
+        tokens, batch = self._forward(pieces, shape, counts, last)
+        tokens, scores = sampling.finish(batch, counts, tokens, needs, platform)
+        if platform != "cpu":
+            for result in (tokens, *(scores or ())):
+                result.copy_to_host_async()  # or the copy could queue behind the next pass
+        return Pass(shape, {piece: row for row, piece in enumerate(pieces)}, tokens, scores)
+
+    def _forward(
+        self,
+        pieces: list[Piece],
+        shape: Shape,
+        counts: Float[Array, "rows vocab"],
+        last: Pass | None,
+    ) -> tuple[sampling.Tokens, sampling.Batch]:
+        config, compute = self._model.config, self._model.compute
+        feed = _feed(pieces, shape, last.row_of if last else {})
         last_tokens = None  # a CPU never runs ahead
         if compute.platform != "cpu":
-            last_tokens = last.tokens if last else self._zero_tokens(rows)
+            last_tokens = last.tokens if last else self._zero_tokens(shape.rows)
         tokens, batch, self._pages = step_for(compute.platform)(
             config,
             compute,
@@ -185,11 +204,7 @@ class ModelRunner:
             counts,
             last_tokens,
         )
-        tokens, scores = sampling.finish(batch, counts, tokens, needs, compute.platform)
-        if compute.platform != "cpu":
-            for result in (tokens, *(scores or ())):
-                result.copy_to_host_async()  # or the copy could queue behind the next pass
-        return Pass(shape, {piece: row for row, piece in enumerate(pieces)}, tokens, scores)
+        return tokens, batch
 
     def _token_counts(self, pieces: list[Piece], rows: int) -> Float[Array, "rows vocab"]:
         """Returns how often each request has sampled each token, which the penalties need."""
@@ -199,13 +214,13 @@ class ModelRunner:
                 row[list(request.counts)] = list(request.counts.values())
         return jax.device_put(counts, self._model.device)
 
-    def _kv_cache(self) -> list[Pages]:
+    def _kv_cache(self) -> Pools:
         """Returns each layer's pages, which are allocated when they are first needed."""
         if self._pages is None:
             model, layout = self._model, self._layout
             count = layout.pages + 1  # with the scratch page
             with jax.default_device(model.device):
-                pages = empty_pages(model.config, count, layout.page_size, model.compute.dtype)
+                pages = empty_pools(model.config, model.compute, count, layout.page_size)
             self._pages = jax.device_put(pages, model.device)
         return self._pages
 
@@ -233,6 +248,6 @@ def _feed(
 
 
 @jax.jit(donate_argnums=0)
-def _copy_page(pages: list[Pages], move: Int[Array, "2"]) -> list[Pages]:
+def _copy_page(pages: Pools, move: Int[Array, "2"]) -> Pools:
     """Copies the page `move[0]` to the page `move[1]`, in every layer."""
     return jax.tree.map(lambda array: array.at[move[1]].set(array[move[0]]), pages)

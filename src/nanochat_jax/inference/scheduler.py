@@ -152,6 +152,8 @@ class Scheduler:
                 plan.decode.append(Piece(request, start, start + 1))
             return
         spare_chunks = layout.chunks - len(plan.prefill)
+        if layout.is_recurrent:
+            spare_chunks = min(spare_chunks, 1)
         if spare_chunks and self._allocate(request):
             end_of_ids = len(request.ids) - 1 if layout.decodes_last else len(request.ids)
             end = min(end_of_ids, start + spare_chunks * layout.chunk, self._end_of_pages(request))
@@ -226,6 +228,7 @@ class Scheduler:
             tokens = ids[start : min(start + size, len(ids) - 1)]
             page, length = self.pool.find(prefix, tokens)
             if length < size:
+                length = 0 if self.layout.is_recurrent else length
                 return PrefixMatch(full_pages, prefix, page, start + length)
             full_pages.append(page)
             prefix = extend_prefix(prefix, tokens)

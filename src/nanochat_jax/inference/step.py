@@ -15,9 +15,10 @@ from jaxtyping import Array, Float, Int
 from nanochat_jax.config import EngineConfig, ModelConfig
 from nanochat_jax.inference import sampling
 from nanochat_jax.inference.kv_cache import Layout
+from nanochat_jax.model.decoding_state import Pools, decode, pool_shapes
 from nanochat_jax.model.gpt import GPT
 from nanochat_jax.model.kernels import Compute
-from nanochat_jax.model.kv_cache import PADDING, LayerCache, Pages, empty_pages
+from nanochat_jax.model.kv_cache import PADDING
 from nanochat_jax.model.layers import linears
 from nanochat_jax.model.params import Params, bind, param_shapes
 from nanochat_jax.runtime.compilation import reported
@@ -111,11 +112,11 @@ def step(
     compute: Compute,
     length: int,
     weights: Weights,
-    pages: list[Pages],
+    pages: Pools,
     feed: Int[Array, "rows columns"],
     counts: Float[Array, "rows vocab"],
     last_tokens: sampling.Tokens | None,
-) -> tuple[sampling.Tokens, sampling.Batch, list[Pages]]:
+) -> tuple[sampling.Tokens, sampling.Batch, Pools]:
     """Runs the model on up to `length` tokens in each row, and samples the token after them.
 
     The tokens are those of the shortlist. `sampling.finish` takes them, with the batch.
@@ -128,14 +129,13 @@ def step(
         ids = jnp.where(ids < 0, last_tokens[~ids], ids)
     positions = start[:, None] + jnp.arange(length)[None]
     positions = jnp.where(positions < end[:, None], positions, PADDING)
-    cache = [LayerCache(layer, table, dropped_pages) for layer in pages]
     model = weights.bound(config, compute, rows * length)
-    hidden, cache = model(ids, previous_ids, positions, cache)
+    hidden, pages = decode(model, ids, previous_ids, positions, pages, table, dropped_pages)
     last_hidden = hidden[jnp.arange(rows), jnp.maximum(end - start - 1, 0)]
     logits = weights.bound(config, compute, rows).logits(last_hidden)
     batch = sampling.Batch(logits, settings, end)
     tokens = sampling.from_shortlist(batch, counts, compute.platform)
-    return tokens, batch, [layer.pages for layer in cache]
+    return tokens, batch, pages
 
 
 def lower_decoding(
@@ -158,7 +158,7 @@ def lower_decoding(
         )
 
     weights = jax.eval_shape(lambda params: Weights.of(params, compute), param_shapes(config))
-    pages = jax.eval_shape(lambda: empty_pages(config, page_count, page_size, compute.dtype))
+    pages = pool_shapes(config, compute, page_count, page_size)
     feed = jax.ShapeDtypeStruct((rows, HEADER + width + 2), jnp.int32)
     counts = placed(jax.ShapeDtypeStruct((rows, config.vocab_size), jnp.float32))
     tokens = placed(jax.ShapeDtypeStruct((rows,), jnp.int32))

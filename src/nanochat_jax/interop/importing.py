@@ -22,7 +22,8 @@ from nanochat_jax.interop import hf_model, plain, upstream
 from nanochat_jax.interop.folders import Folder
 from nanochat_jax.interop.layouts import IncomingModel
 from nanochat_jax.model.architectures import load_architecture
-from nanochat_jax.model.params import Params, flops_per_token, param_shapes, parameter_counts
+from nanochat_jax.model.flops import flops_per_token
+from nanochat_jax.model.params import Params, param_shapes, parameter_counts
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import DESCRIPTION, Run, start_run
 from nanochat_jax.runs.start import finished_result
@@ -67,7 +68,7 @@ def import_run(
         "data_fingerprint": f"imported {digest} {tokenizer.fingerprint}",
     }
     recorded = {
-        "recipe": asdict(replace(recipe, steps=incoming.step)),
+        "recipe": replace(recipe, steps=incoming.step).stored(),
         "imported": {
             "source": Path(source).name if Path(source).exists() else str(source),
             "format": incoming.format,

@@ -79,7 +79,7 @@ def stored_model(fields: Any, path: Path) -> ModelConfig:
     """Checks the model settings that were read from `path`, and returns them resolved."""
     try:
         require(isinstance(fields, dict) and bool(fields.get("vocab_size")), "it has no model.")
-        model = settings.override(ModelConfig(), fields, "model.")
+        model = settings.override(ModelConfig(), settings.as_first_stored(fields), "model.")
         if model.architecture:  # a path here would be run as code
             is_hash = model.architecture.startswith(architectures.HASH_PREFIX)
             require(is_hash, "its architecture is no hash.")

@@ -54,6 +54,8 @@ def attend(
     if cache is None:
         if probes.is_watched():
             _probe_scores(*jax.lax.stop_gradient((q, k)), positions, window, cap)
+        if compute.attention == "counted":
+            return _for_counting(q, k, v, window), None
         if compute.attention == "cudnn":
             return flash_attention.cudnn(q, k, v, window), None
         if compute.attention == "splash":
@@ -74,6 +76,17 @@ def attend(
     else:
         mixed = _paged_attention(q, cache, positions, window, cap)
     return mixed.swapaxes(1, 2), cache
+
+
+def _for_counting(
+    q: Float[Array, "batch seq heads head_dim"],
+    k: Float[Array, "batch seq kv_heads head_dim"],
+    v: Float[Array, "batch seq kv_heads head_dim"],
+    window: int,
+) -> Float[Array, "batch seq heads head_dim"]:
+    """Has attention's two products, over a whole window for each token. flops.py traces it."""
+    k, v = (jnp.broadcast_to(x[0, :1, 0], (window, x.shape[3])) for x in (k, v))
+    return (q @ k.T) @ v
 
 
 def _gathered_attention(

@@ -1,7 +1,7 @@
 """Tests that decoding with a KV cache gives the logits of a full forward pass.
 
-A user's architecture fails if it looks at other positions by any way but attention, since the cache
-keeps nothing else. `check` reports that, and the engine refuses to generate from such a model.
+An experiment's model fails if it looks at other positions by any way but attention and the two of
+`decoding_state.py`. `check` reports that, and the engine then generates by full passes.
 """
 
 import functools
@@ -9,16 +9,19 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from nanochat_jax.config import ModelConfig
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import first_line
 from nanochat_jax.files.usercode import blamed_on
 from nanochat_jax.model import architectures
+from nanochat_jax.model.decoding_state import Pools, decode, empty_pools
 from nanochat_jax.model.gpt import NO_TOKEN, Ids
-from nanochat_jax.model.kv_cache import PADDING, LayerCache, private_cache
-from nanochat_jax.model.params import Params, bind, param_shapes
+from nanochat_jax.model.kernels import PLAIN
+from nanochat_jax.model.kv_cache import PADDING
+from nanochat_jax.model.params import BUFFERS, Params, bind, init_params, param_shapes, roles
 from nanochat_jax.runtime.eager import is_eager
 
 Logits = Float[Array, "batch seq vocab"]
@@ -38,19 +41,19 @@ class Finding(NamedTuple):
     detail: str
 
 
-def refuse_faulty_cache(config: ModelConfig, platform: str) -> None:
-    """Raises unless the model may generate. Under --debug any may, to be looked into."""
-    architecture = architectures.find(config)
-    if architecture is None or is_eager():
-        return
-    with blamed_on(architecture.path):
+def needs_full_passes(config: ModelConfig, platform: str) -> str | None:
+    """Says why the model can't decode from a cache, if so. Under --debug any may, to be seen."""
+    experiment = architectures.find(config)
+    if experiment is None or experiment.model is None or is_eager():
+        return None
+    with blamed_on(experiment.path):
         passed, detail = _check_cheaply(config, platform)
-    if not passed:
-        raise UserError(
-            f"{architecture.path} fails the cache test of `nanochat check`, so the text that it "
-            f"generates would be wrong: {detail}. Between decoding steps a model can keep only "
-            "the KV cache and the previous token. `score` and `eval --tasks bpb core` need neither."
-        )
+    if passed:
+        return None
+    return (
+        f"{experiment.path} fails the cache test of `nanochat check`: {detail}. So every token "
+        "takes a full pass, which is slow. `with_previous` and `recurrence` declare state."
+    )
 
 
 @functools.cache
@@ -78,10 +81,13 @@ def random_weights(config: ModelConfig, rng: np.random.Generator) -> Params:
 
     A fresh model's output projections are zero, which would hide every fault behind them.
     """
-    weights = {}
+    by_role = roles(config)
+    weights = init_params(config, 0) if BUFFERS in by_role.values() else {}
     for name, param in param_shapes(config).items():
-        if name.endswith(".kernel"):
-            values = rng.normal(0, param.shape[0] ** -0.5, param.shape)
+        if by_role[name] == BUFFERS:  # only its own code knows what values it may take
+            continue
+        if param.ndim >= 2 and (name.endswith(".kernel") or by_role[name] == "matrices"):
+            values = rng.normal(0, param.shape[-2] ** -0.5, param.shape)
         elif param.ndim < 2:  # gains and scales
             values = rng.normal(0.7, 0.2, param.shape)
         else:
@@ -100,15 +106,20 @@ def check_decoding(config: ModelConfig, params: Params, ids: Tokens) -> Finding:
 
     prompt = length // 2
     prefill = [(start, min(start + CHUNK, prompt), CHUNK) for start in range(0, prompt, CHUNK)]
-    decode = [(place, place + 1, 1) for place in range(prompt, length)]
-    cache = private_cache(config, ROWS, length, PAGE_SIZE)
+    decoding = [(place, place + 1, 1) for place in range(prompt, length)]
     decoded = []
-    for start, end, padded_size in prefill + decode:
-        chunk = np.zeros((3, ROWS, padded_size), np.int32)
-        chunk[2] = PADDING
-        chunk[..., : end - start] = feed[..., start:end]
-        logits, cache = _cached_logits(config, params, chunk, cache)
-        decoded.append(np.asarray(logits)[:, : end - start])
+    try:
+        pools = empty_pools(config, PLAIN, ROWS * -(-length // PAGE_SIZE) + 1, PAGE_SIZE)
+        for start, end, padded_size in prefill + decoding:
+            chunk = np.zeros((3, ROWS, padded_size), np.int32)
+            chunk[2] = PADDING
+            chunk[..., : end - start] = feed[..., start:end]
+            logits, pools = _cached_logits(config, params, chunk, pools)
+            decoded.append(np.asarray(logits)[:, : end - start])
+    except Exception as error:  # the full pass has worked, so the file just can't decode
+        if is_eager():
+            raise
+        return Finding(False, f"decoding raises {type(error).__name__} ({first_line(error)})")
 
     errors = np.abs(np.concatenate(decoded, axis=1) - whole).max((0, 2))
     wrong = ~(errors <= CACHE_TOLERANCE * whole.std())
@@ -129,9 +140,12 @@ def full_logits(config: ModelConfig, params: Params, ids: Ids) -> Logits:
 
 @jax.jit(static_argnums=0)
 def _cached_logits(
-    config: ModelConfig, params: Params, feed: Int[Array, "3 batch seq"], cache: list[LayerCache]
-) -> tuple[Logits, list[LayerCache]]:
+    config: ModelConfig, params: Params, feed: Int[Array, "3 batch seq"], pools: Pools
+) -> tuple[Logits, Pools]:
+    """Every row has pages of its own, after the scratch page."""
     model = bind(config, params)
-    ids, previous, positions = feed[0], feed[1], feed[2]
-    hidden, cache = model(ids, previous, positions, cache)
-    return model.logits(hidden), cache
+    table = jnp.arange(1, len(pools.layers[0].keys)).reshape(ROWS, -1)
+    hidden, new = decode(model, feed[0], feed[1], feed[2], pools, table, jnp.zeros(ROWS, jnp.int32))
+    if len(new.layers) != len(pools.layers):
+        raise ValueError("each block must return its cache, whether it uses that or not")
+    return model.logits(hidden), new

@@ -163,6 +163,8 @@ class GPT(nnx.Module):
     """The model. Calling it gives the final hidden states, and `logits` applies the head."""
 
     compute = Compute()
+    built_from: ModelConfig  # the run's settings. `bind` sets it, as it does any teacher's weights
+    teacher_weights: nnx.Data[dict[str, Array]]
 
     def __init__(self, config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.config, self.dtype = config, dtype

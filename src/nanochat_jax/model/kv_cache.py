@@ -56,12 +56,6 @@ def empty_pages(config: ModelConfig, pages: int, page_size: int, dtype: DTypeLik
     return [Pages(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.depth)]
 
 
-def page_bytes(config: ModelConfig, page_size: int, dtype: DTypeLike) -> int:
-    """Returns the memory that one page takes, with its keys and values in all the layers."""
-    numbers = 2 * config.depth * config.kv_heads * page_size * config.head_dim
-    return numbers * jnp.dtype(dtype).itemsize
-
-
 def private_cache(config: ModelConfig, rows: int, tokens: int, page_size: int) -> list[LayerCache]:
     """Returns a KV cache in which every row has its own pages, for checks without a scheduler."""
     pages_per_row = -(-tokens // page_size)
@@ -81,7 +75,7 @@ def store(
     keys, values = cache.pages
     page_size = keys.shape[2]
     numbers, slots = jnp.divmod(positions, page_size)
-    pages = _look_up(cache, jnp.arange(len(k)), numbers)
+    pages = look_up(cache, jnp.arange(len(k)), numbers)
     pages = jnp.where(positions == PADDING, SCRATCH_PAGE, pages)
     index = (*_by_head(pages, keys), slots[:, None])
     return cache._replace(pages=Pages(keys.at[index].set(k), values.at[index].set(v)))
@@ -120,7 +114,7 @@ class BlockList:
         first_page = index_in_row * self._block_pages + self._first_page[rows]
         numbers = first_page[:, None] + jnp.arange(self._block_pages)[None]
         is_used = numbers <= self._last_page[rows, None]
-        pages = jnp.where(is_used, _look_up(self._cache, rows, numbers), SCRATCH_PAGE)
+        pages = jnp.where(is_used, look_up(self._cache, rows, numbers), SCRATCH_PAGE)
         keys, values = (_gather(pool, pages) for pool in self._cache.pages)
         positions = first_page[:, None] * self._page_size + jnp.arange(keys.shape[2])[None]
         return Blocks(rows, positions, keys, values)
@@ -147,12 +141,12 @@ def window_pages(
     page_size = cache.pages.keys.shape[2]
     first_page = jnp.maximum(positions[:, 0] - window, 0) // page_size
     numbers = first_page[:, None] + jnp.arange(count)[None]
-    pages = _look_up(cache, jnp.arange(len(positions)), numbers)
+    pages = look_up(cache, jnp.arange(len(positions)), numbers)
     is_used = numbers <= positions.max(axis=1, keepdims=True) // page_size
     return jnp.where(is_used, pages, SCRATCH_PAGE), first_page * page_size
 
 
-def _look_up(
+def look_up(
     cache: LayerCache, rows: Int[Array, "n"], numbers: Int[Array, "n pages"]
 ) -> Int[Array, "n pages"]:
     """Translates page numbers, which count from a sequence's start, into pages of the pool."""

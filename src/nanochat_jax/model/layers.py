@@ -60,8 +60,12 @@ def linears(model: nnx.Module) -> dict[str, Linear]:
     return layers
 
 
-def attach_adapters(model: nnx.Module, params: dict[str, Array]) -> None:
-    """Gives each `Linear` the LoRA factors that `params` holds for it, with the scale folded in."""
-    for name, linear in linears(model).items():
+def attach_adapters(model: nnx.Module, params: dict[str, Array], stored: dict[str, str]) -> None:
+    """Gives each `Linear` the LoRA factors that `params` holds for it, with the scale folded in.
+
+    `stored` has the name under which each kernel is stored, so tied layers share their factors.
+    """
+    for own_name, linear in linears(model).items():
+        name = stored[f"{own_name}.kernel"].removesuffix(".kernel")
         if name + UP in params:
             linear.adapter = nnx.data((params[name + DOWN], params[SCALE] * params[name + UP]))

@@ -24,7 +24,8 @@ def adapter_shapes(config: ModelConfig, rank: int) -> dict[str, jax.ShapeDtypeSt
     weights = param_shapes(config)
     shapes = {}
     for name in linears(bind(config, weights)):  # type: ignore[arg-type]
-        if not name.endswith(("value_gate", "smear_gate")):
+        is_stored = f"{name}.kernel" in weights  # a tied layer shares another's factors
+        if is_stored and not name.endswith(("value_gate", "smear_gate")):
             inputs, outputs = weights[f"{name}.kernel"].shape
             shapes[name + DOWN] = jax.ShapeDtypeStruct((inputs, rank), jnp.float32)
             shapes[name + UP] = jax.ShapeDtypeStruct((rank, outputs), jnp.float32)

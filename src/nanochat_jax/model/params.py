@@ -1,14 +1,15 @@
 """The model's parameters, as a flat dictionary by dotted name: how they are trained and stored.
 
-`init_params` makes them, and `bind` puts them into a model that can be called. The optimizer's
-groups, the parameter counts and the FLOPs are all read off their names and shapes, so they hold for
-a user's architecture too.
+`init_params` makes them, and `bind` puts them into a model that can be called. Each has a role,
+which is its group in the optimizer. A tied weight stands in the dictionary once, under its first
+name, and a buffer stands there too, though no optimizer touches it.
 """
 
 import functools
-from collections import Counter, defaultdict
+from collections import Counter
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,26 +18,48 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from nanochat_jax.config import ModelConfig
-from nanochat_jax.errors import UserError, require
+from nanochat_jax.errors import require
 from nanochat_jax.files.usercode import blamed_on
 from nanochat_jax.model import architectures
 from nanochat_jax.model.gpt import GPT
 from nanochat_jax.model.kernels import PLAIN, Compute
 from nanochat_jax.model.layers import SCALE, attach_adapters
 from nanochat_jax.model.probes import name_modules
+from nanochat_jax.model.training_pass import KeyedDropout
 
 Params = dict[str, Array]
+Weights = TypeVar("Weights", bound=nnx.Module | nnx.Param)
 
-# The optimizer's parameter groups. A weight is in the first one whose pattern matches its name.
+# nanochat's groups. A weight that declares no role is in the first whose pattern matches its name.
 GROUPS = {
     "matrices": ["blocks.*.kernel"],
     "head": ["head.kernel"],
     "embedding": ["embedding.table"],
-    "value_tables": ["*.table"],
+    "value_tables": ["*.table", "*.embedding"],
     "resid_scales": ["resid_scales", "*gain", "*bias"],
     "x0_scales": ["x0_scales"],
     "smear_backout": ["smear_gate.kernel", "smear_scale", "backout_scale"],
 }
+VECTORS, BUFFERS = "vectors", "buffers"  # any other weight, and what isn't trained
+LEAST_MATRIX_SIDE = 16  # a thinner array, such as a convolution's taps, is a few vectors
+TEACHER = "teachers."  # starts the names of a teacher's weights, among a run's frozen ones
+
+
+class _Skeleton(NamedTuple):
+    """All that is known of a model without its weights."""
+
+    structure: Any
+    names: dict[str, str]  # for each leaf in order, its own name and that of its parameter
+    shapes: dict[str, jax.ShapeDtypeStruct]
+    roles: dict[str, str]
+
+
+def with_role(weights: Weights, role: str) -> Weights:
+    """Declares the role of an `nnx.Param`, or of every one in a module, and returns that."""
+    for _, node in nnx.iter_graph([weights]):
+        if isinstance(node, nnx.Param):
+            node.set_metadata(role=role)
+    return weights
 
 
 def init_params(config: ModelConfig, seed: int | Array) -> Params:
@@ -46,125 +69,146 @@ def init_params(config: ModelConfig, seed: int | Array) -> Params:
 
 def param_shapes(config: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
     """Returns the shape of every weight, without making any."""
-    _, names, shapes = _skeleton(config, PLAIN)
-    return dict(zip(names, shapes, strict=True))
+    return dict(_skeleton(config, PLAIN).shapes)
+
+
+def roles(config: ModelConfig) -> dict[str, str]:
+    """Returns the role of every weight."""
+    return _skeleton(config, PLAIN).roles
+
+
+def trained_names(config: ModelConfig) -> list[str]:
+    return [name for name, role in roles(config).items() if role != BUFFERS]
+
+
+def stored_names(config: ModelConfig) -> dict[str, str]:
+    """Returns the parameter that each of the model's names stands for. Only ties differ."""
+    return _skeleton(config, PLAIN).names
 
 
 def bind(config: ModelConfig, params: Params, compute: Compute = PLAIN) -> GPT:
     """Returns the model with these weights. Call it in a compiled function, where it is free."""
-    structure, names, _ = _skeleton(config, compute)
-    model = jax.tree.unflatten(structure, [params[name] for name in names])
+    skeleton = _skeleton(config, compute)
+    leaves = [params[name] for name in skeleton.names.values()]
+    model = jax.tree.unflatten(skeleton.structure, leaves)
     if SCALE in params:
-        attach_adapters(model, params)
+        attach_adapters(model, params, skeleton.names)
+    if teachers := {name: value for name, value in params.items() if name.startswith(TEACHER)}:
+        model.teacher_weights = nnx.data(teachers)
     return model
 
 
-def group_of(name: str) -> str:
-    """Returns the optimizer group of the weight with this name."""
+def buffers_of(model: GPT) -> Params:
+    """Returns the buffers of a bound model as they are now, since a layer may assign to one."""
+    by_role = roles(model.built_from)
+    if BUFFERS not in by_role.values():
+        return {}
+    return {name: x for name, x in arrays_of(model).items() if by_role.get(name) == BUFFERS}
+
+
+def arrays_of(model: GPT) -> dict[str, Any]:
+    """Returns everything that a model holds, by dotted name."""
+    return {
+        name: leaf.get_value() if isinstance(leaf, nnx.Variable) else leaf
+        for name, leaf in _leaves(model).items()
+    }
+
+
+def group_of(name: str) -> str | None:
+    """Returns the group that a weight's name puts it in, if any."""
     for group, patterns in GROUPS.items():
         if any(fnmatchcase(name, pattern) for pattern in patterns):
             return group
-    raise UserError(
-        f"The parameter {name} fits no optimizer group. Make it a Linear inside a block or a "
-        f"Table, end its name in gain or bias, or add it to GROUPS in {__name__}."
-    )
+    return None
 
 
 def parameter_counts(config: ModelConfig) -> Counter[str]:
-    """Returns the number of weights in each group, padding included."""
+    """Returns the number of trained weights in each group, padding included."""
+    skeleton = _skeleton(config, PLAIN)
     counts: Counter[str] = Counter()
-    for name, shape in param_shapes(config).items():
-        require(
-            group_of(name) != "matrices" or shape.ndim == 2,
-            f"{name} has the shape {shape.shape}, and Muon takes matrices. Split it into Linears.",
-        )
-        counts[group_of(name)] += shape.size
+    for name in trained_names(config):
+        counts[skeleton.roles[name]] += skeleton.shapes[name].size
     return counts
 
 
 def scaling_parameters(config: ModelConfig) -> int:
-    """Counts the weights that nanochat sets the horizon by: the layers' matrices and the head."""
+    """Counts the weights that nanochat sets the horizon by: the layers' matrices and the head.
+
+    A group of an experiment's own counts too.
+    """
     counts = parameter_counts(config)
-    return counts["matrices"] + counts["head"]
-
-
-def flops_per_token(config: ModelConfig) -> int:
-    """Returns the FLOPs of training on one token, forward and backward.
-
-    Those are 6 for each weight in a matmul, and the attention over each layer's window.
-    """
-    shapes = param_shapes(config)
-    weights = sum(shape.size for name, shape in shapes.items() if name.endswith(".kernel"))
-    keys = sum(config.window(layer) for layer in range(config.depth))
-    return 6 * weights + 12 * config.heads * config.head_dim * keys
-
-
-@functools.cache
-def tied_weights(config: ModelConfig) -> str | None:
-    """Says where a user's architecture holds one weight under two names, if it does.
-
-    Weights go by name, so each name would get a weight of its own.
-    """
-    architecture = architectures.find(config)
-    if architecture is None:
-        return None
-    names_by_weight = defaultdict(list)
-
-    def collect() -> None:  # what `eval_shape` returns is a copy, in which nothing is shared
-        model = _build(config, jnp.dtype("float32"), nnx.Rngs(params=0))
-        for path, weight in jax.tree.leaves_with_path(model, lambda x: isinstance(x, nnx.Param)):
-            name = jax.tree_util.keystr(path, simple=True, separator=".")
-            names_by_weight[id(weight)].append(name)
-
-    jax.eval_shape(collect)
-    for names in names_by_weight.values():
-        if len(names) > 1:
-            return f"{architecture.path} uses one weight as both {names[0]} and {names[1]}."
-    return None
-
-
-def refuse_tied_weights(config: ModelConfig) -> None:
-    if tied := tied_weights(config):
-        raise UserError(
-            f"{tied} Tied weights aren't supported, and would be trained apart. Keep the weight "
-            "under one name and use it twice in __call__, or give each place its own."
-        )
+    left_out = {*GROUPS, VECTORS} - {"matrices", "head"}
+    return sum(count for group, count in counts.items() if group not in left_out)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _init(config: ModelConfig, key: Array) -> Params:
-    return _by_name(_build(config, jnp.dtype("float32"), nnx.Rngs(params=key)))
+    arrays = arrays_of(_build(config, jnp.dtype("float32"), key))
+    return {name: arrays[name] for name in param_shapes(config)}
 
 
 @functools.cache
-def _skeleton(config: ModelConfig, compute: Compute) -> tuple[Any, list[str], list[Any]]:
-    """Returns the model's tree structure, and the names and shapes of its leaves, in order."""
-    model = jax.eval_shape(lambda: _build(config, jnp.dtype(compute.dtype), nnx.Rngs(params=0)))
+def _skeleton(config: ModelConfig, compute: Compute) -> _Skeleton:
+    names: dict[str, str] = {}
+    by_role: dict[str, str] = {}
+
+    def build() -> GPT:  # what `eval_shape` returns is a copy, in which nothing is shared
+        model = _build(config, jnp.dtype(compute.dtype), jax.random.key(0))
+        first_names: dict[int, str] = {}
+        for name, leaf in _leaves(model).items():
+            may_be_tied = isinstance(leaf, nnx.Variable) and not config.untied
+            names[name] = first_names.setdefault(id(leaf), name) if may_be_tied else name
+            if names[name] == name:
+                by_role[name] = _role(name, leaf)
+        return model
+
+    model = jax.eval_shape(build)
     model.set_attributes(compute=compute)
+    model.built_from = config
     name_modules(model)
-    shapes = _by_name(model)
-    return jax.tree.structure(model), list(shapes), list(shapes.values())
+    shapes = {name: shape for name, shape in arrays_of(model).items() if name in by_role}
+    return _Skeleton(jax.tree.structure(model), names, shapes, by_role)
 
 
-def _build(config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> GPT:
-    """Constructs nanochat's model, or the user's if the settings name an architecture."""
-    architecture = architectures.find(config)
-    if architecture is None:
-        return GPT(config, dtype, rngs)
-    with blamed_on(architecture.path):
-        model = architecture.model(config, dtype, rngs)
-    for path, node in nnx.iter_graph(model):
+def _role(name: str, leaf: Any) -> str:
+    """A declared role comes first, then the name, and then the shape."""
+    if not isinstance(leaf, nnx.Param):
+        return BUFFERS
+    if role := leaf.get_metadata().get("role"):
         require(
-            isinstance(node, nnx.Param) or not isinstance(node, nnx.Variable | jax.Array),
-            f"{architecture.path}: the model holds {'.'.join(map(str, path))}, which is no "
-            "nnx.Param. It can keep only weights, so make it one, or compute it in __call__.",
+            role != "matrices" or leaf.ndim >= 2,
+            f"{name} has the shape {leaf.shape}, and Muon takes matrices. Give it another role.",
+        )
+        return str(role)
+    group = group_of(name)
+    if group and (group != "matrices" or leaf.ndim == 2):
+        return group
+    is_matrix = leaf.ndim >= 2 and min(leaf.shape[-2:]) >= LEAST_MATRIX_SIDE
+    return "matrices" if is_matrix else VECTORS
+
+
+def _build(config: ModelConfig, dtype: DTypeLike, key: Array) -> GPT:
+    """Constructs nanochat's model, or the experiment's."""
+    experiment = architectures.find(config)
+    if experiment is None or experiment.model is None:
+        return GPT(config, dtype, nnx.Rngs(params=key))
+    with_options = replace(config, options=architectures.options_of(config))
+    rngs = nnx.Rngs(jax.random.fold_in(key, 2**31 - 1), params=key)
+    with blamed_on(experiment.path):
+        model = experiment.model(with_options, dtype, rngs)
+    for _, node in list(nnx.iter_graph(model)):
+        if type(node) is nnx.Dropout:
+            node.rngs = None
+            object.__setattr__(node, "__class__", KeyedDropout)
+    for name, leaf in _leaves(model).items():
+        require(
+            not isinstance(leaf, nnx.RngState),
+            f"{experiment.path}: the model keeps random state in {name}, which would give the "
+            "same numbers at every step. Call `random_keys()` or `dropout` in __call__.",
         )
     return model
 
 
-def _by_name(model: GPT) -> dict[str, Any]:
-    # The last part of each path is the `.value` inside an nnx.Param.
-    return {
-        jax.tree_util.keystr(path[:-1], simple=True, separator="."): leaf
-        for path, leaf in jax.tree.leaves_with_path(model)
-    }
+def _leaves(model: GPT) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(model, lambda node: isinstance(node, nnx.Variable))
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

@@ -44,6 +44,11 @@ def show(name: str, value: Any, statistics: tuple[Statistic, ...] = ()) -> Any:
     return watcher(f"{_module.get()}.{name}".removeprefix(f"{ROOT}."), value, statistics)
 
 
+def running_module() -> str:
+    """Returns the dotted name of the module that is being called."""
+    return _module.get()
+
+
 def is_watched() -> bool:
     """Returns whether anybody watches, so that a value made only for them can be skipped."""
     return _watcher.get() is not None

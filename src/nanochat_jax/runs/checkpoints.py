@@ -196,6 +196,18 @@ def read(path: epath.Path, template: Any, cure: str) -> Any:
     return jax.tree.unflatten(jax.tree.structure(template), leaves)
 
 
+def misfit(path: epath.Path, template: Any) -> str | None:
+    """Names an array that the item and the template don't have in the same shape, if any."""
+    stored = orbax_io.shapes(path)
+    wanted = {name: tuple(array.shape) for name, array in _flatten(template).items()}
+    for name in sorted(stored | wanted):
+        if stored.get(name) != wanted.get(name):
+            return (
+                f"{name} was {stored.get(name, 'absent')} and is now {wanted.get(name, 'absent')}"
+            )
+    return None
+
+
 def write(path: epath.Path, tree: Any) -> None:
     """Writes a pytree of arrays as an item."""
     with _marked_unfinished(path):

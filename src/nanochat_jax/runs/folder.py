@@ -83,6 +83,13 @@ class Run:
         return ModelConfig(**self.description["model"])
 
     @property
+    def has_own_model(self) -> bool:
+        """Whether it takes an experiment's code to run the model, and not only to train it."""
+        return bool(self.model.architecture) and "model" in self.description.get(
+            "defines", ["model"]
+        )
+
+    @property
     def steps(self) -> int:
         """The number of steps that were planned, whether or not they have been taken."""
         return self.description["recipe"]["steps"]

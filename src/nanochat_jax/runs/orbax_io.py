@@ -1,4 +1,4 @@
-"""The two calls to Orbax, save and restore, with a failure kept to one exception.
+"""The calls to Orbax, with a failure kept to one exception.
 
 Orbax raises the first error that it meets, and abandons the other arrays under way. Each of those
 then reports itself with a traceback, from another thread or when it is collected, and Orbax has no
@@ -55,6 +55,16 @@ def restore(path: epath.Path, template: Arrays) -> Arrays:
     """Reads a dictionary of arrays with the shapes, types and shardings of the template."""
     with _quiet_orbax():
         return _restore(path, template)
+
+
+def shapes(path: epath.Path) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each array, without reading any."""
+    with _quiet_orbax():
+        import orbax.checkpoint
+
+        with orbax.checkpoint.StandardCheckpointer() as checkpointer:
+            arrays = checkpointer.metadata(path).item_metadata.tree
+    return {name: tuple(array.shape) for name, array in arrays.items()}
 
 
 # These three have frames of their own, so that a failed checkpointer can be collected.

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from nanochat_jax.config import ModelConfig, TrainConfig
+from nanochat_jax.config.settings import as_first_stored
 from nanochat_jax.errors import UserError
 from nanochat_jax.files.storage import (
     claim_folder,
@@ -95,6 +96,10 @@ class Sweep:
         # A setting that is newer than the sweep counts as its default.
         spec["model"] = asdict(ModelConfig()) | spec["model"]
         spec["train"] = asdict(TrainConfig()) | spec["train"]
+        for point in plan["points"]:
+            point["config"]["model"] = as_first_stored(point["config"]["model"])
+        for variant in spec["variants"].values():
+            variant.setdefault("options", {})
         return cls(folder, spec, [Point(**point) for point in plan["points"]])
 
     @staticmethod

@@ -9,12 +9,13 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from nanochat_jax.config import ModelConfig, PretrainConfig, settings
+from nanochat_jax.config import ModelConfig, OptionValues, PretrainConfig, settings
 from nanochat_jax.config.limits import MOST_POINTS
 from nanochat_jax.data.mixture import Mixture
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.model.architectures import load_architecture
-from nanochat_jax.model.params import flops_per_token, parameter_counts
+from nanochat_jax.model.flops import flops_per_token
+from nanochat_jax.model.params import parameter_counts
 from nanochat_jax.scaling.folder import Point, Sweep
 from nanochat_jax.scaling.ladder import RUNGS, Shape, nearest_rung, parse_size
 from nanochat_jax.scaling.spec import (
@@ -104,15 +105,19 @@ class Planner:
             changes = dict(variant.changes)
             changes.pop("data", None)
             changes.pop("model.architecture", None)
+            changes.pop("experiment", None)
             variants[label] = {
                 "changes": changes,
                 "architecture": variant.config.model.architecture,
+                "options": variant.config.model.options,
                 "data": variant.mixture.fingerprint,
                 "val_bytes": variant.mixture.val_bytes,
             }
         return {
             "rule": self.rule,
-            "model": asdict(replace(self.spec.base.model, architecture=None)),
+            "model": asdict(
+                replace(self.spec.base.model, architecture=None, options=OptionValues())
+            ),
             "train": asdict(self.spec.base.train),
             "variants": variants,
         }
@@ -136,7 +141,7 @@ class Planner:
         """
         variant = self.variants[point.variant]
         running = {k: v for k, v in asdict(variant.config).items() if k not in point.config}
-        file = variant.changes.get("model.architecture", self.spec.base.model.architecture)
+        file = apply_changes(self.spec.base, variant.changes).model.architecture
         return {"config": point.config | running, "data": variant.data, "architecture": file}
 
     def brackets(self, sweep: Sweep) -> list[Point]:

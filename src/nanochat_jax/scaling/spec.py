@@ -262,11 +262,11 @@ def apply_changes(config: PretrainConfig, changes: Changes) -> PretrainConfig:
     for key, value in changes.items():
         if key == "data":
             continue
-        if "." in key:
-            section, name = key.split(".", 1)
-            nested[section] = {**nested.get(section, {}), name: value}
-        else:
-            nested[key] = value
+        *sections, name = key.split(".")
+        inner = nested
+        for section in sections:
+            inner = inner.setdefault(section, {})
+        inner[name] = value
     return settings.override(config, nested)
 
 
@@ -306,7 +306,10 @@ def _checked(base: PretrainConfig, key: str, value: Any) -> Any:
     if key == "data":
         sets = value.split("+") if isinstance(value, str) else value
         return settings.override(Axes(), {"data": sets}).data
-    return operator.attrgetter(key)(apply_changes(base, {key: value}))
+    changed = apply_changes(base, {key: value})
+    if key.startswith("options."):  # only the experiment's file knows their types
+        return tuple(value) if isinstance(value, list) else value
+    return operator.attrgetter("model.architecture" if key == "experiment" else key)(changed)
 
 
 def _section(value: Any, name: str) -> dict[str, Any]:

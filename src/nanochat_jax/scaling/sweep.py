@@ -9,11 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax.config import ModelConfig
 from nanochat_jax.config.limits import MOST_WORKERS
 from nanochat_jax.errors import require
 from nanochat_jax.files.storage import differences
-from nanochat_jax.model.params import refuse_tied_weights
 from nanochat_jax.runtime.console import aligned, duration, ranges, say
 from nanochat_jax.runtime.eager import is_eager
 from nanochat_jax.scaling.folder import PLAN, Point, Sweep
@@ -53,9 +51,6 @@ def sweep(
     # Plan the points, and add them to the stored ones.
     stored_rule = Sweep.open(out).spec["rule"] if (out / PLAN).exists() else None
     planner = Planner(spec, stored_rule)
-    if stored_rule is None:  # a stored sweep's points that have begun may go on
-        for planned in planner.points:
-            refuse_tied_weights(ModelConfig(**planned.config["model"]))
     plan = _merged(out, planner, planner.points)
     if point is not None:
         indices = [p.index for p in plan.points if planner.wants(p)]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nanochat_jax.config import PretrainConfig
-from nanochat_jax.model.params import flops_per_token
+from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.scaling.folder import Point
 from nanochat_jax.training.dry_run import DryRun
 

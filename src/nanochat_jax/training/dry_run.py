@@ -9,13 +9,15 @@ import numpy as np
 
 from nanochat_jax.config import PretrainConfig
 from nanochat_jax.data.packing import Batch
+from nanochat_jax.model.objective import next_token_loss
 from nanochat_jax.model.params import init_params
 from nanochat_jax.runtime.devices import select_devices
 from nanochat_jax.training.memory import require_room_for_layers
 from nanochat_jax.training.parallel import shard_batch
 from nanochat_jax.training.plan import plan_devices
 from nanochat_jax.training.recipe import pretraining_schedule
-from nanochat_jax.training.step import compile_step, next_token_loss
+from nanochat_jax.training.step import compile_step
+from nanochat_jax.training.teachers import teacher_weights
 
 
 class DryRun:
@@ -33,11 +35,12 @@ class DryRun:
         ids = np.random.default_rng(0).integers(model.vocab_size, size=shape, dtype=np.int32)
         self.random_rows = Batch(*ids)
         self._random_batch = shard_batch(plan, self.random_rows)
+        self._frozen = teacher_weights(model, plan.placement)
         self.state = plan.new_state(functools.partial(init_params, model), np.uint32(config.seed))
 
         started = time.perf_counter()
         self.plan, self.compiled = compile_step(
-            plan, next_token_loss, self._random_batch, self._first_hyperparameters, {}
+            plan, next_token_loss, self._random_batch, self._first_hyperparameters, self._frozen
         )
         self.compile_seconds = time.perf_counter() - started
 
@@ -53,5 +56,5 @@ class DryRun:
     def step_on(self, batch: Batch, hyperparameters: dict[str, Any] | None = None) -> None:
         """Takes one step on a batch that is already on the devices, and waits for it."""
         hyperparameters = hyperparameters or self._first_hyperparameters
-        outputs = self.compiled(self.state, batch, hyperparameters, {})
+        outputs = self.compiled(self.state, batch, hyperparameters, self._frozen)
         self.state, self.metrics = jax.block_until_ready(outputs)

@@ -17,21 +17,23 @@ from jaxtyping import Array, Float
 
 from nanochat_jax.config import GrpoConfig, RlConfig
 from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.model.architectures import defined_names
+from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.gpt import GPT
 from nanochat_jax.model.lora import unadapted
 from nanochat_jax.model.loss import policy_logprobs
-from nanochat_jax.model.params import Params, flops_per_token
+from nanochat_jax.model.objective import Sums, with_auxiliary_losses
+from nanochat_jax.model.params import Params
 from nanochat_jax.runs.folder import READER_VERSION, has_legacy_reader
 from nanochat_jax.runs.start import finished_result
 from nanochat_jax.runtime.console import duration, say, say_notes
 from nanochat_jax.runtime.devices import compute_dtype, select_devices
 from nanochat_jax.training import rollouts
-from nanochat_jax.training.finetuning import InitCheckpoint
+from nanochat_jax.training.finetuning import InitCheckpoint, experiment_file
 from nanochat_jax.training.problems import Problems, load_problems
 from nanochat_jax.training.recipe import rl_schedule
 from nanochat_jax.training.rollouts import Rollouts, Sampler, kl_divergence
 from nanochat_jax.training.schedules import Schedule
-from nanochat_jax.training.step import Sums
 from nanochat_jax.training.trainer import Stage, set_up, train
 
 EARLY_STEPS = 5  # after which a run that has learned nothing says so
@@ -77,9 +79,9 @@ def rl(
 
     `task` is a name or a file of prompts. `reward` is a Python file, which is run.
     """
-    checkpoint = InitCheckpoint.open(init, architecture)
-    model_config = checkpoint.run.model
-    tokenizer = Tokenizer.load(init)
+    checkpoint = InitCheckpoint.open(init, experiment_file(config, architecture), config.options)
+    model_config = checkpoint.model
+    tokenizer = Tokenizer.load(checkpoint.run.folder)
     problems = load_problems(
         task, val, reward, task_data, tokenizer, model_config.context, has_legacy_reader(out)
     )
@@ -100,6 +102,8 @@ def rl(
     warnings = problems.warnings + checkpoint.warnings
     if checkpoint.run.is_base:
         warnings.append("The first run has had no SFT, so it will hardly ever earn a reward.")
+    if "loss" in defined_names(model_config):
+        warnings.append("The experiment's `loss` is for pretraining and SFT. RL uses GRPO's.")
 
     settings = {
         "stage": "rl",
@@ -111,11 +115,12 @@ def rl(
         **checkpoint.settings(config.lora),
     }
     record = {
-        "recipe": asdict(schedule),
+        "recipe": schedule.stored(),
         "data": problems.describe(),
         "synthetic": checkpoint.run.is_synthetic,
-        "flops_per_token": flops_per_token(model_config),
-        "pretraining": asdict(checkpoint.pretraining),
+        "flops_per_token": flops_per_token(model_config, with_own_loss=False),
+        "pretraining": checkpoint.pretraining.stored(),
+        "parent": checkpoint.parent,
         "reader_version": READER_VERSION,
     }
     with set_up(
@@ -146,9 +151,10 @@ def rl(
             config.grpo.divide_by_spread,
         )
         taken = [metrics for metrics in run.metrics() if metrics["kind"] == "train"]
+        loss = functools.partial(grpo_loss, config.grpo, config.train.temperature)
         stage = Stage(
             get_batch=_with_early_note(sampler, taken),
-            loss=functools.partial(grpo_loss, config.grpo, config.train.temperature),
+            loss=functools.partial(with_auxiliary_losses, loss, is_random=False),
             validate=functools.partial(sampler.validate, config.monitor),
             initial_state=lambda: checkpoint.initial_state(run, plan),
             epochs=lambda steps_done: steps_done * config.train.prompts / len(problems.train),

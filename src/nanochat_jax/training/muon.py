@@ -49,7 +49,7 @@ def scale_by_muon(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
     """
 
     def init(params: Any) -> MuonState:
-        variance = jax.tree.map(lambda weight: jnp.zeros(max(weight.shape), jnp.float32), params)
+        variance = jax.tree.map(lambda w: jnp.zeros((*w.shape[:-2], max(w.shape[-2:]))), params)
         return MuonState(jax.tree.map(jnp.zeros_like, params), variance)
 
     def update(
@@ -72,10 +72,14 @@ def scale_by_muon(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
         by_shape = defaultdict(list)
         for index, weight in enumerate(weights):
             by_shape[weight.shape].append(index)
-        for (inputs, outputs), indices in by_shape.items():
-            stack = jnp.stack([nesterov[i] for i in indices])
+        for (*experts, inputs, outputs), indices in by_shape.items():
+            # A weight with more axes, as experts have, is a stack of matrices itself.
+            stack = jnp.stack([nesterov[i] for i in indices]).reshape(-1, inputs, outputs)
+            variance = jnp.stack([variances[i] for i in indices]).reshape(len(stack), -1)
             x = map_matrices(lambda matrices: newton_schulz(matrices, dtype), stack)
-            x, variance = _normalise_variance(x, jnp.stack([variances[i] for i in indices]))
+            x, variance = _normalise_variance(x, variance)
+            x = x.reshape(len(indices), *experts, inputs, outputs)
+            variance = variance.reshape(len(indices), *experts, -1)
             for position, i in enumerate(indices):
                 direction, variances[i] = x[position], variance[position]
                 # Cautious weight decay: only where the update shrinks the weight as well.

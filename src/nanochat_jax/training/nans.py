@@ -22,13 +22,13 @@ from jaxtyping import Array, Bool, Float, Int
 from nanochat_jax.errors import Diverged, is_out_of_memory
 from nanochat_jax.files.storage import write_versioned
 from nanochat_jax.model import probes
+from nanochat_jax.model.objective import Loss
 from nanochat_jax.model.params import Params
 from nanochat_jax.runs.folder import DIVERGENCE, FORMAT_VERSION, Run
 from nanochat_jax.runtime import hosts
 from nanochat_jax.runtime.console import say
 from nanochat_jax.training.parallel import BuildModel, map_micro_batches
 from nanochat_jax.training.plan import DevicePlan
-from nanochat_jax.training.step import Loss
 
 Marks = Float[Array, "rows values 2"]
 FORWARD, BACKWARD = 0, 1  # along the marks' last axis
@@ -170,7 +170,8 @@ class Replayer:
                 return jnp.max(jnp.where(jnp.isnan(grad), jnp.inf, jnp.abs(grad)))
 
             no_marks = jnp.zeros((len(rows.inputs), room, 2))
-            loss, (marks, grads) = jax.value_and_grad(marked_loss, (0, 1))(no_marks, params)
+            trained = self._plan.trained(params)
+            loss, (marks, grads) = jax.value_and_grad(marked_loss, (0, 1))(no_marks, trained)
             return marks, loss, jax.tree.map(largest, grads)
 
         return map_micro_batches(self._plan, replay, params, frozen, batch)

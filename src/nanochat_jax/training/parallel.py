@@ -26,7 +26,8 @@ from jaxtyping import Array, Float
 
 from nanochat_jax.data.packing import NO_TARGET
 from nanochat_jax.model.gpt import GPT
-from nanochat_jax.model.params import Params, bind
+from nanochat_jax.model.params import Params, bind, buffers_of
+from nanochat_jax.model.training_pass import checkpointed, noting_assignments
 from nanochat_jax.runtime.eager import is_eager
 from nanochat_jax.runtime.sharding import AXIS, Placement, shardings, specs
 from nanochat_jax.training.plan import DevicePlan
@@ -73,7 +74,7 @@ def on_each_device(
 
     def on_one(params: Params, frozen: Params, rows: Any) -> Any:
         def build_model(handles: Params) -> GPT:
-            return _build_model(plan, frozen | params, frozen | handles, full_shapes)
+            return _build_model(plan, frozen | params, frozen | params | handles, full_shapes)
 
         return function(build_model, params, into_micro_batches(rows, plan.micro_batch_rows))
 
@@ -155,9 +156,10 @@ def _build_model(
             if plan.compute.platform == "gpu":
                 gathered, arguments = _with_gradients_together((gathered, arguments))
             model = bind(plan.model, weights | gathered, plan.compute)
-            return model.blocks[layer](*arguments, **keywords)
+            with noting_assignments(lambda: buffers_of(model)):
+                return model.blocks[layer](*arguments, **keywords)
 
-        return jax.checkpoint(block)
+        return checkpointed(block)
 
     model = bind(plan.model, weights, plan.compute)
     if plan.remat:

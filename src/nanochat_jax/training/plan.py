@@ -16,9 +16,10 @@ from nanochat_jax.config import Device, ModelConfig, OptimizerName, ShardingLeve
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import require
 from nanochat_jax.inference.trained import TrainedModel, trained_shapes
+from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.kernels import Compute, selection
 from nanochat_jax.model.lora import merge_adapter
-from nanochat_jax.model.params import Params, flops_per_token, parameter_counts
+from nanochat_jax.model.params import BUFFERS, TEACHER, Params, parameter_counts, roles
 from nanochat_jax.runtime import hardware, hosts
 from nanochat_jax.runtime.devices import cpu_devices, memory_limit, run_once_options, select_devices
 from nanochat_jax.runtime.eager import is_eager
@@ -80,6 +81,11 @@ class DevicePlan:
         is_repeated = self.placement.level == "full" and self.micro_batches > 1
         return is_repeated and memory.has_room_for_whole_gradients(self)
 
+    def trained(self, params: Params) -> Params:
+        """These weights without an experiment's buffers, which get no gradient."""
+        by_role = roles(self.model)
+        return {name: value for name, value in params.items() if by_role.get(name) != BUFFERS}
+
     def new_state(self, make_weights: Callable[[Any], Params], source: Any) -> TrainState:
         """A state with the weights `make_weights(source)`. Each device makes only its own shard."""
 
@@ -97,7 +103,7 @@ class DevicePlan:
         """The model for validation and sampling, with any LoRA adapter merged and no FP8."""
         compute = replace(self.compute, fp8=False)
         model = TrainedModel(self.model, {}, tokenizer, compute).with_weights(
-            merge_adapter(weights)
+            merge_adapter({name: x for name, x in weights.items() if not name.startswith(TEACHER)})
         )
         if cpu_devices(compute.platform) > 1:
             # Each device would compile for itself, which costs a CPU more time than it gains.
@@ -193,7 +199,7 @@ def plan_devices(
     placement = Placement.over(select_devices(device, devices_per_host))
     compute, warnings = selection.choose(model, system, placement.device)
     limit = min(hosts.gather(memory_limit(placement.mesh.local_devices[0]) or 0))
-    optimizer = build_optimizer(optimizer_name, compute.dtype, adapter=lora_rank > 0)
+    optimizer = build_optimizer(optimizer_name, compute.dtype, lora_rank > 0, model)
     draft = DevicePlan(
         model=model,
         optimizer=optimizer,

@@ -9,44 +9,62 @@ from typing import Any
 import numpy as np
 
 from nanochat_jax.config import PretrainConfig
-from nanochat_jax.data.mixture import MixedRows, Mixture
+from nanochat_jax.data.mixture import MixedRows, Mixture, Position
 from nanochat_jax.data.packing import Batch, Rows
-from nanochat_jax.model.architectures import load_architecture
-from nanochat_jax.model.params import Params, flops_per_token, init_params
+from nanochat_jax.model.architectures import load_architecture, teacher_configs
+from nanochat_jax.model.flops import flops_per_token
+from nanochat_jax.model.objective import KeyedBatch, next_token_loss, with_keys
+from nanochat_jax.model.params import Params, init_params
+from nanochat_jax.model.unread import unread_losses
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runs.start import finished_result
 from nanochat_jax.runtime.console import say
 from nanochat_jax.runtime.devices import select_devices
+from nanochat_jax.training.branching import Branch
 from nanochat_jax.training.memory import require_room_for_layers
+from nanochat_jax.training.optim import own_groups
 from nanochat_jax.training.plan import DevicePlan, TrainState
 from nanochat_jax.training.recipe import EPOCHS_WORTH_A_WARNING, pretraining_schedule
 from nanochat_jax.training.schedules import Schedule
-from nanochat_jax.training.step import next_token_loss
-from nanochat_jax.training.trainer import Metrics, Stage, set_up, train
+from nanochat_jax.training.teachers import teacher_settings, teacher_weights
+from nanochat_jax.training.trainer import Metrics, Stage, as_begun, set_up, train
 from nanochat_jax.training.validation import TextValidation
 
 
 def pretrain(
-    data: Path | Sequence[str | Path], out: Path, config: PretrainConfig
+    data: Path | Sequence[str | Path],
+    out: Path,
+    config: PretrainConfig,
+    init: Path | None = None,
+    cooldown: int | None = None,
+    extend: int | None = None,
 ) -> dict[str, Any]:
-    """Trains a new model into the run `out`, or resumes it, and returns its result.
+    """Trains a model into the run `out`, or resumes it, and returns its result.
 
     `data` is a folder of prepared data, or a mixture: a list of them, each as "DIR=WEIGHT".
+    The model is new, unless it branches from the checkpoint `init` (see `branching.py`).
     """
     mixture = Mixture.open([data] if isinstance(data, str | Path) else data)
     tokenizer = mixture.tokenizer
-    model_config = load_architecture(config.model).resolve(tokenizer.vocab_size)
     devices = select_devices(config.device)  # starts JAX, which must come before any other use
-    require_room_for_layers(model_config, devices)
-    schedule = pretraining_schedule(model_config, config.train)
+    branch = Branch.open(init, config, mixture, cooldown, extend)
+    if branch:
+        model_config, schedule, position = branch.parent.model, branch.schedule, branch.position
+    else:
+        model_config = load_architecture(config.model).resolve(tokenizer.vocab_size)
+        model_config = as_begun(model_config, out, config.system.bucket)
+        require_room_for_layers(model_config, devices)
+        schedule, position = pretraining_schedule(model_config, config.train), Position()
     # Each data set is packed into `Rows` (data/packing.py), and this draws from them by weight.
-    rows = MixedRows(mixture, model_config.context, config.seed)
+    rows = MixedRows(mixture, model_config.context, config.seed, position)
     held_out = {
         name: part.data.val for name, part in zip(mixture.names, mixture.parts, strict=True)
     }
 
-    warnings = []
-    passes = mixture.passes(schedule.steps * schedule.batch_tokens)
+    warnings = list(branch.parent.warnings) if branch else []
+    passes = mixture.passes(
+        position.rows * model_config.context + schedule.steps * schedule.batch_tokens
+    )
     if passes > EPOCHS_WORTH_A_WARNING:
         warnings.append(
             f"The horizon takes {passes:,.1f} passes over a set of training tokens, so the data "
@@ -59,11 +77,16 @@ def pretrain(
         "data_fingerprint": mixture.fingerprint,
         "model": asdict(model_config),
         "seed": config.seed,
+        **teacher_settings(model_config, tokenizer),
+        **(branch.settings if branch else {"init": None}),
     }
     record = {
-        "recipe": asdict(schedule),  # the stored name of a `Schedule`
+        "recipe": schedule.stored(),  # the stored name of a `Schedule`
         "data": mixture.describe(),
-        "synthetic": mixture.is_synthetic,
+        "shares": {part.fingerprint: float(part.share) for part in mixture.parts},
+        "position": asdict(position),
+        "parent": branch.parent.parent if branch else None,
+        "synthetic": mixture.is_synthetic or bool(branch and branch.parent.run.is_synthetic),
         "flops_per_token": flops_per_token(model_config),
     }
     with set_up(out, config, tokenizer, settings, record) as (run, plan):
@@ -71,18 +94,21 @@ def pretrain(
             return result
         announce(run)
 
-        def random_state() -> TrainState:
+        def initial_state() -> TrainState:
+            if branch:
+                return branch.parent.initial_state(run, plan)
             return plan.new_state(
                 functools.partial(init_params, model_config), np.uint32(config.seed)
             )
 
         prompt = [tokenizer.control.bos]
         validation = TextValidation(run, plan, tokenizer, held_out, prompt, config.monitor)
-        stage = next_token_stage(plan, rows, validation, random_state, warnings)
+        stage = next_token_stage(run, plan, rows, validation, initial_state, warnings)
         return run.finish(train(run, plan, stage, config.monitor, config.system.skip_bad_steps))
 
 
 def next_token_stage(
+    run: Run,
     plan: DevicePlan,
     rows: Rows | MixedRows,
     validation: TextValidation,
@@ -91,11 +117,15 @@ def next_token_stage(
 ) -> Stage:
     """Next-token prediction on an endless sequence of packed rows. SFT uses this too."""
     own_rows = plan.placement.own_rows(plan.rows)
+    rows_before = Position(**run.description.get("position", {})).rows
 
-    def get_batch(steps_done: int, _: Params) -> tuple[Batch, Metrics]:
+    def get_batch(steps_done: int, _: Params) -> tuple[Batch | KeyedBatch, Metrics]:
         # A batch depends on the seed and the step alone, so a checkpoint needs no loader state.
         first = steps_done * plan.rows
-        return rows.between(first + own_rows.start, first + own_rows.stop), {}
+        batch = rows.between(first + own_rows.start, first + own_rows.stop)
+        if plan.model.architecture is None:
+            return batch, {}
+        return with_keys(batch, run.description["seed"], rows_before + first + own_rows.start), {}
 
     return Stage(
         get_batch=get_batch,
@@ -104,15 +134,25 @@ def next_token_stage(
         initial_state=initial_state,
         epochs=lambda steps_done: rows.epochs(steps_done * plan.rows),
         progress="loss {loss:.3f} | {tokens_per_second:,.0f} tokens/s | epoch {epoch:.2f}",
-        warnings=warnings + validation.warnings,
+        warnings=warnings
+        + validation.warnings
+        + unread_losses(plan.model, teacher_configs(plan.model)),
+        frozen=teacher_weights(plan.model, plan.placement),
     )
 
 
 def announce(run: Run) -> None:
     schedule = Schedule.of(run)
     tokens = "tokens of synthetic text" if run.is_synthetic else "tokens"
+    optimizer = (
+        f"{schedule.optimizer} by the {schedule.rule} rule; "
+        f"rates × {schedule.lr_scale:.3g}, decay {schedule.weight_decay:.3g}"
+    )
+    if own := ", ".join(sorted(own_groups(run.model, adapter=run.lora.rank > 0))):
+        optimizer = f"the experiment's own for {own}"
+    if parent := run.description.get("parent"):
+        say(f"Starting from {parent['run']}@{parent['step']}, after {parent['tokens']:,} tokens.")
     say(
         f"Plan: {schedule.steps:,} steps of {schedule.batch_tokens:,} {tokens}.\n"
-        f"Optimizer: {schedule.optimizer} by the {schedule.rule} rule; "
-        f"rates × {schedule.lr_scale:.3g}, decay {schedule.weight_decay:.3g}."
+        f"Optimizer: {optimizer}."
     )

@@ -54,7 +54,8 @@ class Prober:
         """Measures the update, and returns the whole record for the run's metrics."""
         started = time.perf_counter()
         depth = self._plan.model.depth
-        of_weights = self._weight_statistics(depth, before.params, params, grad_norms)
+        old, new = self._plan.trained(before.params), self._plan.trained(params)
+        of_weights = self._weight_statistics(depth, old, new, grad_norms)
         values = activations.as_numbers(before.statistics | of_weights)
         return {"seconds": before.seconds + time.perf_counter() - started, "values": values}
 

@@ -9,18 +9,21 @@ size, the learning rates and the weight decay by one of two rules:
 """
 
 import math
+from dataclasses import replace
 from typing import TypeVar
 
 from nanochat_jax.config import (
     FinetuneConfig,
     ModelConfig,
+    Optimization,
     RolloutConfig,
     TrainConfig,
 )
 from nanochat_jax.errors import require
-from nanochat_jax.model.params import flops_per_token, scaling_parameters
-from nanochat_jax.training.optim import ADAPTER_ADAM, learning_rates, rl_learning_rates
-from nanochat_jax.training.schedules import Schedule
+from nanochat_jax.model.flops import flops_per_token
+from nanochat_jax.model.params import scaling_parameters
+from nanochat_jax.training.optim import ADAPTER_ADAM, learning_rates, own_groups, rl_learning_rates
+from nanochat_jax.training.schedules import OPEN_ENDED, SCALAR_GROUPS, Schedule, own_schedule
 
 Number = TypeVar("Number", int, float)
 
@@ -48,7 +51,10 @@ RL_ADAPTER_RATES = {"adapter": 0.006}
 EPOCHS_WORTH_A_WARNING = 2
 
 
-def pretraining_schedule(model: ModelConfig, train: TrainConfig) -> Schedule:
+def pretraining_schedule(
+    model: ModelConfig, train: TrainConfig, parent: Schedule | None = None
+) -> Schedule:
+    """A branch takes the learning rates and the weight decay of its `parent`, unless given."""
     horizon, batch = horizon_and_batch(model, train)
     steps = horizon // batch
     require(
@@ -57,6 +63,12 @@ def pretraining_schedule(model: ModelConfig, train: TrainConfig) -> Schedule:
         "Lengthen it, or lower train.batch_tokens.",
     )
     lr_scale, weight_decay = _derive_lr_scale_and_decay(model, train, horizon, batch)
+    is_open_ended = train.schedule in OPEN_ENDED
+    if is_open_ended:
+        weight_decay /= 2  # it stays level, at the mean of the half cosine
+    if parent:
+        lr_scale = parent.lr_scale
+        weight_decay = parent.weight_decay if parent.shape == train.schedule else weight_decay
     lr_scale = _given_or(train.lr_scale, lr_scale)
 
     warmup_steps = _given_or(train.warmup_steps, min(40, steps // 10))
@@ -66,7 +78,7 @@ def pretraining_schedule(model: ModelConfig, train: TrainConfig) -> Schedule:
     )
     # Both warm-ups end before the decay starts. Upstream's don't, so its short runs never decay.
     decay_steps = min(round(train.decay_fraction * steps), steps - warmup_steps)
-    return Schedule(
+    schedule = Schedule(
         rule=rule_for(model, train, horizon),
         optimizer=train.optimizer,
         steps=steps,
@@ -77,11 +89,12 @@ def pretraining_schedule(model: ModelConfig, train: TrainConfig) -> Schedule:
         warmup_steps=warmup_steps,
         decay_steps=decay_steps,
         final_lr=train.final_lr,
-        momentum_warmup_steps=min(400, steps - decay_steps),
+        momentum_warmup_steps=10 * warmup_steps if is_open_ended else min(400, steps - decay_steps),
         peak_momentum=0.97,
         final_momentum=0.90,
         scalars_wait=True,
     )
+    return _as_asked(schedule, model, train, _given_or(train.lr_scale, 1.0))
 
 
 def sft_schedule(
@@ -103,7 +116,7 @@ def sft_schedule(
         lr_scale = SFT_LR_SCALE * pretraining.lr_scale
     lr_scale = _given_or(train.lr_scale, lr_scale)
     rates = SFT_ADAPTER_RATES if is_lora else learning_rates(pretraining.optimizer, model.width, 1)
-    return Schedule(
+    schedule = Schedule(
         rule=pretraining.rule,
         optimizer="adamw" if is_lora else pretraining.optimizer,
         steps=steps,
@@ -118,6 +131,7 @@ def sft_schedule(
         peak_momentum=0.95,
         final_momentum=0.95,
     )
+    return _as_asked(schedule, model, train, _given_or(train.lr_scale, 1.0), is_lora)
 
 
 def rl_schedule(
@@ -132,7 +146,7 @@ def rl_schedule(
     steps = train.steps or max(1, problems // train.prompts)
     lr_scale = _given_or(train.lr_scale, RL_LR_SCALE)
     rates = RL_ADAPTER_RATES if is_lora else rl_learning_rates(pretraining.optimizer, model.width)
-    return Schedule(
+    schedule = Schedule(
         rule=pretraining.rule,
         optimizer="adamw" if is_lora else pretraining.optimizer,
         steps=steps,
@@ -146,6 +160,40 @@ def rl_schedule(
         momentum_warmup_steps=0,
         peak_momentum=0.95,
         final_momentum=0.95,
+    )
+    return _as_asked(schedule, model, train, lr_scale, is_lora)
+
+
+def _as_asked(
+    schedule: Schedule,
+    model: ModelConfig,
+    train: Optimization,
+    own_scale: float,
+    is_lora: bool = False,
+) -> Schedule:
+    """Applies the settings that all stages share, and an experiment's optimizer and schedule.
+
+    An experiment's optimizer has its own rates, which only `own_scale` multiplies.
+    """
+    own, groups = own_schedule(model), own_groups(model, is_lora)
+    require(
+        not own or train.schedule == "linear",
+        "The experiment has a `schedule` of its own. Leave out train.schedule.",
+    )
+    multipliers = vars(train.group_lr)
+    require(
+        not is_lora or set(multipliers.values()) == {1},
+        "LoRA trains only its adapter. Use train.lr_scale in place of train.group_lr.",
+    )
+    rates = schedule.rates | dict.fromkeys(sorted(groups), own_scale)
+    return replace(
+        schedule,
+        rates={group: rate * multipliers.get(group, 1) for group, rate in rates.items()},
+        shape="own" if own else train.schedule,
+        own=own,
+        decay_steps=0 if train.schedule == "constant" else schedule.decay_steps,
+        clip=train.clip,
+        scalars_wait=schedule.scalars_wait and groups.isdisjoint(SCALAR_GROUPS),
     )
 
 

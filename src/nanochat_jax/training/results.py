@@ -9,7 +9,8 @@ from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.files.storage import TOKENIZER_NAME, write_atomically
 from nanochat_jax.inference.trained import trained_shapes
 from nanochat_jax.model import architectures
-from nanochat_jax.model.params import flops_per_token, parameter_counts
+from nanochat_jax.model.flops import flops_per_token
+from nanochat_jax.model.params import parameter_counts
 from nanochat_jax.runs.folder import ARCHITECTURE, Run
 from nanochat_jax.runtime import hosts
 from nanochat_jax.runtime.console import duration, say
@@ -44,6 +45,8 @@ def collect(
     """The content of result.json, for a run that has taken its last step."""
     schedule = Schedule.of(run)
     tokens = schedule.steps * schedule.batch_tokens
+    cost = flops_per_token(run.model, with_own_loss=run.description["stage"] != "rl")
+    flops, parent = updates_per_batch * tokens * cost, run.description.get("parent")
     records = run.metrics()
     steps = [record for record in records if record["kind"] == "train"]
     compilations = [record for record in records if record["kind"] == "compile"]
@@ -58,9 +61,12 @@ def collect(
         "trained_parameters": _trained_parameters(run),
         "steps": schedule.steps,
         "batch_tokens": schedule.batch_tokens,
-        "tokens": tokens,
+        "tokens": inherited(run, "tokens") + tokens,
         "targets": sum(record["targets"] for record in steps),
-        "flops": updates_per_batch * tokens * flops_per_token(run.model),
+        "flops": inherited(run, "flops") + flops,
+        "parent": parent,
+        "total_tokens": tokens + (parent["tokens"] if parent else 0),
+        "total_flops": flops + (parent["flops"] if parent else 0),
         "compile_seconds": compilations[0]["seconds"] if compilations else None,
         "step_seconds": statistics.median(seconds) if seconds else None,
         "train_seconds": sum(seconds),
@@ -78,12 +84,20 @@ def collect(
     return result
 
 
+def inherited(run: Run, count: str) -> int:
+    """The parent's "tokens" or "flops" that a run counts as its own. Only pretraining does."""
+    parent = run.description.get("parent")
+    return parent[count] if parent and run.is_base else 0
+
+
 def summary(result: dict[str, Any], out: Path) -> str:
     """The result of pretraining or SFT, in one line."""
     before = f"{result['start']['val_loss']:.4f} → " if "start" in result else ""
+    tokens = result["steps"] * result["batch_tokens"]
+    in_all = f", {result['tokens']:,} with its parent's" if result["tokens"] > tokens else ""
     return (
-        f"{out}: {result['tokens']:,} tokens ({result['epochs']:.2f} epochs, "
-        f"{result['targets'] / result['tokens']:.0%} of them targets) in "
+        f"{out}: {tokens:,} tokens{in_all} ({result['epochs']:.2f} epochs, "
+        f"{result['targets'] / tokens:.0%} of them targets) in "
         f"{duration(result['train_seconds'])}; validation loss {before}{result['val_loss']:.4f}."
     )
 

@@ -15,7 +15,7 @@ from nanochat_jax.evals.chat import pass_at, reward_replies, standard_error, tra
 from nanochat_jax.inference.generation import Completion, Engines
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.kernels import Compute
-from nanochat_jax.model.kv_cache import page_bytes
+from nanochat_jax.model.kv_cache import empty_pages
 from nanochat_jax.model.lora import merge_adapter
 from nanochat_jax.model.loss import policy_logprobs
 from nanochat_jax.model.params import Params, bind, parameter_counts
@@ -236,4 +236,5 @@ def engine_config(model: ModelConfig, row_length: int, engine: EngineConfig) -> 
 def sampler_bytes(model: ModelConfig, engine: EngineConfig, dtype: str) -> int:
     """What the sampler holds on each device: the reference, the engine's weights, the KV cache."""
     weights = parameter_counts(model).total() * (4 + jnp.dtype(dtype).itemsize)
-    return weights + (engine.pages or 0) * page_bytes(model, engine.page_size, dtype)
+    pages = jax.eval_shape(lambda: empty_pages(model, engine.pages or 0, engine.page_size, dtype))
+    return weights + sum(pool.size * pool.dtype.itemsize for pool in jax.tree.leaves(pages))

@@ -24,6 +24,7 @@ from nanochat_jax.runtime.sharding import AXIS
 from nanochat_jax.runtime.signals import on_stop_signals
 from nanochat_jax.training import nans
 from nanochat_jax.training.plan import TrainState
+from nanochat_jax.training.schedules import Schedule
 
 
 class Saver:
@@ -32,6 +33,7 @@ class Saver:
     def __init__(self, run: Run, monitor: Monitoring, saved_step: int, mesh: Mesh) -> None:
         self.step = saved_step  # of the newest checkpoint, which is whole after `wait`
         self._run = run
+        self._schedule = Schedule.of(run)
         self._monitor = monitor
         self._mesh = mesh
         self._last_poll: Bool[Array, ""] | bool = False
@@ -54,9 +56,10 @@ class Saver:
         return time.monotonic() - self._saved_at >= self._monitor.checkpoint_seconds
 
     def keeps(self, step: int) -> bool:
-        """Whether this step gets a checkpoint that stays."""
-        every = self._monitor.keep_every
-        return bool(every) and step % every == 0
+        """Whether this step gets a checkpoint that stays. WSD keeps the one before its decay."""
+        every, schedule = self._monitor.keep_every, self._schedule
+        is_last_steady = schedule.shape == "wsd" and step == schedule.last_steady_step
+        return is_last_steady or (bool(every) and step % every == 0)
 
     def poll_hosts(self, wants_to_save: bool) -> bool:
         """Whether any host wants to save. With several hosts, the answer is that of the last poll.

@@ -1,17 +1,23 @@
 """The learning-rate schedule, and with it those of Muon's momentum and weight decay.
 
 The learning rate warms up linearly, stays level, and then decays linearly: warmup-stable-decay.
+Or it follows half a cosine after the warmup, or an experiment's own `schedule`.
 `recipe.py` chooses the numbers for each stage, and `optim.py` has the base learning rates.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-from nanochat_jax.config import OptimizerName
+from nanochat_jax.config import ModelConfig, OptimizerName
+from nanochat_jax.errors import require
+from nanochat_jax.files.usercode import blamed_on
+from nanochat_jax.model import architectures
 from nanochat_jax.runs.folder import Run
 
 SCALAR_GROUPS = ("resid_scales", "x0_scales", "smear_backout")
+OPEN_ENDED = ("wsd", "constant")  # the shapes in which only the decay knows the run's length
 
 
 @dataclass(frozen=True)
@@ -40,42 +46,91 @@ class Schedule:
     # depend on most of them, so their first gradient is only rounding. Adam would scale that up
     # to a full update, which would differ from device to device.
     scalars_wait: bool = False
+    shape: str = "linear"  # as --train.schedule names it, or "own" for an experiment's
+    clip: float = 0.0
+    # In a cooldown or an extension, the parent's steps. The other counts then include them.
+    steps_before: int = 0
+    own: Callable[[float], float] | None = field(default=None, compare=False)  # never stored
 
     @classmethod
     def of(cls, run: Run) -> Self:
         """The schedule that a run began with. Later changes to the recipe can't bend it."""
-        return cls(**run.description["recipe"])
+        schedule = cls(**run.description["recipe"])
+        return (
+            replace(schedule, own=own_schedule(run.model)) if schedule.shape == "own" else schedule
+        )
+
+    def stored(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "own"}
+
+    @property
+    def last_steady_step(self) -> int:
+        """How many of the run's own steps come before the decay."""
+        return self.steps - self.decay_steps
 
     def at(self, step: int) -> dict[str, Any]:
         """The optimizer's hyperparameters for one step."""
         multiplier = self.lr_multiplier(step)
         rates = {group: rate * multiplier for group, rate in self.rates.items()}
-        if self.scalars_wait and step == 0:
+        if self.scalars_wait and self.steps_before + step == 0:
             rates |= dict.fromkeys(SCALAR_GROUPS, 0.0)
-        return {
+        hyperparameters = {
             "rates": rates,
             "momentum": self.momentum(step),
-            # It falls to 0 along half a cosine.
-            "weight_decay": self.weight_decay * (1 + math.cos(math.pi * step / self.steps)) / 2,
+            "weight_decay": self.decay_of_weights(step),
             "may_update": True,  # unless the step before wasn't finite (dispatch.py)
         }
+        return hyperparameters | {"clip": self.clip} if self.clip else hyperparameters
 
     def lr_multiplier(self, step: int) -> float:
         """The learning rate as a share of its peak."""
-        if step < self.warmup_steps:
-            return (step + 1) / self.warmup_steps
+        if self.own:
+            return self.own(step / self.steps)
+        if self.steps_before + step < self.warmup_steps:
+            return (self.steps_before + step + 1) / self.warmup_steps
+        if self.shape == "cosine":
+            progress = (step - self.warmup_steps) / (self.steps - self.warmup_steps)
+            return _interpolate(self.final_lr, 1.0, (1 + math.cos(math.pi * progress)) / 2)
         return _interpolate(1.0, self.final_lr, self._decay_progress(step))
 
     def momentum(self, step: int) -> float:
-        if step < self.momentum_warmup_steps:
-            progress = step / self.momentum_warmup_steps
-            return _interpolate(self.first_momentum, self.peak_momentum, progress)
-        return _interpolate(self.peak_momentum, self.final_momentum, self._decay_progress(step))
+        """It rises until the end of its warmup or the start of the decay, and then falls."""
+        momentum = self.peak_momentum
+        warm_steps = self.steps_before + min(step, self.last_steady_step)
+        if warm_steps < self.momentum_warmup_steps:
+            progress = warm_steps / self.momentum_warmup_steps
+            momentum = _interpolate(self.first_momentum, self.peak_momentum, progress)
+        return _interpolate(momentum, self.final_momentum, self._decay_progress(step))
+
+    def decay_of_weights(self, step: int) -> float:
+        """It falls to 0 along half a cosine, unless nothing may depend on the run's length."""
+        if self.shape in OPEN_ENDED:
+            return self.weight_decay
+        angle = math.pi * (self.steps_before + step) / (self.steps_before + self.steps)
+        return self.weight_decay * (1 + math.cos(angle)) / 2
 
     def _decay_progress(self, step: int) -> float:
         """0 until the decay starts, and then rising to 1 at the end of the run."""
-        decay_start = self.steps - self.decay_steps
-        return max(0, step - decay_start) / max(1, self.decay_steps)
+        return max(0, step - self.last_steady_step) / max(1, self.decay_steps)
+
+
+def own_schedule(model: ModelConfig) -> Callable[[float], float] | None:
+    """Returns the experiment's `schedule` as a function of the progress, if it has one."""
+    experiment = architectures.find(model)
+    if not (experiment and experiment.schedule):
+        return None
+    path, schedule, options = experiment.path, experiment.schedule, architectures.options_of(model)
+
+    def multiplier(progress: float) -> float:
+        with blamed_on(path):
+            value = float(schedule(progress, options))
+        require(
+            0 <= value < math.inf,
+            f"{path}: `schedule` gave {value} at {progress:.4g}. It must be 0 or more.",
+        )
+        return value
+
+    return multiplier
 
 
 def _interpolate(start: float, end: float, progress: float) -> float:

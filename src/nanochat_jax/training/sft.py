@@ -11,14 +11,15 @@ from typing import Any
 from nanochat_jax.config import SftConfig
 from nanochat_jax.data.packing import Documents, Rows
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.model.params import flops_per_token
+from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.runs.folder import READER_VERSION, has_legacy_reader
 from nanochat_jax.runs.start import finished_result
 from nanochat_jax.runtime.console import say
 from nanochat_jax.tasks.chat_data import describe, load_chat_data
-from nanochat_jax.training.finetuning import InitCheckpoint
+from nanochat_jax.training.finetuning import InitCheckpoint, experiment_file
 from nanochat_jax.training.pretrain import announce, next_token_stage
 from nanochat_jax.training.recipe import EPOCHS_WORTH_A_WARNING, sft_schedule
+from nanochat_jax.training.teachers import teacher_settings
 from nanochat_jax.training.trainer import set_up, train
 from nanochat_jax.training.validation import TextValidation
 
@@ -36,9 +37,9 @@ def sft(
 
     Each of `data` is a task, a file, a folder or the preset "nanochat", with "=WEIGHT" or without.
     """
-    checkpoint = InitCheckpoint.open(init, architecture)
-    model_config = checkpoint.run.model
-    tokenizer = Tokenizer.load(init)
+    checkpoint = InitCheckpoint.open(init, experiment_file(config, architecture), config.options)
+    model_config = checkpoint.model
+    tokenizer = Tokenizer.load(checkpoint.run.folder)
     conversations = load_chat_data(
         data, val, tokenizer, model_config.context, task_data, has_legacy_reader(out)
     )
@@ -67,13 +68,15 @@ def sft(
         **checkpoint.settings(config.lora),
         "model": asdict(model_config),
         "seed": config.seed,
+        **teacher_settings(model_config, tokenizer),
     }
     record = {
-        "recipe": asdict(schedule),
+        "recipe": schedule.stored(),
         "data": conversations.counts,
         "synthetic": checkpoint.run.is_synthetic,
         "flops_per_token": flops_per_token(model_config),
-        "pretraining": asdict(checkpoint.pretraining),
+        "pretraining": checkpoint.pretraining.stored(),
+        "parent": checkpoint.parent,
         "reader_version": READER_VERSION,
     }
     with set_up(out, config, tokenizer, settings, record) as (run, plan):
@@ -84,12 +87,12 @@ def sft(
         prompt = _first_prompt(next(iter(conversations.val.values())))
         validation = TextValidation(run, plan, tokenizer, conversations.val, prompt, config.monitor)
         stage = next_token_stage(
-            plan, rows, validation, lambda: checkpoint.initial_state(run, plan), warnings
+            run, plan, rows, validation, lambda: checkpoint.initial_state(run, plan), warnings
         )
         stage = replace(
             stage,
             starting_weights=lambda: checkpoint.weights(plan.placement),
-            frozen=checkpoint.frozen_weights(run, plan.placement),
+            frozen=stage.frozen | checkpoint.frozen_weights(run, plan.placement),
         )
         result = train(run, plan, stage, config.monitor, config.system.skip_bad_steps)
         return run.finish(result | {"data": run.description["data"]})

@@ -3,7 +3,7 @@
     on every device, with its own rows of the batch:     # parallel.on_each_device
         for each micro-batch of those rows:              # _accumulate_gradients
             model = GPT with the current weights         # build_model, from parallel.py
-            total = the sum of its cross-entropies       # next_token_loss
+            total = the sum of its cross-entropies       # next_token_loss, in model/objective.py
             grads += the gradient of total               # gradient accumulation
         sum grads over the devices                       # parallel.reduce_gradient
     grads /= the number of targets in the whole batch    # loss_and_grads
@@ -25,11 +25,10 @@ from jax.lax import with_sharding_constraint
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
-from nanochat_jax.data.packing import Batch
 from nanochat_jax.errors import is_out_of_memory
-from nanochat_jax.model.gpt import GPT
-from nanochat_jax.model.loss import total_nats
+from nanochat_jax.model.objective import Loss, Sums
 from nanochat_jax.model.params import Params
+from nanochat_jax.model.training_pass import AUXILIARY, BUFFER
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime import compilation, hosts
 from nanochat_jax.runtime.console import say
@@ -46,11 +45,6 @@ from nanochat_jax.training.parallel import (
 from nanochat_jax.training.plan import DevicePlan, TrainState
 from nanochat_jax.training.schedules import Schedule
 
-# Sums over a micro-batch's targets. "targets" counts them, and the others are logged as means.
-Sums = dict[str, Array]
-# A loss takes the model and a micro-batch. It returns the sum over the targets, not their mean.
-Loss = Callable[[GPT, Any], tuple[Float[Array, ""], Sums]]
-
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # By default XLA orders a CPU's operations so that many can run at once, which keeps more
     # buffers alive. A step has the cores busy anyway, and pays for every page that it touches.
@@ -65,12 +59,6 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
         "xla_gpu_enable_latency_hiding_scheduler": True,
     },
 }
-
-
-def next_token_loss(model: GPT, batch: Batch) -> tuple[Float[Array, ""], Sums]:
-    """The cross-entropy of pretraining and SFT. A negative target is masked out."""
-    inputs, targets = jnp.asarray(batch.inputs), jnp.asarray(batch.targets)
-    return total_nats(model, inputs, targets), {"targets": (targets >= 0).sum()}
 
 
 def make_step(plan: DevicePlan, loss: Loss) -> Any:
@@ -92,21 +80,27 @@ def make_step(plan: DevicePlan, loss: Loss) -> Any:
             metrics["grad_norms"] = jnp.sqrt(squares)  # of each weight, sorted by name
             is_finite = jnp.isfinite(metrics["loss"] + metrics["grad_norm"])
             metrics["is_finite"] = is_finite
+            if "clip" in hyperparameters:  # gradient clipping, by the global norm
+                shrink = jnp.minimum(1, hyperparameters["clip"] / metrics["grad_norm"])
+                grads = optax.tree.scale(shrink, grads)
 
             # Each device updates the shard of the weights whose gradient it has. A sharding
             # constraint tells the compiler where an array must lie, and changes no value.
-            grad_shardings = shardings(placement.state_layout(grads))
+            grad_shardings = shardings(placement.state_layout(state.params))
             old = TrainState(
                 with_sharding_constraint(state.params, grad_shardings), state.optimizer
             )
+            trained = {name: old.params[name] for name in grads}
             updates, optimizer_state = plan.optimizer.update(
                 grads,
                 old.optimizer,
-                old.params,
+                trained,
                 **hyperparameters,
+                loss=metrics["loss"],
                 map_matrices=placement.map_matrices,  # gets Muon whole matrices from the shards
             )
-            new = TrainState(optax.apply_updates(old.params, updates), optimizer_state)
+            buffers = _with_buffers_changed(old.params, metrics)
+            new = TrainState(buffers | optax.apply_updates(trained, updates), optimizer_state)
             # A NaN must not reach the weights, so such a step changes nothing. Nor does one that
             # was sent behind it, before the host could know (dispatch.py).
             is_taken = is_finite & hyperparameters.get("may_update", True)
@@ -121,6 +115,16 @@ def make_step(plan: DevicePlan, loss: Loss) -> Any:
         return TrainState(params, optimizer_state), metrics
 
     return step
+
+
+def _with_buffers_changed(params: Params, metrics: dict[str, Array]) -> Params:
+    """Takes out of the metrics the mean change that an experiment's layers made to each buffer."""
+    changed = dict(params)
+    for name, old in params.items():
+        if (change := metrics.pop(BUFFER + name, None)) is not None:
+            is_float = jnp.issubdtype(old.dtype, jnp.floating)
+            changed[name] = old + (change if is_float else jnp.round(change)).astype(old.dtype)
+    return changed
 
 
 def loss_and_grads(
@@ -138,9 +142,10 @@ def loss_and_grads(
             model = build_model(weights)
             with jax.named_scope("loss"):
                 total, sums = loss(model, micro_batch)
-            return total, sums | {"loss": total}
+            logged = {name: x for name, x in sums.items() if not name.startswith(AUXILIARY)}
+            return total, {"loss": total} | logged
 
-        weights = gradient_handles(plan, shards)
+        weights = gradient_handles(plan, plan.trained(shards))
         gradient = functools.partial(jax.grad(micro_batch_loss, has_aux=True), weights)
         grads, sums = _accumulate_gradients(gradient, micro_batches)
         if placement.count == 1:
@@ -151,7 +156,7 @@ def loss_and_grads(
         }
         return jax.lax.psum(sums, AXIS), grads
 
-    out_specs = P(), specs(placement.state_layout(params))
+    out_specs = P(), specs(placement.state_layout(plan.trained(params)))
     sums, grads = on_each_device(plan, on_device, out_specs, params, frozen, batch)
     # Dividing once, at the end, gives every target the same weight, whichever micro-batch it is in.
     targets = jnp.maximum(sums["targets"], 1).astype(jnp.float32)

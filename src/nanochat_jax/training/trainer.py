@@ -21,7 +21,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +31,10 @@ from nanochat_jax.config import ModelConfig, Monitoring, PretrainConfig, RlConfi
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import Interrupted
 from nanochat_jax.inference.trained import restore_weights
-from nanochat_jax.model.cache_check import refuse_faulty_cache
-from nanochat_jax.model.params import Params, refuse_tied_weights, tied_weights
+from nanochat_jax.model.architectures import defined_names
+from nanochat_jax.model.objective import Loss
+from nanochat_jax.model.params import Params
+from nanochat_jax.model.training_pass import LOGGED
 from nanochat_jax.runs import buckets, checkpoints
 from nanochat_jax.runs.folder import DESCRIPTION, Run
 from nanochat_jax.runs.start import open_run
@@ -46,7 +48,7 @@ from nanochat_jax.training.plan import DevicePlan, TrainState, plan_devices
 from nanochat_jax.training.probes import Prober
 from nanochat_jax.training.saving import Saver, deferred_signals
 from nanochat_jax.training.schedules import Schedule
-from nanochat_jax.training.step import CompiledStep, Loss
+from nanochat_jax.training.step import CompiledStep
 
 RECENT_STEPS = 10  # the progress line averages over this many
 
@@ -104,10 +106,7 @@ def set_up(
 
     # Planning comes first, so that settings that can't work are refused before there is a folder.
     plan = plan_for(Run(out, settings | record))
-    if isinstance(config, RlConfig):
-        refuse_faulty_cache(plan.model, plan.compute.platform)
-    if isinstance(config, PretrainConfig):
-        hosts.on_first(lambda: _refuse_new_tied_run(out, config.system.bucket, plan.model))
+    record = record | {"defines": defined_names(plan.model)}
     with open_run(out, settings, record, config.system.bucket, config.monitor.log) as run:
         if not run.result():
             results.store_model_files(run, tokenizer)
@@ -125,8 +124,6 @@ def train(
     """
     schedule = Schedule.of(run)
     warnings = stage.warnings + plan.warnings
-    if tied := tied_weights(plan.model):
-        warnings.append(f"{tied} In this run they are separate weights.")
     say_notes(warnings)
     if stage.starting_weights and not results.first_validation(run.metrics()):
         run.log("val", 0, **stage.validate(0, stage.starting_weights()))
@@ -206,7 +203,7 @@ def _loop(
                 metrics["seconds"] = batch_seconds + ended.seconds
                 if mfu := plan.mfu(metrics["seconds"] / stage.updates_per_batch):
                     metrics["mfu"] = mfu
-                tokens = step * schedule.batch_tokens
+                tokens = results.inherited(run, "tokens") + step * schedule.batch_tokens
                 run.log("train", step, tokens=tokens, **metrics, **saver.take_metrics())
                 if probes:
                     record = prober.after_step(probes, state.params, ended.grad_norms)
@@ -232,14 +229,20 @@ def _loop(
                     raise Interrupted(message, signal_number)
 
 
-def _refuse_new_tied_run(out: Path, bucket: str | None, model: ModelConfig) -> None:
-    """An earlier release trained tied weights apart. Its runs go on, but no new one begins."""
-    if not tied_weights(model):
-        return
-    if address := buckets.address(bucket, out):
-        buckets.recover(address, out)
-    if not (out / DESCRIPTION).exists() or Run.open(out).model != model:
-        refuse_tied_weights(model)
+def as_begun(model: ModelConfig, out: Path, bucket: str | None) -> ModelConfig:
+    """The first release trained tied weights apart, and a run that it began goes on so."""
+
+    def is_from_then() -> bool:
+        if address := buckets.address(bucket, out):
+            buckets.recover(address, out)
+        stored = Run.open(out).description if (out / DESCRIPTION).exists() else {"defines": []}
+        return "defines" not in stored and stored["model"]["architecture"] is not None
+
+    return (
+        replace(model, untied=True)
+        if model.architecture and hosts.on_first(is_from_then)
+        else model
+    )
 
 
 def _start(
@@ -330,6 +333,8 @@ def _progress_line(stage: Stage, schedule: Schedule, step: int, recent: Sequence
         f"step {step:,}/{schedule.steps:,}",
         stage.progress.format(**means, tokens_per_second=speed, epoch=stage.epochs(step)),
     ]
+    logged = [name for name in means if name.startswith(LOGGED)]
+    parts += [f"{name.removeprefix(LOGGED)} {means[name]:.3g}" for name in logged]
     if "mfu" in means:
         parts.append(f"MFU {means['mfu']:.1%}")
     parts.append(f"{duration(means['seconds'] * (schedule.steps - step))} left")

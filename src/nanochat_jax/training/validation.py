@@ -6,7 +6,6 @@ from typing import Any
 from nanochat_jax.config import MonitorConfig, Sampling
 from nanochat_jax.data.packing import Documents
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.errors import UserError
 from nanochat_jax.evals.chat import transcript
 from nanochat_jax.evals.likelihood import Likelihood, bits_per_byte_error, validate_each
 from nanochat_jax.inference.engine import Engine
@@ -15,7 +14,7 @@ from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.params import Params
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime import hosts
-from nanochat_jax.runtime.console import say, say_once
+from nanochat_jax.runtime.console import say
 from nanochat_jax.training.plan import DevicePlan
 
 MID_RUN_BATCHES = 16  # how much text a validation in mid-run reads, by default
@@ -47,10 +46,7 @@ class TextValidation:
             most_tokens = self.monitor.val_tokens or MID_RUN_BATCHES * batch_tokens
         record = self._measure_loss(model, step, most_tokens)
         if self.monitor.samples and step > 0 and hosts.is_first():
-            try:
-                record["sample"] = self._sample(Engine(model), step)
-            except UserError as refusal:  # training itself needs no KV cache
-                say_once(f"Note: There are no samples. {refusal}")
+            record["sample"] = self._sample(Engine(model), step)
         return record
 
     def _measure_loss(

@@ -12,7 +12,7 @@ class Compute:
 
     dtype: str = "float32"
     platform: str = "cpu"  # or gpu or tpu. On a CPU, Pallas kernels are interpreted
-    attention: str = "xla"  # over whole rows: xla, cudnn or splash
+    attention: str = "xla"  # over whole rows: xla, cudnn or splash. counted is only traced
     decoding: str = "xla"  # of one token over the KV cache: xla or paged
     fp8: bool = False
 
