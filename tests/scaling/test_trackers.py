@@ -30,6 +30,13 @@ TRACKERS = {
     "slurm": ("State", "COMPLETED", ["TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "CANCELLED"]),
     "pandas": ("finished", "1.0", ["0.0"] * 4),
     "by hand": ("Outcome", "ok", ["diverged", "OOM", "crashed", "crashed"]),
+    "asked": ("Finished?", "Yes", ["No"] * 4),
+    "converged": ("converged", "TRUE", ["FALSE"] * 4),
+    "aim": ("run.active", "False", ["True"] * 4),
+    "exit": ("ExitCode", "0:0", ["1:0", "0:9", "137", "-1"]),
+    "error": ("error", "None", ["OOM", "ValueError"] * 2),
+    "tags": ("Tags", "-", ["diverged", "crashed"] * 2),
+    "deleted": ("lifecycle_stage", "active", ["deleted"] * 4),
     "twice": ("Status status", "FINISHED done", ["FAILED oom"] * 4),
 }
 # The delimiter, the decimal mark and the separator of thousands.
@@ -134,6 +141,10 @@ def test_what_could_be_read_in_two_ways_is_refused(losses, table, message):
         (with_statuses("done", "False", "True"), {"status": "done"}, [2]),
         (with_statuses("done", "False", "False"), {}, [1, 2]),
         (with_statuses("status", "", "failed"), {}, [1]),
+        (with_statuses("error", "0.02", "1e-3", ""), {}, [1, 2, 3]),
+        (with_statuses("error", "no error", "ok", "CUDA OOM"), {}, [1, 2]),
+        (with_statuses("converged", "False", "False"), {}, [1, 2]),
+        (with_statuses("exit_code", "0", "1"), {"status": "none"}, [1, 2]),
         (with_statuses("state,random_state", "warm,1", "cold,0"), {}, [1, 2]),
         (with_statuses("State,diverged", "finished,0", "finished,1"), {}, [1]),
         (with_statuses("State", "finished") + "|0,?,-1,crashed|1,1,,odd", {}, [1]),
@@ -167,3 +178,32 @@ def test_a_trackers_names_for_the_loss_are_offered(losses):
 def test_a_seed_with_a_decimal_point_is_the_same_seed(tmp_path):
     (path := tmp_path / "a.csv").write_text("params,tokens,loss,seed\n1,2,3,10\n1,2,3,10.0\n")
     assert {row.seed for row in load_table(path, FitOptions()).rows} == {"10"}
+
+
+@pytest.mark.parametrize(
+    ("column", "good", "bad"),
+    [("Notes", "baseline", "crashed; resumed"), ("Tags", "a", "a diverged"), ("valid", "1", "0")],
+)
+def test_a_failure_that_is_only_suspected_gets_a_warning(tmp_path, column, good, bad):
+    (path := tmp_path / "a.csv").write_text(with_statuses(column, good, bad).replace("|", "\n"))
+    table = load_table(path, FitOptions())
+    assert len(table.rows) == 2 and f"{column!r} may mark runs that failed" in table.warnings[0]
+
+
+@pytest.mark.parametrize("divisors", [[1], [16], [1, 16]])
+def test_a_sum_or_a_mean_is_left_out_without_its_label(tmp_path, divisors):
+    totals = [[sum(column) / by for column in zip(*FINISHED, strict=True)] for by in divisors]
+    lines = [f"{n:.0f},{d:.0f},{loss:.4f}" for n, d, loss in [*FINISHED, *totals]]
+    (path := tmp_path / "a.csv").write_text("\n".join(["params,tokens,loss", *lines]))
+    table = load_table(path, FitOptions())
+    assert len(table.rows) == 16 and len(table.warnings) == len(divisors)
+
+
+@pytest.mark.parametrize("spell", [json.dumps, lambda runs: "\n".join(map(json.dumps, runs))])
+def test_runs_may_be_json_records(tmp_path, spell):
+    runs = [{"params": n, "tokens": d, "summary": {"loss": loss}} for n, d, loss in FINISHED]
+    (path := tmp_path / "a.jsonl").write_text(spell([*runs, runs[0] | {"crashed": True}]))
+    table = load_table(path, FitOptions(loss="summary.loss"))
+    assert [(row.params, row.tokens, row.loss) for row in table.rows] == FINISHED
+    with pytest.raises(UserError, match=r"It has: summary\.loss"):
+        load_table(path, FitOptions())

@@ -9,15 +9,18 @@ import itertools
 import math
 import operator
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from nanochat_jax.config.numerals import parse_decimal
+from nanochat_jax.data.json_records import JSON_START, json_records
 from nanochat_jax.data.tables import columnar_records
-from nanochat_jax.errors import UserError, require, suggestion
+from nanochat_jax.errors import BadRecord, UserError, require, suggestion
+from nanochat_jax.files.containers import Member
 from nanochat_jax.files.text import decoded, open_one, rest_of
+from nanochat_jax.runtime.console import say_once
 from nanochat_jax.scaling.folder import unescape_formula
 
 DELIMITERS = ",;\t|"  # the likeliest first
@@ -52,7 +55,13 @@ class Sheet:
 
         Blank rows and repeats of the header are left out, and short rows are padded.
         """
-        text = _as_csv(path)
+        with open_one(path) as member:
+            if member.kind == "text" and JSON_START.match(member.start_text):
+                columns, rows = _json_table(member, loss_column)
+                if column_key(loss_column) not in map(column_key, columns):
+                    raise _no_loss(path, loss_column, columns)
+                return cls(path, columns, rows, loss_column)
+            text = _as_csv(member, path)
         delimiter, header_line, header = _find_header(text, path, loss_column)
         width = len(header)
         rows = {}
@@ -183,6 +192,25 @@ class Sheet:
                 lines.append(line)
         return lines
 
+    def total_lines(self, columns: Sequence[str]) -> list[int]:
+        """Returns the last lines that add up or average those above, whatever their label.
+
+        It takes the loss and two more of the `columns` to rule out chance.
+        """
+        loss = self.loss_column
+        agreeing: dict[int, set[str]] = {line: set() for line in list(self.rows)[-2:]}
+        for column in filter(self.has, [loss, *columns]):
+            mark = "," if self._marks_of(column) == {","} else "."
+            numbers = [_number(cell, mark) for cell in self.texts(column)]
+            # A sum and a mean may both stand there.
+            for end in range(max(3, len(numbers) - 2), len(numbers)):
+                above = [number for number in numbers[:end] if number is not None]
+                totals = [sum(above), sum(above) / len(above)] if len(set(above)) > 1 else []
+                for line, number in zip(list(self.rows)[end:], numbers[end:], strict=True):
+                    if number and any(math.isclose(number, t, rel_tol=2e-3) for t in totals):
+                        agreeing[line].add(column)
+        return [line for line in agreeing if len(agreeing[line]) >= 3 and loss in agreeing[line]]
+
 
 def column_key(name: str) -> str:
     """Returns what `Val Loss`, `val-loss` and `# val_loss` have in common."""
@@ -197,20 +225,42 @@ def split_condition(condition: str) -> tuple[str, str, str]:
     return match[1].strip(), match[2], match[3].strip()
 
 
-def _as_csv(path: Path) -> str:
+def _as_csv(member: Member, path: Path) -> str:
     """Returns a file's text. A table of parquet or Arrow is written out as CSV."""
     cure = "Keep fewer rows or columns."
-    with open_one(path) as member:
-        if member.kind == "text":
-            with decoded(member, newline="") as file:
-                return rest_of(file, path, LONGEST_SHEET, cure)
-        text = io.StringIO()
-        for _, record in columnar_records(member, None):
-            csv.writer(text).writerows(
-                [record.values()] if text.tell() else [record, record.values()]
-            )
-            require(text.tell() <= LONGEST_SHEET, f"{path} is too large a table. {cure}")
-        return text.getvalue()
+    if member.kind == "text":
+        with decoded(member, newline="") as file:
+            return rest_of(file, path, LONGEST_SHEET, cure)
+    text = io.StringIO()
+    for _, record in columnar_records(member, None):
+        csv.writer(text).writerows([record.values()] if text.tell() else [record, record.values()])
+        require(text.tell() <= LONGEST_SHEET, f"{path} is too large a table. {cure}")
+    return text.getvalue()
+
+
+def _json_table(member: Member, loss_column: str) -> tuple[list[str], dict[int, list[str]]]:
+    """Returns the columns and the numbered rows of JSON records, whose fields may differ."""
+    records, size = [], 0
+    columns: dict[str, str] = {}
+    for place, record in json_records(member, [loss_column.lower()], True, say_once):
+        if isinstance(record, BadRecord):
+            raise record
+        require(isinstance(record, dict), f"{place} isn't an object. Give one for each run.")
+        records.append(cells := dict(_cells(record)))
+        columns |= cells
+        size += len(columns) + sum(map(len, cells.values()))
+        require(size <= LONGEST_SHEET, f"{member.name} is too large a table. Keep fewer rows.")
+    rows = ([cells.get(name, "") for name in columns] for cells in records)
+    return list(columns), dict(enumerate(rows, 1))
+
+
+def _cells(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yields each value as text. One inside an object gets a name such as summary.loss."""
+    for name, value in record.items():
+        if isinstance(value, dict):
+            yield from _cells(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, "" if value is None else str(value).strip()
 
 
 def _find_header(text: str, path: Path, loss_column: str) -> tuple[str, int, list[str]]:
@@ -223,10 +273,14 @@ def _find_header(text: str, path: Path, loss_column: str) -> tuple[str, int, lis
             widest = max(widest, cells, key=len)
     if not widest:
         raise UserError(f"{path} is empty. It needs a header, and a row for each run.")
+    raise _no_loss(path, loss_column, widest)
+
+
+def _no_loss(path: Path, loss_column: str, columns: list[str]) -> UserError:
     # Trackers give names such as metrics.val_loss.
-    losses = [name for name in widest if column_key(loss_column) in column_key(name)]
-    hint = f"It has: {', '.join(losses)}." if losses else suggestion(loss_column, widest)
-    raise UserError(f"{path} has no column {loss_column!r}. Name it with --loss. {hint}")
+    losses = [name for name in columns if column_key(loss_column) in column_key(name)]
+    hint = f"It has: {', '.join(losses)}." if losses else suggestion(loss_column, columns)
+    return UserError(f"{path} has no column {loss_column!r}. Name it with --loss. {hint}")
 
 
 def _filled_rows(text: str, path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:

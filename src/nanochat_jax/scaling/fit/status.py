@@ -1,26 +1,31 @@
 """Tells which rows of a table are finished runs, by the columns that trackers write for that.
 
 A crashed run has a loss too, and a few of those bend the law. So a status is never guessed: one
-that is unknown, or that another column contradicts, is refused.
+that is unknown, or that another column contradicts, is refused. A failure that a cell only
+mentions, as a note may, gets a warning.
 """
 
 import re
 
 from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.errors import UserError, require
-from nanochat_jax.scaling.fit.sheet import Sheet, column_key, split_condition
+from nanochat_jax.scaling.fit.sheet import MISSING, Sheet, column_key, split_condition
 
 # Those of Weights & Biases, MLflow, Neptune, ClearML, Optuna, Ray Tune and Slurm, and people's own.
 FINISHED = {
     "finished", "complete", "completed", "done", "ok", "success", "successful", "succeeded",
     "published", "converged", "good", "passed", "true", "yes",
 }  # fmt: skip
-UNFINISHED = {
-    "failed", "fail", "failure", "error", "errored", "crashed", "crash", "diverged", "oom",
-    "out of memory", "node fail", "timeout", "timed out", "killed", "aborted", "stopped",
-    "cancelled", "canceled", "interrupted", "preempted", "preempting", "pruned", "running",
+# These speak of a failure in whichever column they stand.
+FAILURES = {
+    "failed", "failure", "errored", "crashed", "crash", "diverged", "oom", "out of memory",
+    "node fail", "timed out", "killed", "aborted", "cancelled", "canceled", "interrupted",
+    "unfinished", "incomplete", "deleted",
+}  # fmt: skip
+UNFINISHED = FAILURES | {
+    "fail", "error", "timeout", "stopped", "preempted", "preempting", "pruned", "running",
     "active", "in progress", "paused", "suspended", "waiting", "pending", "queued", "scheduled",
-    "created", "draft", "unfinished", "incomplete", "false", "no",
+    "created", "draft", "false", "no",
 }  # fmt: skip
 # Ray Tune's and Neptune's only words for a run that has ended well, and a table of failures leaves
 # the others blank. But beside one of FINISHED, they must mean something else.
@@ -32,11 +37,25 @@ STATUS_COLUMN = re.compile(
 )
 # A column of true and false, such as Neptune's sys/failed or Comet's hasCrashed.
 FLAG_COLUMN = re.compile(
-    r"((sys|metrics|summary|tags)[./])?(is|has)? ?(?P<word>failed|crashed|diverged|killed|aborted"
-    r"|oom|running|finished|complete|completed|success|succeeded)"
+    r"((sys|metrics|summary|tags|run)[ ./])?(is|has)? ?(?P<word>failed|crashed|diverged|killed"
+    r"|aborted|oom|running|finished|complete|completed|success|succeeded) ?\??"
 )
 TRUE = {"true", "yes", "y", "x", "1", "1.0", "wahr", "vrai"}
 FALSE = {"false", "no", "n", "", "0", "0.0", "falsch", "faux"}
+# In the name of any other column of true and false, these are worth a warning.
+VERDICTS = (
+    FINISHED - {"done"} | FAILURES | {"active", "error", "valid", "nan", "exclude", "excluded"}
+)
+# Columns that single out the runs that went wrong: a pattern for the name, and one for such a cell.
+MARKS = {
+    r"(exit|return) ?(code|status)": r".*[1-9].*",
+    r"(error|exception|traceback|failure) ?(message|msg|reason|type)?": (
+        # It is in words, since a number there is a measurement.
+        rf"(?!({'|'.join(FINISHED - TRUE | FALSE - {''})})\b).*[a-z]{{3}}.*"
+    ),
+    r"(is |has )?converged": "|".join(FALSE - {""}),
+    r"run\.active": "|".join(TRUE),  # Aim's
+}
 
 
 def unfinished_runs(sheet: Sheet, options: FitOptions) -> tuple[dict[int, str], list[str]]:
@@ -62,6 +81,12 @@ def unfinished_runs(sheet: Sheet, options: FitOptions) -> tuple[dict[int, str], 
     reasons, warnings = _by_status(sheet, statuses, options)
     for index in flags:
         reasons = _by_flag(sheet, index) | reasons
+    if options.status is None:
+        others = [index for index in range(len(sheet.columns)) if index not in flags + statuses]
+        for index in others:
+            reasons = _by_mark(sheet, index) | reasons
+        kept = sheet.without(set(reasons))
+        warnings += filter(None, (_suspicion(kept, index) for index in others))
     return reasons, warnings
 
 
@@ -149,6 +174,39 @@ def _by_flag(sheet: Sheet, index: int) -> dict[int, str]:
     word = _flag_word(sheet.columns[index])
     reason, marked = (word, TRUE) if word in UNFINISHED else ("unfinished", FALSE)
     return {line: reason for line, row in sheet.rows.items() if row[index].lower() in marked}
+
+
+def _by_mark(sheet: Sheet, index: int) -> dict[int, str]:
+    """Returns the runs that an exit code, an error or a lone word such as `crashed` singles out."""
+    name = sheet.columns[index]
+    cells = {line: _word(row[index]) for line, row in sheet.rows.items()}
+    filled = {line: cell for line, cell in cells.items() if cell not in MISSING}
+    marked = {}
+    if set(filled.values()) <= FAILURES | {"active"}:  # MLflow's runs are active until deleted
+        marked = {line: cell for line, cell in filled.items() if cell in FAILURES}
+    for column, mark in MARKS.items():
+        if re.fullmatch(rf"(.*[./]|run |job )?{column} ?\??", column_key(name)):
+            for line, cell in filled.items():
+                if re.fullmatch(mark, cell):
+                    marked[line] = f"by the column {name!r}"
+    return marked if len(marked) < len(cells) else {}
+
+
+def _suspicion(sheet: Sheet, index: int) -> str | None:
+    """Returns a warning if a column speaks of a failure in some of the runs that are fitted."""
+    name = sheet.columns[index]
+    cells = {line: row[index] for line, row in sheet.rows.items()}
+    failure = re.compile(rf"\b({'|'.join(FAILURES)})\b")
+    lines = [line for line, cell in cells.items() if failure.search(column_key(cell))]
+    is_boolean = {cell.lower() for cell in cells.values()} <= TRUE | FALSE
+    if is_boolean and not VERDICTS.isdisjoint(re.findall(r"\w+", column_key(name))):
+        lines = [line for line, cell in cells.items() if cell.lower() in TRUE]
+    if not 0 < len(lines) < len(cells):
+        return None
+    return (
+        f"The column {name!r} may mark runs that failed, and they are fitted all the same. It is "
+        f"{cells[lines[0]]!r:.60} in line {lines[0]}. If it does, leave them out with --where."
+    )
 
 
 def _refuse_mixed_done(sheet: Sheet) -> None:

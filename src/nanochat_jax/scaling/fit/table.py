@@ -90,6 +90,11 @@ def load_table(source: Path, options: FitOptions) -> Table:
         for line in summary_lines
     ]
     sheet = sheet.without(set(summary_lines))
+    if not sweep:
+        sizes = [options.params or "params", options.tokens or "tokens", options.flops or "flops"]
+        totals = sheet.total_lines(sizes)
+        warnings += [f"Left out line {n}, the sum or the mean of the rows above." for n in totals]
+        sheet = sheet.without(set(totals))
     for condition in options.where:
         sheet = sheet.where(condition)
 
