@@ -225,7 +225,9 @@ NEUTRAL_REQUESTS = {
         "mirostat": 0, "mirostat_tau": 5, "cache_prompt": true, "logit_bias": [], "lora": []}""",
     "ollama": """{"keep_alive": "5m", "think": false, "format": "", "stop": [""],
         "options": {"num_ctx": 2048, "repeat_penalty": 1.0, "num_predict": -1}}""",
-    "transformers": """{"do_sample": false, "num_beams": 1, "extra_body": {}, "stop": ""}""",
+    "transformers": """{"do_sample": false, "num_beams": 1, "extra_body": {}, "stop": "",
+        "min_length": 0, "num_return_sequences": 1, "encoder_repetition_penalty": 1}""",
+    "others": """{"rep_pen": 1, "reasoning": {"effort": "none"}, "verbosity": "low"}""",
 }
 
 
@@ -244,6 +246,7 @@ def test_neutral_parameters_leave_the_answer_as_it_is(http, sender):
         *({"repetition_penalty": 1.1}, {"repetition_penalty": 0}, {"mirostat": 2}, {"top_k": -2}),
         *({"ignore_eos": True}, {"add_generation_prompt": False}, {"do_sample": False}),
         *({"web_search_options": {}}, {"json_schema": {}}, {"options": {"min_p": 0.1}}),
+        *({"min_length": 5}, {"num_return_sequences": 2}, {"reasoning": {"enabled": True}}),
         *({"best_of": 2}, {"tool_choice": "required"}, {"temprature": 0}, {"max_tokens": -2}),
     ],
     ids=str,

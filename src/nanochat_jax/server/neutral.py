@@ -14,17 +14,21 @@ IGNORED = {
     *("request_id", "session_id", "chat_id"),
     # Hints for speed.
     *("prediction", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-    *("cache_prompt", "n_cache_reuse", "id_slot", "keep_alive"),
+    *("cache_prompt", "n_cache_reuse", "id_slot", "keep_alive", "cache_salt"),
     # How to load a model, which is loaded already.
     *("num_ctx", "num_batch", "num_gpu", "num_thread", "use_mmap", "use_mlock"),
     # What else to report about a stream.
     *("include_obfuscation", "continuous_usage_stats", "stream_interval", "sse_ping_interval"),
     *("timings_per_token", "return_progress"),
-    # How to show reasoning, of which there is none.
+    # How to show reasoning, of which there is none, and how much of it to allow.
     *("include_reasoning", "reasoning_format", "separate_reasoning", "stream_reasoning"),
+    *("reasoning_effort", "reasoning_summary", "reasoning_exclude"),
+    # A hint of style, which OpenAI's own models are free to pass over.
+    "verbosity",
     # Each only tunes a feature that is refused unless it is off.
     *("parallel_tool_calls", "length_penalty", "early_stopping", "guided_decoding_backend"),
-    *("repeat_last_n", "repetition_penalty_range", "penalize_nl", "penalize_newline"),
+    *("repeat_last_n", "repetition_penalty_range", "rep_pen_range", "rep_pen_slope"),
+    *("penalize_nl", "penalize_newline"),
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
     *("mirostat_tau", "mirostat_eta", "xtc_threshold", "dynatemp_exponent", "truncation_side"),
 }
@@ -37,23 +41,25 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "response_format": ({"type": "text"}, {}),
     "modalities": (["text"], []),
-    "reasoning_effort": ("none", "minimal", "low", "medium"),  # a cap, up to OpenAI's default
-    "verbosity": ("medium",),
     "best_of": (1,),
     "top_logprobs": (0,),
     "web_search_options": (),  # even {} turns it on
     # vLLM, SGLang and transformers
     "top_k": (-1,),
-    "min_p": (0,),
     "top_a": (0,),
     "typical_p": (1,),
     "repetition_penalty": (1,),
     "no_repeat_ngram_size": (0,),
     "epsilon_cutoff": (0,),
     "eta_cutoff": (0,),
-    "min_tokens": (0,),
-    "min_new_tokens": (0,),
+    "encoder_repetition_penalty": (1,),
+    "encoder_no_repeat_ngram_size": (0,),
+    "diversity_penalty": (0,),
+    "penalty_alpha": (0,),
+    "guidance_scale": (1,),
     "num_beams": (1,),
+    "num_beam_groups": (1,),
+    "num_return_sequences": (1,),
     "do_sample": (True,),
     "add_generation_prompt": (True,),
     "add_bos_token": (True,),
@@ -62,8 +68,10 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "spaces_between_special_tokens": (True, False),
     "guided_json": (),  # {} asks for any JSON
     "thinking": ({"type": "disabled"}, False),
-    # llama.cpp and Ollama
+    # llama.cpp, KoboldCpp and Ollama
     "repeat_penalty": (1,),
+    "rep_pen": (1,),
+    "typical": (1,),
     "typ_p": (1,),
     "tfs": (1,),
     "tfs_z": (1,),
@@ -94,7 +102,11 @@ def drop_neutral(fields: dict[str, Any], known: Container[str]) -> dict[str, Any
         if name in known:
             is_neutral = value is None or value in NEUTRAL.get(name, ())
         elif isinstance(value, dict) and name not in NEUTRAL:  # a group, such as Ollama's `options`
-            is_neutral = name in IGNORED or all(_is_off(*item) for item in value.items())
+            # `reasoning: {effort: ...}` is another spelling of `reasoning_effort`.
+            is_neutral = name in IGNORED or all(
+                _is_off(key, inner) or _is_off(f"{name}_{key}", inner)
+                for key, inner in value.items()
+            )
         else:
             is_neutral = _is_off(name, value)
         if not is_neutral and name not in moot:
@@ -107,6 +119,8 @@ def _is_off(name: str, value: Any) -> bool:
         return True
     if name in NEUTRAL:
         return value in NEUTRAL[name]
+    if name.startswith("min_") and value == 0:  # a floor that everything is above
+        return True
     return value is False or value in ("", [], {})
 
 
