@@ -306,6 +306,10 @@ PAGE = b"\n<!DOCTYPE html>\n<html>Sign in</html>"
         ("a.txt", rb"{\rtf1\ansi text}", "rich text"),
         ("a.pkl", pickle.dumps(DOCUMENTS), "a Python pickle"),
         ("a.db", database(), "an SQLite database"),
+        ("a.warc.wet.gz", gzip.compress(b"WARC/1.0\r\nWARC-Type: warcinfo"), "a web archive"),
+        ("a.jsonl.lz4", b"\x02\x21\x4c\x18\xb6\x02\0\0", "LZ4's legacy format"),
+        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd\0\xa8\x09\0\0a", "zstd -d --long=31"),
+        ("a.zip", zipped({"wiki.train.raw": b"a", "wiki.test.raw": b"b"}), "2 .raw files"),
         ("a.7z", b"7z\xbc\xaf\x27\x1c", "7-Zip"),
         *[(name, POINTER, "Git LFS") for name in ("a.txt", "a.jsonl.zst", "a.parquet", "a.zip")],
         *[(name, PAGE, "a web page") for name in ("a.csv", "a.jsonl", "a.parquet", "a.tar.gz")],
@@ -338,7 +342,18 @@ def test_fit_names_a_workbook(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["BZh, he said", "ORCHARD", "PAR1\n", "PK", "GIF89a is old", "a\0b", "{text}", "[1] A"]
+    "text",
+    [
+        "BZh, he said",
+        "ORCHARD",
+        "PAR1\n",
+        "PK",
+        "GIF89a is old",
+        "a\0b",
+        "{text}",
+        "[1] A",
+        "%PDF-1.4 is a header.",
+    ],
 )
 def test_text_that_starts_like_something_else_is_text(tmp_path, text):
     for name in ("a", "a.txt", "a.txt.gz"):
@@ -349,3 +364,18 @@ def test_text_that_starts_like_something_else_is_text(tmp_path, text):
 def test_a_web_page_in_a_text_file_is_read_with_a_warning(tmp_path):
     _, warnings = prepared(write(tmp_path, {"input.txt": PAGE}) / "input.txt", tmp_path / "d")
     assert "seems to be a web page" in warnings[0]
+
+
+def test_old_packings_are_read(tmp_path):
+    old_tar = bytearray(tarred({"a.jsonl": jsonl(DOCUMENTS)}))
+    old_tar[257:265], old_tar[148:156] = bytes(8), b" " * 8  # no mark, and then a new checksum
+    old_tar[148:155] = b"%06o\0" % sum(old_tar[:512])
+    files = {"a.tar": old_tar, "b.jsonl.lzma": lzma.compress(jsonl(DOCUMENTS), lzma.FORMAT_ALONE)}
+    assert list(read_documents(write(tmp_path, files))) == DOCUMENTS * 2
+
+
+def test_a_webdatasets_metadata_is_left_out(tmp_path):
+    files = {f"{n}.txt": text.encode() for n, text in enumerate(DOCUMENTS)}
+    files |= {f"{n}.json": b'{"url": "a"}' for n in range(60)}
+    documents, [note] = prepared(write(tmp_path / "in", {"a.tar": tarred(files)}), tmp_path / "d")
+    assert documents == sorted(DOCUMENTS) and "60 .json files" in note

@@ -58,6 +58,9 @@ WRITERS = {
     "split.json": lambda path: path.write_text(
         json.dumps({"columns": ["id", "text"], "data": list(enumerate(AWKWARD))})
     ),
+    "lists.json": lambda path: path.write_text(json.dumps({"id": [1] * 5, "text": AWKWARD})),
+    "a list.txt": lambda path: path.write_text(json.dumps(RECORDS, indent=2)),
+    "a.tab": lambda path: write_csv(path, "\t"),
     "misnamed.txt": lambda path: write_jsonl(path, RECORDS),
     "a.jsonl.1": lambda path: write_jsonl(path, RECORDS),
     "no suffix": lambda path: write_csv(path, ","),
@@ -92,6 +95,7 @@ def test_plain_text_is_split_at_the_separator(tmp_path, monkeypatch, chunk):
             "a.jsonl, line 3, column 13: not valid JSON",
         ),
         ("a.jsonl", b'{"body": "a"}', "line 1: there is no 'text' among ['body']"),
+        ("a.jsonlines", b'{"body": "a"}', "there is no 'text' among ['body']"),
         ("a.jsonl", b'{"text": 5}', "line 1: expected text, but found int"),
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1: the text has half a surrogate pair"),
         ("a.jsonl", b"[" * 100_000, "line 1: a value is nested too deeply"),
@@ -277,3 +281,21 @@ def test_a_json_list_is_not_held_in_memory(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert size == 4 * 10**7 and peak < size / 4
+
+
+def test_a_repeated_header_is_no_document(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("\ufeffid,text\n1,a\n\ufeffid,text\n2,b\nid,text\n3,text\n")
+    assert read(tmp_path / "a.csv") == ["a", "b", "text"]
+    assert "2 rows that repeat its header" in capsys.readouterr().err
+
+
+def test_in_tsv_without_quoting_a_quote_is_text(tmp_path):
+    texts = ["plain"] * 60 + ['"Hello," she said.', '"Bye"', '"Open']
+    (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
+    assert read(tmp_path / "a.tsv") == texts
+
+
+@pytest.mark.parametrize("content", ['{"body": "a"}\n', '<?xml version="1.0"?><a/>'])
+def test_markup_that_is_read_as_plain_text_gets_a_warning(tmp_path, capsys, content):
+    (tmp_path / "a.bak").write_text(content)
+    assert read(tmp_path / "a.bak") == [content] and "markup" in capsys.readouterr().err

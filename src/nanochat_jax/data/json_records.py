@@ -1,5 +1,6 @@
 """Reads the records of JSON Lines, or of a file that is one JSON value, as tools write those."""
 
+import ast
 import itertools
 import json
 import re
@@ -14,7 +15,9 @@ from nanochat_jax.files.text import LONGEST_TEXT, decoded, lines_of, rest_of
 
 WRAPPERS = {"data", "rows", "records", "items", "examples", "documents"}  # as in {"data": [...]}
 ABOUT_THE_FILE = {"version", "schema"}  # beside a wrapper, these are not worth a note
+JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')  # of a record, or of a list of them
 NOT_SPACE = re.compile(r"\S")
+STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=\})\s+(?=\{)""")
 DECODER = json.JSONDecoder()
 WINDOW = 2**20  # characters of a list that are read at a time
 EDGE = 16  # characters, which is more than an escape or a word such as -Infinity takes
@@ -53,6 +56,22 @@ def json_records(
             except (ValueError, RecursionError) as error:
                 record = _fault(error, name, number)
             yield f"{name}, line {number}", record
+
+
+def decode_cell(value: Any) -> Any:
+    """Returns what a text spells in JSON or as a Python literal, and anything else as it is."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    try:
+        return json.loads(value, strict=False)
+    except (ValueError, RecursionError):
+        pass
+    # pandas writes a list to CSV as Python or NumPy prints it, and NumPy leaves out the commas.
+    literal = STRING_OR_GAP.sub(lambda match: match[1] or ", ", value.strip())
+    try:
+        return ast.literal_eval(literal)  # it reads constants, and runs nothing
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return value
 
 
 class _Window:
@@ -158,7 +177,8 @@ def _items(
     if len(values) == 1:
         value = values[0]
         if isinstance(value, dict):
-            value = _from_pandas(value) or _unwrapped(value, name, fields, note)
+            rows = _from_pandas(value) or _from_columns(value, fields)
+            value = rows or _unwrapped(value, name, fields, note)
         if not isinstance(value, list):
             return iter([(f"{name}, line {line}", value)])
         values = value
@@ -198,6 +218,17 @@ def _from_pandas(value: dict[str, Any]) -> list[Any] | None:
     if all(map(str.isdecimal, index)) and all(cells.keys() == index for cells in value.values()):
         return [{column: cells[row] for column, cells in value.items()} for row in index]
     return None
+
+
+def _from_columns(value: dict[str, Any], fields: Sequence[str]) -> list[Any] | None:
+    """Returns the rows of an object that has a list for each column, as in {"text": [...]}."""
+    columns = value.values()
+    if not all(isinstance(cells, list) for cells in columns) or len(set(map(len, columns))) != 1:
+        return None
+    # A list of objects is rather the messages of one record.
+    if not any(key.lower() in fields and dict not in map(type, value[key]) for key in value):
+        return None
+    return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def _fault(error: Exception, name: str, first_line: int) -> BadRecord:

@@ -14,7 +14,7 @@ from nanochat_jax.files.containers import STANDARD_INPUT, Entry, first_entry, is
 from nanochat_jax.files.kinds import ARCHIVE_SUFFIXES, COMPRESSED_SUFFIXES, suffix_of
 from nanochat_jax.runtime.console import say_once
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+JSON_SUFFIXES = (".jsonl", ".jsonlines", ".ndjson", ".json")
 CSV_SUFFIXES = (".csv", ".tsv")
 COLUMNAR_SUFFIXES = (".parquet", ".pq", ".arrow", ".feather")
 RECORD_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, *COLUMNAR_SUFFIXES)
@@ -87,8 +87,19 @@ def choose_members(
 ) -> list[Entry]:
     """Chooses among an archive's files as among a folder's. An only file is read by any name."""
     visible = [entry for entry in entries if not is_hidden(entry.path)]
+    if ".txt" in suffixes and (sidecars := _sidecars(visible)):
+        note(f"Left out {len(sidecars):,} .json files in {archive}, each beside its .txt file.")
+        visible = [entry for entry in visible if entry not in sidecars]
     wanted = [entry for entry in visible if len(visible) == 1 or _suits(entry, suffixes)]
     return _report(archive, visible, wanted, note)
+
+
+def _sidecars(entries: list[Entry]) -> set[Entry]:
+    """Returns a WebDataset's metadata: the .json files, if each is named after a .txt file."""
+    paths = {entry.path for entry in entries}
+    found = {entry for entry in entries if entry.path.suffix == ".json"}
+    is_paired = len(found) > 1 and all(entry.path.with_suffix(".txt") in paths for entry in found)
+    return found if is_paired else set()
 
 
 def _matches(pattern: Path) -> list[Path]:

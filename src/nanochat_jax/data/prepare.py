@@ -229,7 +229,8 @@ def _encode(
             bytes_done = sum(size.bytes for size in sizes.values())
             progress.show(f"Encoding: {bytes_done / 1e6:,.0f} MB")
         names = ", ".join(source.name for source in corpus.train)
-        require(sizes["train"].documents > 0, f"There is no text in {names}.")
+        notes = [note for source in corpus.train for note in source.warnings[:MOST_NOTES]]
+        require(sizes["train"].documents > 0, " ".join([f"There is no text in {names}.", *notes]))
         require(
             sizes["val"].documents > 0,
             f"There is no text for validation in {corpus.val.name if corpus.val else names}. "

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from nanochat_jax.data.bad_records import usable
-from nanochat_jax.data.json_records import json_records
+from nanochat_jax.data.json_records import JSON_START, json_records
 from nanochat_jax.data.listing import (
     COLUMNAR_SUFFIXES,
     CSV_SUFFIXES,
@@ -32,6 +32,8 @@ from nanochat_jax.runtime.console import say_notes, say_once
 
 END_OF_TEXT = "<|endoftext|>"
 READ_CHARACTERS = 2**20
+FORMAT_NAMES = {".jsonl": "JSON Lines", ".json": "JSON", ".csv": "a table"}
+XML_START = re.compile(r"\s*<(\?xml\s|\w+ xmlns)")
 
 
 def read_documents(path: Path, column: str = "text", separator: str = END_OF_TEXT) -> Iterator[str]:
@@ -103,16 +105,21 @@ def _texts_and_records(
         for member in _members(path, RECORD_SUFFIXES + TEXT_SUFFIXES, note):
             if suffix := _record_suffix(member, [column]):
                 if member.kind == "text" and kinds.suffix_of(member.name) in TEXT_SUFFIXES:
-                    note(f"{member.name} holds JSON Lines, and is read as that.")
+                    note(f"{member.name} holds {FORMAT_NAMES[suffix]}, and is read as that.")
                 yield from _records(member, suffix, column, (), note)
             else:
+                if JSON_START.match(member.start_text) or XML_START.match(member.start_text):
+                    note(
+                        f"{member.name} seems to be JSON or XML, and is read as it is, markup and "
+                        "all. To read one field of JSON records, name it with --column."
+                    )
                 yield from ((member.name, text) for text in _split_text(member, separator))
 
 
 def _record_suffix(member: Member, fields: Sequence[str]) -> str | None:
     """Returns the suffix of the format that a file's records are in, or None for plain text.
 
-    Where the name doesn't say, it is enough that the first line has one of the `fields`.
+    Where the name doesn't say, it is enough that the file starts with one of the `fields`.
     """
     suffix = kinds.suffix_of(member.name)
     if member.kind in kinds.TABLES:
@@ -123,12 +130,15 @@ def _record_suffix(member: Member, fields: Sequence[str]) -> str | None:
     field = "|".join(re.escape(name.lower().partition(".")[0]) for name in fields)
     if fields and re.match(rf'\{{(\s*".*)?"({field})"\s*:', start.partition("\n")[0]):
         return ".jsonl"
-    if suffix:
-        return None
-    if re.match(r'(\[\s*)?\{\s*"[^"]*"\s*:', start):
-        return ".json"
-    cells = re.split(f"[{DELIMITERS}]", start.partition("\n")[0].strip())
-    is_header = len(cells) > 1 and any(cell.strip('"') in fields for cell in cells)
+    if JSON_START.match(start):
+        is_list = start[0] == "[" and re.search(rf'"({field})"\s*:', start)
+        return ".json" if is_list or not suffix else None
+    header, _, rest = start.partition("\n")
+    cells = [cell.strip('"') for cell in re.split(f"[{DELIMITERS}]", header.strip())]
+    is_header = len(cells) > 1 and any(name.lower() in cells for name in fields)
+    if is_header and suffix:  # prose and code may have that word between commas too
+        has_row = re.search(f"[{DELIMITERS}]", rest.partition("\n")[0])
+        is_header = bool(has_row) and all(re.fullmatch(r"(\w[\w .-]*)?", cell) for cell in cells)
     return ".csv" if is_header else None
 
 
@@ -138,7 +148,8 @@ def _records(
     if suffix in COLUMNAR_SUFFIXES:
         return columnar_records(member, column)
     if suffix in CSV_SUFFIXES:
-        return csv_records(member, column, known, "\t,;|" if suffix == ".tsv" else DELIMITERS)
+        delimiters = "\t,;|" if suffix == ".tsv" else DELIMITERS
+        return csv_records(member, column, known, delimiters, note)
     fields = [column.lower().partition(".")[0]] if column else known
     # A line of JSON Lines may be a list: of a conversation's messages.
     return json_records(member, fields, suffix == ".json" or column is not None, note)

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nanochat_jax.data.listing import Note
 from nanochat_jax.errors import BadRecord, UserError, first_line
 from nanochat_jax.files.containers import Member
 from nanochat_jax.files.text import LONGEST_TEXT, decoded, lines_of
@@ -35,7 +36,7 @@ class Csv(NamedTuple):
 
 
 def csv_records(
-    member: Member, column: str | None, known: Sequence[str], delimiters: str
+    member: Member, column: str | None, known: Sequence[str], delimiters: str, note: Note
 ) -> Iterator[Record]:
     """Yields each row as a dict of `column` alone, or of all columns if that is None.
 
@@ -56,6 +57,7 @@ def csv_records(
             name = find_column(header, column, f"{path}, line {header_line}")
             indices = {column: indices[name]}
 
+        repeats = 0
         for line, row in table.rows:
             place = f"{path}, line {line}"
             # Where one column is read, a row of empty cells is counted as an empty document.
@@ -63,6 +65,10 @@ def csv_records(
             if len(header) > 1 and is_blank and (column is None or len(row) < 2):
                 continue
             row = row or [""]  # under a single column, a blank line is an empty record
+            if row[1:] == header[1:] and row[0].lstrip("\ufeff").strip('"') == header[0]:
+                repeats += 1
+                if len(header) > 1:  # or else it may be a text of that one word
+                    continue
             if table.delimiter == "\t" and _looks_like_several_rows(row):
                 raise UserError(
                     f"{place}: a double quote further up joins several rows into one. "
@@ -78,6 +84,9 @@ def csv_records(
                 )
             else:
                 yield place, {name: row[index] for name, index in indices.items()}
+        if repeats:
+            fate = "They are left out." if len(header) > 1 else "They are read as text."
+            note(f"{path} has {repeats:,} rows that repeat its header, as `cat` leaves. {fate}")
 
 
 def columnar_records(member: Member, column: str | None) -> Iterator[Record]:
@@ -160,8 +169,9 @@ def read_csv(lines: Iterator[str], path: Path, known: Sequence[str], delimiters:
     top = list(itertools.islice(lines, HEADER_WITHIN)) or [""]
     start = _header_line(top, {name.lower() for name in known}, delimiters)
     delimiter = _commonest_delimiter(top[start], delimiters)
+    lines = itertools.chain(top[start:], lines)
     reader = csv.reader(
-        itertools.chain(top[start:], lines),
+        _quoted_if_raw(lines, path) if delimiter == "\t" else lines,
         delimiter=delimiter,
         skipinitialspace=f"{delimiter} " in top[start],
         strict=True,
@@ -180,6 +190,24 @@ def read_csv(lines: Iterator[str], path: Path, known: Sequence[str], delimiters:
     rows = numbered_rows()
     _, header = next(rows)
     return Csv(top[:start], delimiter, header, rows)
+
+
+def _quoted_if_raw(lines: Iterator[str], path: Path) -> Iterator[str]:
+    """Yields TSV's lines, with quotes put around the cells of a file that was written without.
+
+    The first cell that opens with a quote tells: `"Hi," she said` goes on after its closing one.
+    """
+    is_raw = None
+    for line in lines:
+        if is_raw is None and (line.startswith('"') or '\t"' in line):
+            is_raw = bool(re.search(r'(^|\t)"([^"\t\\]|"")*+"[^\t\r\n]', line))
+            if is_raw:
+                say_once(f"{path} is written without quoting, so its double quotes are text.")
+        if is_raw:
+            cells = line.rstrip("\r\n").replace('"', '""').split("\t")
+            yield "\t".join(f'"{cell}"' for cell in cells)
+        else:
+            yield line
 
 
 def _header_line(top: list[str], known: set[str], delimiters: str) -> int:

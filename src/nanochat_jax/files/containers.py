@@ -137,7 +137,7 @@ def _decompressed(name: str, source: Any, packing: str, on_disk: IO[bytes] | Non
         on_disk = None
         if packing == "gzip":
             source = gzip.open(stream)  # noqa: SIM115
-        elif packing == "xz":
+        elif packing in ("xz", "lzma"):
             source = lzma.open(stream)  # noqa: SIM115
         else:
             import pyarrow
@@ -252,7 +252,12 @@ def _reading(name: str, packing: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno and packing != "zip":  # the disk's fault
             raise
         why = first_line(error)
-        if isinstance(error, NotImplementedError) or "too much memory" in why:  # zstd --long
+        if "too much memory" in why:  # pyarrow has no setting for a window of over 128 MiB
+            raise UserError(
+                f"{name} was packed with `zstd --long`, which can't be streamed. Unpack it with "
+                "`zstd -d --long=31`, or pipe it from `zstd -dc --long=31` into the source -."
+            ) from None
+        if isinstance(error, NotImplementedError):
             raise UserError(f"{name} can't be streamed ({why}). Unpack it first.") from None
         raise UserError(f"{name} is a damaged {packing} file ({why}). Fetch it again.") from None
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".lzma", ".zst", ".zstd", ".lz4")
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
 
 # The kinds that a library opens for us, by a pattern for their first bytes.
@@ -13,15 +13,17 @@ SIGNATURES = {
     "gzip": rb"\x1f\x8b",
     "bz2": rb"BZh\d(1AY&SY|\x17rE8P)",
     "xz": rb"\xfd7zXZ\x00",
+    "lzma": rb"\x5d\x00\x00..(\xff{8}|.{5}\x00{3})\x00",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
     "lz4": rb"\x04\x22\x4d\x18",
     "zip": rb"PK(\x03\x04|\x05\x06)",
-    "tar": rb".{257}ustar(\x00| +\x00)",
+    # The oldest tar has no mark, only a padded name and then numbers in octal.
+    "tar": rb".{257}ustar(\x00| +\x00)|.{99}\x00[0-7 ]{6}[0-7 \x00]{50}",
     "parquet": rb"PAR1\x15",
     "arrow file": rb"ARROW1\x00",
     "arrow stream": rb"\xff\xff\xff\xff..\x00\x00",
 }
-COMPRESSIONS = ("gzip", "bz2", "xz", "zstd", "lz4")
+COMPRESSIONS = ("gzip", "bz2", "xz", "lzma", "zstd", "lz4")
 TABLES = ("parquet", "arrow file", "arrow stream")
 
 AS_TEXT = "Save its text as a .txt file."
@@ -33,12 +35,15 @@ TOKEN_SUFFIXES = (".bin", ".idx", ".ds", ".tokens")
 # The kinds that we only name, with the cure.
 UNREADABLE = {
     rb"version https://git-lfs": "a Git LFS pointer, and not the data. Run `git lfs pull`.",
-    rb"%PDF-\d": f"a PDF. {AS_TEXT}",
+    rb"%PDF-\d\.\d *([\r\n%]|\d+ \d+ obj)": f"a PDF. {AS_TEXT}",
+    rb"WARC/\d\.\d+\r?\n[\w-]+:": f"a web archive (WARC or WET). {AS_RECORDS}",
     rb"\{\\rtf\d": f"rich text (RTF). {AS_TEXT}",
     rb"\xd0\xcf\x11\xe0": "an old Excel or Word file. Save it as CSV or as plain text.",
     rb"7z\xbc\xaf": "a 7-Zip archive. Unpack it, and name the folder.",
     rb"Rar!\x1a": "a RAR archive. Unpack it, and name the folder.",
     rb"\x1f\x9d": "a file of Unix compress. Unpack it with gunzip.",
+    rb"\x02\x21\x4c\x18": "in LZ4's legacy format. Unpack it with `lz4 -d`.",
+    rb"\x89LZO\x00|LZIP\x01|\xff\x06\x00\x00sNaPpY": "in lzop, lzip or Snappy. Unpack it first.",
     rb"\x93NUMPY": f"a NumPy array, perhaps of token ids. {NOT_TOKENS}",
     rb"\x80[\x02-\x05][\x95}\](ce]": f"a Python pickle, which can run code. {AS_RECORDS}",
     rb"SQLite format 3\x00": f"an SQLite database. {AS_RECORDS}",
