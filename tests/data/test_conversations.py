@@ -78,7 +78,7 @@ def test_old_turns_go_first_and_a_last_turn_that_is_too_long_is_refused():
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"text": "hi"}, "line 2: there is no list of messages"),
+        ({"text": "hi"}, 'line 2: there is no "messages"'),
         ({"messages": []}, "needs a message from the user"),
         ({"messages": [{"role": "bot", "content": ""}]}, "line 2, message 1: the role must be"),
         ({"messages": ["hi"]}, "the role must be"),

@@ -65,6 +65,13 @@ def write_parquet(path, records):
         (talk(USER, REPLY | {"content": None, "audio": {"id": "a"}}), '"audio"'),
         (talk(USER | {"content": [{"type": "image_url", "image_url": "a"}]}), '"image_url"'),
         (talk(USER, REPLY | {"content": [{"type": "tool_use", "name": "f"}]}), '"tool_use"'),
+        (talk(USER, REPLY | {"additional_kwargs": {"tool_calls": [CALL]}}), '"tool_calls"'),
+        (talk(USER, REPLY | {"content": [{"toolUse": {"name": "f"}}]}), '"tooluse"'),
+        (talk(USER, REPLY, tools=[{"type": "web_search"}]), '"tools"'),
+        (talk(USER, REPLY, tools=[{"name": "why"}]), '"tools"'),
+        (talk(USER, REPLY, image_file="cat.jpg"), '"image_file"'),
+        ({"Question": "Which?", "A": "cat", "B": "dog", "Answer": "B"}, '"a" and "b"'),
+        ({"question": "Which?", "opa": "cat", "opb": "dog", "answer": "A"}, '"opa" and "opb"'),
         (PAIR, 'preference pair ("chosen" and "rejected")'),
         ({"chosen": [USER, REPLY], "rejected": [USER, REPLY]}, "preference pair"),
         ({"chosen": "\n\nHuman: a", "rejected": "\n\nHuman: b"}, "preference pair"),
@@ -94,7 +101,10 @@ def test_one_record_that_we_would_misread_refuses_its_file_by_name(tmp_path, rea
         (talk(USER, REPLY | {"content": [{"type": "text", "text": "a", "train": 0}]}), '"train"'),
         ({"prompt": "Why?", "completion": "No.", "label": False}, "KTO"),
         ({"prompt": "Why?", "completion": "No.", "label": "0"}, "KTO"),
+        ({"prompt": "Why?", "completion": "No.", "label": -1}, "KTO"),
         (talk(USER, REPLY, kto_tag=False), "KTO"),
+        (talk(USER, REPLY, system_instruction="Be brief."), '"system_instruction"'),
+        ({"question": "How?", "chat_history": conversation("Hi", "Yo")}, '"chat_history"'),
         (talk(USER, REPLY, rejected_response="No."), "preference pair"),
         (talk(USER, REPLY, context="The sky is blue."), '"context"'),
         (talk(USER, REPLY, history=[["a", "b"]]), '"history"'),
@@ -136,6 +146,13 @@ def test_a_reply_that_is_turned_off_is_only_context(tmp_path, flag):
         talk({"role": "human", "content": "Why?", "from": None}, REPLY),
         talk(USER, REPLY, prompt="Why?", chosen=[USER, REPLY], rejected=[USER, USER]),
         {"prompt": [USER], "completion": REPLY},
+        talk(USER | {"step_loss_mask": 1}, REPLY | {"step_loss_mask": 1}),
+        talk(USER, ideal="So."),
+        talk(USER | {"content": [{"text": "Why?"}]}, REPLY | {"role": "Chatbot"}),
+        {"input": "Why?", "output": "So."},
+        {"input": [USER], "output": "So."},
+        {"query": "Why?", "response": "So."},
+        {"question": "Why?", "query": "SELECT 1", "answer": "So."},
         {"prompt": "Why?", "completion": [USER, REPLY]},
     ],
 )
@@ -206,9 +223,14 @@ def test_text_that_is_not_trained_on_and_empty_replies_are_reported(tmp_path):
     records = [
         {"question": "Why?", "solution": "One step. " * 20, "answer": "So.", "url": "x" * 200},
         talk(USER, REPLY | {"content": ""}),
+        talk(USER | {"content": " "}, REPLY),
+        talk(USER, REPLY, USER),
     ]
-    unused, empty = for_sft(write_jsonl(tmp_path / "a.jsonl", [*GOOD, *records])).warnings
-    assert unused.endswith('on, in "solution".') and "1 of 42 conversations have an empty" in empty
+    unused, empty, unasked, unanswered = for_sft(
+        write_jsonl(tmp_path / "a.jsonl", [*GOOD, *records])
+    ).warnings
+    assert 'on: "solution".' in unused and "1 of 44 conversations have an empty reply" in empty
+    assert "an empty message from the user" in unasked and "end with a message" in unanswered
 
 
 @pytest.mark.parametrize("empty", [talk(), talk(*conversation("", ""))])
@@ -256,3 +278,52 @@ def test_the_counts_reach_the_json_of_sft_and_eval(cli, chat, tmp_path):
     ):
         warnings = " ".join(json.loads(cli(*command, "--json")[1])["warnings"])
         assert "Left out 1 of the 41 records" in warnings and "Left out 1 empty" in warnings
+
+
+@pytest.mark.parametrize(
+    ("record", "name"),
+    [
+        ({"question": "Why?", "schema": "CREATE TABLE t", "answer": "So."}, "schema"),
+        ({"instruction": "Why?", "inputs": ["cat"], "output": "So."}, "inputs"),
+        ({"prompt": "Why?", "response": "So.", "is_safe": False}, "is_safe"),
+        (talk(USER, REPLY | {"skip": 1}), "skip"),
+        (talk(USER | {"attachments": [{"file": "a.png"}]}, REPLY), "attachments"),
+    ],
+)
+def test_no_filled_field_goes_unmentioned(tmp_path, capsys, record, name):
+    record = record | {"prompt_id": 7, "source": "web", "blank": "", "copy": "Why?"}
+    [warning] = for_sft(write_jsonl(tmp_path / "a.jsonl", [*GOOD, record])).warnings
+    assert f'trained on: "{name}".' in warning
+    assert 'ignored: "prompt_id", "source".' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", [{"train_on": False}, {"step_loss_mask": 0}], ids=str)
+def test_other_trainers_flags_turn_a_reply_off(tmp_path, flag):
+    record = talk(USER, REPLY | {"content": "bad"} | flag, USER, REPLY)
+    assert learned(write_jsonl(tmp_path / "a.jsonl", [record]))[1] == ["So."]
+
+
+def test_tools_and_reasoning_that_stand_in_the_text_too_are_read(tmp_path):
+    system = {"role": "system", "content": f"<tools>{json.dumps(CALL, indent=1)}</tools>"}
+    thought = REPLY | {"content": "<think>Hm.</think>So."}
+    records = [
+        talk(system, USER, REPLY, tools=[CALL]),
+        talk(system, USER, REPLY, tools=json.dumps([CALL])),
+        talk(USER, thought, reasoning="Hm."),
+        talk(USER, thought | {"reasoning_content": "Hm."}),
+    ]
+    data = for_sft(write_jsonl(tmp_path / "a.jsonl", [*GOOD, *records]))
+    assert data.counts["conversations"] == 44 and not data.warnings
+
+
+@pytest.mark.parametrize(
+    ("record", "words"),
+    [
+        ({"instruction": "", "input": "", "output": "So."}, '"instruction" is empty'),
+        ({"task": "Why?", "output": "So."}, r'"instruction" or "prompt" among \[.task., .output'),
+        ({"contents": [{"role": "user", "parts": [{"text": "Why?"}]}]}, "Gemini's form"),
+    ],
+)
+def test_a_record_without_a_request_is_told_what_it_lacks(tmp_path, record, words):
+    with pytest.raises(UserError, match=words):
+        for_sft(write_jsonl(tmp_path / "a.jsonl", [record]))

@@ -4,19 +4,19 @@ Those are OpenAI's "messages", ShareGPT's "conversations", Alpaca's "instruction
 a plain prompt with its answer. All become the messages of `chat_format.py`.
 
 A record with a fault raises a `BadRecord`, and a few of those are left out. A record whose meaning
-we would lose refuses the whole file, which `unlearnable.py` sees to.
+we would lose refuses the whole file, which `unlearnable.py` sees to. `unused.py` names the fields
+that neither knows.
 """
 
-import ast
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax.data import unlearnable
+from nanochat_jax.data import unlearnable, unused
 from nanochat_jax.data.chat_format import Message, check_messages, text_of
+from nanochat_jax.data.json_records import decode_cell
 from nanochat_jax.data.readers import read_records
 from nanochat_jax.data.tables import Record
 from nanochat_jax.data.unlearnable import Fields, is_missing
@@ -30,22 +30,26 @@ FORMS = (
 )
 TURNS = ("messages", "conversations", "conversation")
 REQUESTS = ("instruction", "prompt", "question")
-REPLIES = ("output", "response", "completion", "answer")
+LONE_REQUESTS = ("query", "input")  # these are the request only where there is no other
+REPLIES = ("output", "response", "completion", "answer", "ideal")
+SYSTEMS = ("system", "system_prompt")
 # What a reply depends on. SFT refuses one of these that the conversation doesn't show.
-GROUNDS = {"input", "context", "contexts", "passage", "documents", "history", "system_message"}
+GROUNDS = {
+    *("input", "context", "contexts", "passage", "documents"),
+    *("history", "chat_history", "conversation_history"),
+    *("system_message", "system_instruction", "systeminstruction"),
+}
 ROLES = {
     "human": "user",
     "developer": "system",
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "chatbot"), "assistant"),
 }
 TEXT_PARTS = ("input_text", "output_text", "refusal")  # OpenAI's other names for text
-PROSE_CHARACTERS = 100  # a shorter field is taken for metadata
 
 _LIST_OF_OBJECTS = re.compile(r"\s*+\[\s*+\{")
 _ROLE_AS_TEXT = re.compile(
     r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""", re.IGNORECASE
 )
-_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=\})\s+(?=\{)""")
 
 
 def read_conversations(path: Path) -> Iterator[list[Message]]:
@@ -60,9 +64,9 @@ def filled_records(
     files: Iterable[Path], name: object, note: Callable[[str], object]
 ) -> Iterator[Record]:
     """Yields the records that aren't empty. At the end, `note` hears how many were."""
-    empty = 0
+    empty, known = 0, (*REQUESTS, *LONE_REQUESTS, *TURNS)
     for file in files:
-        for place, record in read_records(file, known=(*REQUESTS, *TURNS), lenient=True, note=note):
+        for place, record in read_records(file, known=known, lenient=True, note=note):
             if all(value in (None, "") for value in fields_of(record).values()):
                 empty += 1
             else:
@@ -77,16 +81,15 @@ def messages_of(record: Any, place: str, for_sft: bool = True) -> list[Message]:
     RL and evaluation use only the prompt, so it is only `for_sft` that the rest must be learnable.
     """
     fields = fields_of(record)
-    unlearnable.refuse_tools_and_media(fields, place)
     turns = _listed_turns(fields, place)
     is_listed = turns is not None
-    has_a_prompt = is_listed or _first_present(fields, *REQUESTS) is not None
+    has_a_prompt = is_listed or _request_name(fields) is not None
     if for_sft or not has_a_prompt:
         _refuse_preferences(fields, turns, place)
     messages = [_as_message(turn) for turn in turns or _alpaca_turns(fields, place)]
 
-    system_text = _first_present(fields, "system", "system_prompt")
-    system = {"role": "system", "content": system_text}
+    system_text = _first_present(fields, *SYSTEMS)
+    system = _as_message({"role": "system", "content": system_text})
     if system_text and messages[:1] != [system]:
         messages.insert(0, system)
     if _role(messages[-1]) == "user":
@@ -100,17 +103,21 @@ def messages_of(record: Any, place: str, for_sft: bool = True) -> list[Message]:
             )
 
     # Refusals come before faults: a tool call has no content, and isn't to be left out for that.
+    fields = unused.without_copies(fields, messages)
+    unlearnable.refuse_tools_and_media(fields, place)
     for number, message in enumerate(messages, 1):
         if isinstance(message, dict) and not _is_plain(message):
             where = f"{place}, message {number}"
-            unlearnable.refuse_tools_and_media(message, where)
+            apart = unused.without_copies(message, [message])
+            unlearnable.refuse_tools_and_media(apart, where)
             if for_sft:
-                unlearnable.refuse_reasoning(message, where)
+                unlearnable.refuse_reasoning(apart, where)
                 if not unlearnable.is_message_learned(message, where):
                     message["weight"] = 0
     check_messages(messages, place)
     if not any(text_of(message).strip() for message in messages):
         raise BadRecord(f"{place}: the conversation has no text.")
+    unused.refuse_lettered_choices(fields, messages, place)
 
     if for_sft:
         unlearnable.refuse_reasoning(fields, place)
@@ -126,14 +133,15 @@ def answer_of(record: Any) -> str | None:
     return answer if isinstance(answer, str) and answer.strip() else None
 
 
-def unused_prose(record: Any, messages: list[Message]) -> Iterator[str]:
-    """Yields the names of fields that we don't know, whose text is too long to be metadata."""
-    for name, value in fields_of(record).items():
-        is_long = isinstance(value, str) and len(value) >= PROSE_CHARACTERS
-        is_prose = is_long and " " in value and value[0] not in "[{"
-        is_unused = is_prose and name not in (*TURNS, *REQUESTS) and not _is_shown(value, messages)
-        if is_unused or (name in unlearnable.PAIRS and unlearnable.is_filled(value)):
-            yield name
+def used_names(fields: Fields) -> set[str | None]:
+    """Returns the fields that are honoured though they aren't copied into the conversation."""
+    turns = _first_name(fields, *TURNS)
+    names = {turns or _request_name(fields), "history", *unlearnable.WEIGHTS}
+    if not turns and (name := _first_name(fields, *REPLIES)):
+        reply = decode_cell(fields[name])
+        if any(map(_role, map(_as_message, reply if isinstance(reply, list) else [reply]))):
+            names.add(name)
+    return names
 
 
 def fields_of(record: Any) -> dict[str, Any]:
@@ -147,11 +155,11 @@ def _listed_turns(fields: Fields, place: str) -> list[Any] | None:
     """Returns the record's list of messages, or None if it has none."""
     turns = _first_present(fields, *TURNS)
     if turns is not None:
-        turns = _decoded(turns)
+        turns = decode_cell(turns)
         if not isinstance(turns, list) or not turns:
-            raise _no_messages(place)
+            raise _no_messages(fields, place)
         return turns
-    request = _first_present(fields, *REQUESTS)
+    request = fields[name] if (name := _request_name(fields)) else None
     if isinstance(request, list):
         return request
     stored = _stored_messages(request, place)
@@ -165,14 +173,14 @@ def _listed_turns(fields: Fields, place: str) -> list[Any] | None:
 
 def _alpaca_turns(fields: Fields, place: str) -> list[Message]:
     """Returns a record's "history", if any, and then its request and input as one message."""
-    if _first_present(fields, *REQUESTS) is None:
+    if (request_name := _request_name(fields)) is None:
         if any(fields.get(name) == [] for name in TURNS):
             raise BadRecord(f"{place}: a conversation needs a message from the user.")
-        raise _no_messages(place)
+        raise _no_messages(fields, place)
     for name in ("choices", "options"):
         if _first_present(fields, name):
-            raise _unseen(name, place)
-    history = _decoded(_first_present(fields, "history") or [])
+            raise unused.unseen(name, place)
+    history = decode_cell(_first_present(fields, "history") or [])
     is_pairs = isinstance(history, list) and all(
         isinstance(pair, list | tuple) and len(pair) == 2 for pair in history
     )
@@ -180,7 +188,7 @@ def _alpaca_turns(fields: Fields, place: str) -> list[Message]:
         raise UserError(f'{place}: "history" must be a list of [request, reply] pairs.')
 
     pieces = []
-    for name in (*REQUESTS, "input", "context"):
+    for name in dict.fromkeys((request_name, *REQUESTS, "input", "context")):
         piece = _first_present(fields, name)
         if piece is not None:
             pieces.append(scalar_as_text(piece))
@@ -192,6 +200,11 @@ def _alpaca_turns(fields: Fields, place: str) -> list[Message]:
         messages.append({"role": "user", "content": earlier_request})
         messages.append({"role": "assistant", "content": earlier_reply})
     return [*messages, {"role": "user", "content": request}]
+
+
+def _request_name(fields: Fields) -> str | None:
+    lone = [name for name in LONE_REQUESTS if not isinstance(fields.get(name), dict)]
+    return _first_name(fields, *REQUESTS, *lone)
 
 
 def _reply_messages(reply: Any, prompt: list[Any], is_listed: bool, place: str) -> list[Any]:
@@ -234,7 +247,7 @@ def _stored_messages(text: Any, place: str | None) -> list[Message]:
     """
     if not (isinstance(text, str) and _LIST_OF_OBJECTS.match(text) and _ROLE_AS_TEXT.search(text)):
         return []
-    value = _decoded(text)
+    value = decode_cell(text)
     if place and value is text and not _has_prose_after_it(text):
         raise _undecodable(place)
     messages = [_as_message(turn) for turn in value] if isinstance(value, list) else []
@@ -249,25 +262,9 @@ def _has_prose_after_it(text: str) -> bool:
     return bool(re.search(r"\}\s*\]\s+\w", text))
 
 
-def _decoded(value: Any) -> Any:
-    """Returns what a text spells in JSON or as a Python literal, and anything else as it is."""
-    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
-        return value
-    try:
-        return json.loads(value, strict=False)
-    except (ValueError, RecursionError):
-        pass
-    # pandas writes a list to CSV as Python or NumPy prints it, and NumPy leaves out the commas.
-    literal = _STRING_OR_GAP.sub(lambda match: match[1] or ", ", value.strip())
-    try:
-        return ast.literal_eval(literal)  # it reads constants, and runs nothing
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        return value
-
-
 def _as_message(turn: Any) -> Any:
     """Puts a turn into our form, if it can. `check_messages` refuses what is left."""
-    turn = _decoded(turn)
+    turn = decode_cell(turn)
     if not isinstance(turn, dict):
         return turn
     message = fields_of(turn)
@@ -278,8 +275,10 @@ def _as_message(turn: Any) -> Any:
     if isinstance(message.get("role"), str):
         role = message["role"].strip().lower()
         message["role"] = ROLES.get(role, role)
-    if isinstance(message.get("content"), list):
-        message["content"] = [_as_part(part) for part in message["content"]]
+    if isinstance(parts := message.get("content"), list):
+        if len(parts) == 1 and isinstance(parts[0], dict) and parts[0].keys() == {"text"}:
+            parts = [{"type": "text"} | parts[0]]  # Bedrock's form
+        message["content"] = [_as_part(part) for part in parts]
     if isinstance(refusal := message.get("refusal"), str) and refusal:
         # OpenAI's API puts the words with which a model declines here, in place of the content.
         content = message.get("content") or []
@@ -298,23 +297,18 @@ def _as_part(part: Any) -> Any:
 
 def _refuse_preferences(fields: Fields, turns: list[Any] | None, place: str) -> None:
     """Lets only a set like UltraFeedback by, whose "messages" repeat "chosen" for SFT to learn."""
-    if not (turns and turns == _decoded(fields.get("chosen"))):
+    if not (turns and turns == decode_cell(fields.get("chosen"))):
         unlearnable.refuse_preferences(fields, place)
 
 
 def _refuse_unseen(fields: Fields, messages: list[Message], is_listed: bool, place: str) -> None:
     """Refuses a field that belongs in the conversation, and that its form has no place for."""
     names = GROUNDS if is_listed else GROUNDS - {"input", "context", "history"}
+    if not _first_name(fields, *TURNS):
+        names = names - {_request_name(fields)}
     for name in sorted(fields.keys() & names):
-        if unlearnable.is_filled(fields[name]) and not _is_shown(fields[name], messages):
-            raise _unseen(name, place)
-
-
-def _is_shown(value: Any, messages: list[Message]) -> bool:
-    """Tells whether a text stands in the conversation, whatever its spacing."""
-    shown = " ".join(" ".join(map(text_of, messages)).split())
-    texts = value if isinstance(value, list) else [value]
-    return all(" ".join(str(text).split()) in shown for text in texts)
+        if unlearnable.is_filled(fields[name]) and not unused.is_copy(fields[name], messages):
+            raise unused.unseen(name, place)
 
 
 def _is_plain(message: Message) -> bool:
@@ -330,10 +324,12 @@ def _role(message: Any) -> str | None:
 
 def _first_present(fields: Fields, *names: str) -> Any:
     """Returns the value of the first of these fields that has one, or None."""
-    for name in names:
-        if name in fields and not is_missing(fields[name]):
-            return fields[name]
-    return None
+    name = _first_name(fields, *names)
+    return fields[name] if name else None
+
+
+def _first_name(fields: Fields, *names: str) -> str | None:
+    return next((name for name in names if name in fields and not is_missing(fields[name])), None)
 
 
 def scalar_as_text(value: Any) -> Any:
@@ -345,18 +341,22 @@ def scalar_as_text(value: Any) -> Any:
     return value
 
 
-def _no_messages(place: str) -> BadRecord:
-    return BadRecord(f"{place}: there is no list of messages. A record looks like {FORMS}.")
+def _no_messages(fields: Fields, place: str) -> BadRecord:
+    """Says why no conversation was found in a record, by the fields that it does have."""
+    requests = [name for name in (*REQUESTS, *LONE_REQUESTS) if name in fields]
+    if _first_name(fields, *TURNS):
+        why = "there is no list of messages"
+    elif requests and is_missing(fields[requests[0]]):
+        return BadRecord(f'{place}: "{requests[0]}" is empty. Fill it in, or remove the record.')
+    elif isinstance(fields.get("contents"), list):
+        why = 'this is Gemini\'s form ("contents" with "parts"), which isn\'t supported'
+    else:
+        why = f'there is no "messages", "instruction" or "prompt" among {str(list(fields))[:200]}'
+    return BadRecord(f"{place}: {why}. A record looks like {FORMS}.")
 
 
 def _undecodable(place: str) -> BadRecord:
     return BadRecord(
         f"{place}: a list of messages is stored as text, which is cut short or isn't valid "
         "JSON. Save the records as JSON Lines."
-    )
-
-
-def _unseen(name: str, place: str) -> UserError:
-    return UserError(
-        f'{place}: the model wouldn\'t see "{name}". Write it into the prompt, or remove it.'
     )

@@ -16,7 +16,10 @@ from nanochat_jax.errors import UserError
 Fields = Mapping[str, Any]
 
 # These are refused for RL and evaluation too, since a prompt means something else without them.
-TOOL_FIELDS = {"tools", "functions", "tool_calls", "tool_call", "function_call", "function_calls"}
+TOOL_FIELDS = {
+    *("tools", "functions", "tool_calls", "tool_call", "function_call", "function_calls"),
+    *("toolcalls", "functioncall", "toolconfig", "tooluse", "toolresult"),  # from camelCase
+}
 TOOL_ROLES = {
     *("tool", "tool_call", "tool_calls", "tool_response", "tool_result", "observation", "ipython"),
     *("function", "function_call", "function_response", "environment"),
@@ -24,7 +27,7 @@ TOOL_ROLES = {
 MEDIA_FIELDS = {
     f"{medium}{ending}"
     for medium in ("image", "audio", "video")
-    for ending in ("", "s", "_path", "_url")
+    for ending in ("", "s", "_path", "_paths", "_url", "_urls", "_file", "_files")
 }
 
 # The rest matter only to SFT. In RL and evaluation a reward function may read them.
@@ -49,7 +52,10 @@ PAIRS = {
 }
 WEIGHTS = {"weight", "loss_weight", "sample_weight", "loss_scale", "loss_mask", "train"}
 # Beside a whole conversation, "loss" is usually a measurement, and "training" a topic.
-MESSAGE_WEIGHTS = WEIGHTS | {"loss", "training", "trainable", "learn"}
+MESSAGE_WEIGHTS = WEIGHTS | {"loss", "training", "trainable", "learn", "train_on", "step_loss_mask"}
+# For these 1 is the default, which exports write on every message.
+ON_BY_DEFAULT = {"weight", "step_loss_mask"}
+BAD_LABELS = {"-1", "-1.0", "bad", "undesirable", "rejected"}
 # A true "mask" hides a message in some trainers, and selects it in others.
 MASKS = {"mask", "train_detail", "training_detail"}
 
@@ -63,6 +69,11 @@ def refuse_tools_and_media(fields: Fields, place: str) -> None:
         raise _tool_use(f'the role "{role}"', place)
     if name := _first_filled(fields, TOOL_FIELDS):
         raise _tool_use(f'"{name}"', place)
+    for group in fields.values() if role else ():  # such as LangChain's "additional_kwargs"
+        if isinstance(group, dict):
+            calls = {key: value for key, value in group.items() if isinstance(value, dict | list)}
+            if name := _first_filled(calls, TOOL_FIELDS):
+                raise _tool_use(f'"{name}"', place)
     if name := _first_filled(fields, MEDIA_FIELDS):
         raise UserError(
             f'{place}: the model reads only text, so it wouldn\'t see "{name}". '
@@ -77,7 +88,8 @@ def refuse_tools_and_media(fields: Fields, place: str) -> None:
                 'Remove such records, or write those parts as "text".'
             )
         if isinstance(part, dict):
-            refuse_tools_and_media(part | {"content": None}, place)
+            named = {str(key).lower(): value for key, value in part.items()}
+            refuse_tools_and_media(named | {"content": None}, place)
 
 
 def refuse_preferences(fields: Fields, place: str) -> None:
@@ -92,10 +104,11 @@ def refuse_preferences(fields: Fields, place: str) -> None:
         label = str(fields.get(name)).lower()
         # Outside KTO's own form, a label of 0 is as likely to be the number of a class.
         is_kto = name == "kto_tag" or "completion" in fields
-        if label == "false" or (is_kto and _truth(label) is False):
+        if label == "false" or (is_kto and (_truth(label) is False or label in BAD_LABELS)):
             raise UserError(
-                f'{place}: "{name}" is false, which marks a bad reply, as for KTO. SFT would learn '
-                "it. Keep only the good records, or remove the field if it means something else."
+                f'{place}: "{name}" is {label}, which marks a bad reply, as for KTO. SFT would '
+                "learn it. Keep only the good records, or remove the field if it means "
+                "something else."
             )
 
 
@@ -126,8 +139,7 @@ def is_message_learned(message: Message, place: str) -> bool:
     flags = _flags(message, MESSAGE_WEIGHTS, place)
     flags |= {name: not is_on for name, is_on in _flags(message, {"masked"}, place).items()}
     if message.get("role") != "assistant":
-        # A weight of 1 is the default, which exports write on every message.
-        if name := next((name for name in flags if flags[name] and name != "weight"), None):
+        if name := min((name for name in flags.keys() - ON_BY_DEFAULT if flags[name]), default=""):
             raise UserError(
                 f"{place}: \"{name}\" asks to learn a message that isn't the assistant's, "
                 "which SFT never does. Remove the field."

@@ -22,9 +22,10 @@ from nanochat_jax.data.records import (
     fields_of,
     filled_records,
     messages_of,
-    unused_prose,
+    used_names,
 )
 from nanochat_jax.data.unlearnable import refuse_preferences
+from nanochat_jax.data.unused import UnusedFields
 from nanochat_jax.errors import BadRecord, UserError, require, suggestion
 from nanochat_jax.files.usercode import blamed_on, run_source
 from nanochat_jax.tasks import rewards
@@ -98,7 +99,7 @@ def user_task(
     """
     files, notes = list_files(source, RECORD_SUFFIXES, held_out)
     warnings = [*notes, legacy_records.WARNING] if is_legacy else list(notes)
-    unused: set[str] = set()
+    unused = UnusedFields()
 
     def as_problem(record: Any, place: str) -> Problem:
         if is_legacy:
@@ -106,7 +107,8 @@ def user_task(
         else:
             messages = messages_of(record, place, for_sft)
         if for_sft:
-            unused.update(unused_prose(record, messages))
+            named = fields_of(record)
+            unused.add(named, used_names(named), messages)
         answer = answer_of(record)
         if answer:
             answer = rewards.final_answer(answer)
@@ -115,10 +117,12 @@ def user_task(
 
     def read() -> Iterator[Problem]:
         records = filled_records(files, source, warnings.append)
-        yield from usable(records, as_problem, source, warnings.append)
-        if unused:
-            names = ", ".join(f'"{name}"' for name in sorted(unused))
-            warnings.append(f"{source} has text that isn't trained on, in {names:.200}.")
+        problem = None
+        for problem in usable(records, as_problem, source, warnings.append):
+            yield problem
+        if problem is None and warnings:  # they say what was passed over
+            raise UserError(" ".join([f"{source} holds no record.", *warnings]))
+        unused.report(source, warnings.append)
 
     name = source.absolute().name
     return Task(name, train=read, test=None, reward=rewards.by_answer, warnings=warnings)

@@ -164,6 +164,10 @@ def _encode(
                 counts["cut"] += 1
             if any(map(_is_empty_reply, problem.messages)):
                 counts["empty_replies"] += 1
+            if any(map(_is_empty_request, problem.messages)):
+                counts["empty_requests"] += 1
+            if problem.messages[-1]["role"] == "user":
+                counts["unanswered"] += 1
             has_any = True
             yield Conversation(array("i", ids[:context]), mask)
     if not has_any:
@@ -177,6 +181,10 @@ def _encode(
 def _is_empty_reply(message: Message) -> bool:
     is_learned = message["role"] == "assistant" and message.get("weight") != 0
     return is_learned and not text_of(message).strip()
+
+
+def _is_empty_request(message: Message) -> bool:
+    return message["role"] == "user" and not text_of(message).strip()
 
 
 def _keys(store: ConversationStore, numbers: range) -> Iterator[int]:
@@ -234,6 +242,8 @@ def _combine(
         ("cut", f"were cut at the context of {context:,} tokens"),
         ("dropped", "were left out, having no reply to learn, or none within the context"),
         ("empty_replies", "have an empty reply, which teaches the model to say nothing"),
+        ("empty_requests", "have an empty message from the user"),
+        ("unanswered", "end with a message from the user, which has no reply to learn"),
     ):
         if totals[key]:
             warnings.append(
