@@ -30,6 +30,7 @@ TRACKERS = {
     "slurm": ("State", "COMPLETED", ["TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "CANCELLED"]),
     "pandas": ("finished", "1.0", ["0.0"] * 4),
     "by hand": ("Outcome", "ok", ["diverged", "OOM", "crashed", "crashed"]),
+    "vertex": ("state", "JOB_STATE_SUCCEEDED", ["JOB_STATE_FAILED"] * 4),
     "asked": ("Finished?", "Yes", ["No"] * 4),
     "converged": ("converged", "TRUE", ["FALSE"] * 4),
     "aim": ("run.active", "False", ["True"] * 4),

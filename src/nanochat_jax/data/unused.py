@@ -71,7 +71,7 @@ def without_copies(fields: Fields, messages: list[Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name not in copies}
 
 
-def is_copy(value: Any, messages: list[Any]) -> bool:
+def is_copy(value: Any, messages: Sequence[Any]) -> bool:
     """Tells whether a value stands in the messages, as it is or as the JSON that it spells."""
     return _is_shown(value, messages) or _is_shown(decode_cell(value), messages)
 

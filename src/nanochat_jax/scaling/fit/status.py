@@ -222,4 +222,5 @@ def _refuse_mixed_done(sheet: Sheet) -> None:
 
 def _word(cell: str) -> str:
     """Returns what `OUT_OF_MEMORY`, `State.OUT_OF_MEMORY` and `Out of memory` have in common."""
-    return column_key(re.sub(r"^\w*(State|Status)\.| by \d+$", "", cell))  # CANCELLED by 1000
+    # Vertex AI writes JOB_STATE_FAILED, and Slurm CANCELLED by 1000.
+    return column_key(re.sub(r"^\w*((State|Status)\.|STATE_)| by \d+$", "", cell))
