@@ -82,7 +82,7 @@ def one_device():
 
 def plan_of(model, micro_batch_rows, compute=PLAIN, remat=False):
     """A plan for one device, with Muon."""
-    optimizer = build_optimizer("muon", compute.dtype)
+    optimizer = build_optimizer("muon", compute.dtype, model=model)
     return DevicePlan(
         model=model,
         optimizer=optimizer,

@@ -61,7 +61,8 @@ def test_a_run_that_the_first_release_began_keeps_its_weights_apart(data, tmp_pa
 def test_draws_losses_and_buffers_dont_depend_on_micro_batches_or_remat(tmp_path):
     init = "self.drop = nnx.Dropout(0.5, rngs=rngs); self.mean = nnx.Variable(jnp.zeros(()))"
     call = (
-        "y = self.drop(y); add_loss('size', (y * y).mean(-1), 0.5); log('zeros', (y == 0).mean((1, 2)));"
+        "y = self.drop(y); add_loss('size', (y * y).mean(-1), 0.5);"
+        "log('zeros', (y == 0).mean((1, 2)));"
         "self.mean[...] = self.mean[...] + 3"
     )
     config = model_of(written(tmp_path, init=init, call=call), SMALL)

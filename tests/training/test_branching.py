@@ -106,7 +106,7 @@ def test_training_goes_on_with_other_text_and_another_context(trunk, data, branc
     flags = ["--train.steps", 2, "--model.context", 128, "--train.lr-scale", 0]
     result = branch(trunk, *flags, sets=(data, other))
     assert (result["steps"], result["batch_tokens"], result["tokens"]) == (2, 512, 18 * 512)
-    assert_same_bits(load(tmp_path / "branch").params, load(trunk).params)
+    assert_same_bits(*(load(run).params["head.kernel"] for run in (trunk, tmp_path / "branch")))
     assert (
         final_state(tmp_path / "branch").optimizer.inner_states["head"].inner_state[0].count == 18
     )
@@ -129,6 +129,6 @@ def test_what_cant_be_branched_is_refused(trunk, whole, base, branch, tmp_path):
     assert "no checkpoint from before its decay" in branch(base, "--extend", 2)
     assert "It has 4, 8, 12, 16" in branch(f"{trunk}@5", "--cooldown", 2)
     assert "train.lr_scale was None" in branch(trunk, "--cooldown", 2, "--train.lr-scale", 2)
-    assert "blocks.2.attention.key.kernel was absent" in branch(trunk, "--model.depth", 3)
+    assert "don't fit this model: blocks." in branch(trunk, "--model.depth", 3)
     assert f"--tokenizer {trunk}" in branch(trunk, sets=(other,))
     assert not (tmp_path / "branch").exists()

@@ -143,7 +143,10 @@ def parse_with_settings(
     ]
     parsed, options = parse_with_options(fields, flags_class.__doc__, command, arguments, file)
     changes = _typed_settings(parsed.settings, typed_keys(arguments))
-    return parsed.flags, settings.override(defaults, changes | {"options": options})
+    changes["options"] = options
+    if "experiment" in changes:  # which pretraining's settings have already moved into `model`
+        changes["experiment"] = peek("--experiment", arguments)
+    return parsed.flags, settings.override(defaults, changes)
 
 
 def experiment_named(arguments: list[str]) -> str | None:

@@ -53,12 +53,12 @@ def flops_share(share: float) -> Iterator[None]:
         yield
 
 
-def live_equations(jaxpr: Jaxpr, results: list[Any]) -> list[JaxprEqn]:
-    """Returns the operations that these of the program's values depend on, in order."""
+def live_equations(jaxpr: Jaxpr, results: list[Any], up_to: str = "") -> list[JaxprEqn]:
+    """Returns in order the operations that these values depend on, back to any named `up_to`."""
     needed = {value for value in results if not isinstance(value, Literal)}
     live = []
     for equation in reversed(jaxpr.eqns):
-        if needed.intersection(equation.outvars):
+        if needed.intersection(equation.outvars) and equation.primitive.name != up_to:
             needed.update(value for value in equation.invars if not isinstance(value, Literal))
             live.append(equation)
     return live[::-1]
@@ -87,10 +87,13 @@ def _traced_flops(config: ModelConfig, with_own_loss: bool) -> float:
 def _count(jaxpr: Jaxpr, inputs_learn: list[bool]) -> float:
     """A product counts once for the forward pass, and once for each operand with a gradient."""
     learning = {value for value, learns in zip(jaxpr.invars, inputs_learn, strict=True) if learns}
+    reached = set(map(id, live_equations(jaxpr, list(jaxpr.outvars), up_to="stop_gradient")))
     total = 0.0
     for equation in live_equations(jaxpr, list(jaxpr.outvars)):
         learns = [not isinstance(value, Literal) and value in learning for value in equation.invars]
-        if any(learns) and equation.primitive.name != "stop_gradient":
+        if id(equation) not in reached:  # by the backward pass
+            learns = [False] * len(learns)
+        if any(learns):
             floats = (v for v in equation.outvars if jnp.issubdtype(v.aval.dtype, jnp.inexact))  # type: ignore[attr-defined]
             learning.update(floats)
         flops = _product_flops(equation) * (1 + sum(learns)) + _inner_flops(equation, learns)

@@ -164,7 +164,7 @@ class GPT(nnx.Module):
 
     compute = Compute()
     built_from: ModelConfig  # the run's settings. `bind` sets it, as it does any teacher's weights
-    teacher_weights: nnx.Data[dict[str, Array]]
+    teacher_weights: dict[str, Array]
 
     def __init__(self, config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.config, self.dtype = config, dtype

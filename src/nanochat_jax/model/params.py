@@ -200,6 +200,9 @@ def _build(config: ModelConfig, dtype: DTypeLike, key: Array) -> GPT:
         if type(node) is nnx.Dropout:
             node.rngs = None
             object.__setattr__(node, "__class__", KeyedDropout)
+        for name, value in list(vars(node).items()) if isinstance(node, nnx.Module) else ():
+            if isinstance(value, jax.Array):  # Flax takes a traced one for a constant setting
+                setattr(node, name, nnx.data(value))
     for name, leaf in _leaves(model).items():
         require(
             not isinstance(leaf, nnx.RngState),
