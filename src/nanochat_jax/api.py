@@ -152,7 +152,7 @@ def load(
     dtype: Dtype = "auto",
     architecture: AnyPath | None = None,
 ) -> Model:
-    """Loads a run's newest weights.
+    """Loads a run's newest weights, or with "RUN@STEP" those of a kept checkpoint.
 
     `architecture` is the Python file of a run that has an architecture of its own. Its code is run.
     """
@@ -223,7 +223,7 @@ def fit(source: AnyPath, **options: Any) -> dict[str, Any]:
 
 
 def report(sources: AnyPath | Sequence[AnyPath], out: AnyPath | None = None) -> Path:
-    """Draws a sweep, a CSV or some runs, and returns the path of the page."""
+    """Draws a sweep, a CSV, some runs or a folder of runs, and returns the path of the page."""
     from nanochat_jax.reports.report import report
 
     return report([Path(source) for source in _listed(sources)], _path(out))
@@ -240,7 +240,7 @@ def import_run(source: AnyPath, out: AnyPath, **options: Any) -> dict[str, Any]:
 def export(
     run: AnyPath, out: AnyPath, *, format: "ExportFormat", architecture: AnyPath | None = None
 ) -> dict[str, Any]:
-    """Writes a run's newest weights for "nanochat", "transformers" or as plain "safetensors"."""
+    """Writes a run's weights for "nanochat", "transformers" or as plain "safetensors"."""
     from nanochat_jax.interop import exporting
 
     return exporting.export(Path(run), format, Path(out), _path(architecture))

@@ -150,26 +150,30 @@ class EvalFlags(ScoringFlags, RunFlags):
     """Text or prepared data for bpb. None: the figure of the run's own final validation."""
     reward: Path | None = None
     """A Python file with a `reward(reply, record)`, for tasks outside chatcore. Its code is run."""
+    all_checkpoints: Switch = False
+    """Score every checkpoint that the run has, such as those of --monitor.keep-every."""
     json: Switch = False
-    """Print the scores as JSON."""
+    """Print the scores as JSON. With --all-checkpoints, that is a list."""
 
 
 def run_eval(arguments: list[str]) -> None:
     flags = parse(EvalFlags, "eval", arguments)
 
-    from nanochat_jax.evals.evaluate import EvalOptions, describe, evaluate
+    from nanochat_jax.evals import evaluate
 
-    options = EvalOptions(
+    options = evaluate.EvalOptions(
         task_data=flags.task_data,
         data=flags.data,
         limit=flags.limit,
         run_code=flags.run_code,
         reward=flags.reward,
     )
-    scores = evaluate(
-        flags.run, flags.tasks, options, flags.device, flags.dtype, flags.architecture
-    )
-    print_result(scores, flags.json, describe)
+    asked = flags.run, flags.tasks, options, flags.device, flags.dtype, flags.architecture
+    if flags.all_checkpoints:
+        series = evaluate.evaluate_checkpoints(*asked)
+        print_result(series, flags.json, evaluate.describe_checkpoints)
+    else:
+        print_result(evaluate.evaluate(*asked), flags.json, evaluate.describe)
 
 
 @dataclass(frozen=True, kw_only=True)

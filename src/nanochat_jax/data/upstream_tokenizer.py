@@ -9,6 +9,7 @@ from typing import Any
 
 from nanochat_jax.data.tokenizer import SPLIT_PATTERN, Control, Tokenizer
 from nanochat_jax.errors import UserError
+from nanochat_jax.runs.folder import Run, split_step
 
 NAME = "tokenizer.pkl"
 
@@ -17,6 +18,8 @@ def named_tokenizer(choice: str | Path) -> Tokenizer:
     """Loads what --tokenizer names: "bytes", upstream's file or folder, a run or prepared data."""
     if choice == "bytes":
         return Tokenizer.for_bytes()
+    if split_step(Path(choice))[1] is not None:
+        return Tokenizer.load(Run.open(Path(choice)).folder)
     pickled = find_pickle(Path(choice))
     return read_pickled_tokenizer(pickled) if pickled else Tokenizer.load(Path(choice))
 

@@ -22,7 +22,7 @@ from nanochat_jax.evals.chat import score_chat_task
 from nanochat_jax.evals.core import CoreTask, Scorer, core_tasks, score_core_task
 from nanochat_jax.files.containers import STANDARD_INPUT
 from nanochat_jax.inference.generation import text_prompt
-from nanochat_jax.inference.trained import TrainedModel, load
+from nanochat_jax.inference.trained import TrainedModel, load, step_to_load
 from nanochat_jax.model.architectures import load_run_architecture
 from nanochat_jax.runs import checkpoints, scores
 from nanochat_jax.runs.folder import Run
@@ -70,55 +70,123 @@ def evaluate(
     dtype: Dtype = "auto",
     architecture: Path | None = None,
 ) -> dict[str, Any]:
-    """Scores the run's newest checkpoint, and returns what `eval --json` prints.
+    """Scores the run's newest checkpoint, or that of RUN@STEP. Returns what `eval --json` prints.
 
     Without `tasks` it measures bits per byte, and CORE for a base run or ChatCORE for any other.
     """
-    options = options or EvalOptions()
     run = Run.open(folder)
     load_run_architecture(run, architecture)
-    step = checkpoints.latest_step(run)
-    closing_bits = _closing_bits(run.result_at(step))
-    results: list[Score] = []
-    warnings: list[str] = []
+    steps = [step_to_load(run)]
+    options = options or EvalOptions()
+    [evaluation] = _evaluate_steps(run, steps, tasks, options, device, dtype, architecture)
+    return evaluation
 
+
+def evaluate_checkpoints(
+    folder: Path,
+    tasks: Sequence[str] = (),
+    options: EvalOptions | None = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    architecture: Path | None = None,
+) -> list[dict[str, Any]]:
+    """Does as `evaluate` for every checkpoint that the run has, from the oldest to the newest."""
+    run = Run.open(folder)
+    require(run.step is None, f"{folder} is one checkpoint. For all, name {run.folder}.")
+    load_run_architecture(run, architecture)
+    steps = hosts.on_first(lambda: checkpoints.saved_steps(run))
+    require(bool(steps), f"{folder} has no checkpoint. Run its training command again.")
+    options = options or EvalOptions()
+    return _evaluate_steps(run, steps, tasks, options, device, dtype, architecture, is_series=True)
+
+
+def _evaluate_steps(
+    run: Run,
+    steps: list[int],
+    tasks: Sequence[str],
+    options: EvalOptions,
+    device: Device,
+    dtype: Dtype,
+    architecture: Path | None,
+    is_series: bool = False,
+) -> list[dict[str, Any]]:
+    """Opens the tasks once, and scores each step. A series passes over a spoiled checkpoint."""
+    names, notes = _task_names(run, steps, tasks, options)
+    wants_closing_bits = BITS_PER_BYTE in names and not options.data
+    if wants_closing_bits:
+        names.remove(BITS_PER_BYTE)
+    measurements, left_out = plan(names, options)
+    computed_in = compute_dtype(select_devices(device)[0], dtype)
+
+    evaluations = []
+    for step in steps:
+        results: list[Score] = []
+        warnings = notes + left_out
+        if wants_closing_bits and (closing_bits := _closing_bits(run.result_at(step))):
+            results.append(closing_bits)
+            _save(run.folder, closing_bits, {"step": step}, warnings)
+        settings = {"step": step, "limit": options.limit, "dtype": computed_in}
+        model = None  # loaded only if some score isn't saved yet
+        for name, fingerprint, measure in measurements:
+            conditions = settings | {"fingerprint": fingerprint}
+            saved = None
+            if not is_eager():
+                saved = hosts.on_first(functools.partial(scores.find, run.folder, name, conditions))
+            if saved:
+                score = Score(**saved)
+            elif model:
+                score = measure(model)
+            elif is_series and (fault := hosts.on_first(functools.partial(_fault, run, step))):
+                warnings.append(f"Step {step:,} was left out: {fault}.")
+                break
+            else:
+                model = load(run.folder, device, dtype, architecture, step, for_scoring=True)
+                score = measure(model)
+            results.append(score)
+            _save(run.folder, score, conditions, warnings)  # an old one too, to make it the newest
+            place = f"Step {step:,}, " if is_series else ""
+            remark = ", as saved before" if saved else ""
+            say(f"{place}{name}: {score.value:.4f}{remark}")
+        evaluations.append(_summary(step, results, warnings))
+    return evaluations
+
+
+def _task_names(
+    run: Run, steps: list[int], tasks: Sequence[str], options: EvalOptions
+) -> tuple[list[str], list[str]]:
+    """Returns the full names of the tasks to score, and notes on what the default leaves out."""
+    # A run doesn't keep its validation text, so only its last step has a figure without --data.
+    has_closing_bits = [bool(_closing_bits(run.result_at(step))) for step in steps]
+    is_early = steps[0] < run.steps
+    needs_data = "Before a run's last step, bits per byte needs a text. Name one with --data."
+    notes = []
     if not tasks:
         tasks = default_tasks(run.is_base, options)
-        if closing_bits or options.data:
+        if any(has_closing_bits) or options.data:
             tasks = [BITS_PER_BYTE, *tasks]
+        if is_early and not options.data:
+            notes.append(needs_data)
         if not (run.is_base or options.run_code):
-            warnings.append(f"There is no ChatCORE without humaneval. {NEEDS_CONSENT}")
+            notes.append(f"There is no ChatCORE without humaneval. {NEEDS_CONSENT}")
+    elif BITS_PER_BYTE in expand(tasks, options) and not (options.data or all(has_closing_bits)):
+        require(not (is_early and run.result()), needs_data)
+        raise UserError(f"{run.folder} has no closing validation. Name a text with --data.")
     names = expand(tasks, options)
     require(BITS_PER_BYTE in names or not options.data, "--data is for the task bpb. Add that.")
-    if BITS_PER_BYTE in names and not options.data:
-        if closing_bits is None:
-            raise UserError(f"{folder} has no closing validation. Name a text with --data.")
-        names.remove(BITS_PER_BYTE)
-        results.append(closing_bits)
-        _save(folder, closing_bits, {"step": step}, warnings)
+    return names, notes
 
-    measurements, notes = plan(names, options)
-    computed_in = compute_dtype(select_devices(device)[0], dtype)
-    settings = {"step": step, "limit": options.limit, "dtype": computed_in}
-    model = None  # loaded only if some score isn't saved yet
-    for name, fingerprint, measure in measurements:
-        conditions = settings | {"fingerprint": fingerprint}
-        saved = None
-        if not is_eager():
-            saved = hosts.on_first(functools.partial(scores.find, folder, name, conditions))
-        if saved:
-            score = Score(**saved)
-        else:
-            model = model or load(folder, device, dtype, architecture, step, for_scoring=True)
-            score = measure(model)
-        results.append(score)
-        _save(folder, score, conditions, warnings)  # an old one too, which makes it the newest
-        remark = ", as saved before" if saved else ""
-        say(f"{name}: {score.value:.4f}{remark}")
 
-    warnings += notes
+def _fault(run: Run, step: int) -> str | None:
+    """Says why a checkpoint can't be read. A run that trains removes those that it doesn't keep."""
+    if step not in checkpoints.saved_steps(run):
+        return "its checkpoint has been removed"
+    file = checkpoints.damaged_file(checkpoints.item_path(run, step, "params"))
+    return f"{file} is damaged" if file else None
+
+
+def _summary(step: int, results: list[Score], warnings: list[str]) -> dict[str, Any]:
     for score in results:
-        warnings += [f"{score.name}: {warning}" for warning in score.warnings]
+        warnings = warnings + [f"{score.name}: {warning}" for warning in score.warnings]
     means = scores.means(results)
     mean_by_name = {mean.name: mean.value for mean in means}
     return {
@@ -133,9 +201,23 @@ def evaluate(
 
 def describe(evaluation: dict[str, Any]) -> str:
     """Returns the result of `evaluate` as a table, with its warnings below."""
-    rows = [Score(**fields) for fields in evaluation["scores"] + evaluation["means"]]
     notes = [f"Note: {warning}" for warning in evaluation["warnings"]]
-    return printable("\n".join([aligned(scores.table(rows)), *notes]))
+    return printable("\n".join([aligned(scores.table(_scores_of(evaluation))), *notes]))
+
+
+def describe_checkpoints(evaluations: list[dict[str, Any]]) -> str:
+    """Returns the result of `evaluate_checkpoints` as one table, with its warnings below."""
+    by_name: dict[str, dict[int, Score]] = {}
+    for evaluation in evaluations:
+        for score in _scores_of(evaluation):
+            by_name.setdefault(score.name, {})[evaluation["step"]] = score
+    warnings = [warning for evaluation in evaluations for warning in evaluation["warnings"]]
+    notes = [f"Note: {warning}" for warning in dict.fromkeys(warnings)]
+    return printable("\n".join([aligned(scores.table_by_step(by_name)), *notes]))
+
+
+def _scores_of(evaluation: dict[str, Any]) -> list[Score]:
+    return [Score(**fields) for fields in evaluation["scores"] + evaluation["means"]]
 
 
 def default_tasks(is_base: bool, options: EvalOptions) -> list[str]:
@@ -243,13 +325,13 @@ def _plan_bits_per_byte(options: EvalOptions) -> Measurement:
         prepared = store.PreparedData.open(path)
         fingerprint = prepared.manifest["fingerprint"]
         # As text, so that prepared data serves a model with another tokenizer too.
-        return Measurement(
-            name, fingerprint, lambda model: score_texts(model, prepared.val_texts(), [])
-        )
+        val_texts = functools.cache(prepared.val_texts)
+        return Measurement(name, fingerprint, lambda model: score_texts(model, val_texts(), []))
     source = open_source(str(path) if path == STANDARD_INPUT else str(path.absolute()))
     fingerprint = source.identity
+    texts = functools.cache(lambda: list(source.read()))  # once, however many steps are scored
     return Measurement(
-        name, fingerprint, lambda model: score_texts(model, list(source.read()), source.warnings)
+        name, fingerprint, lambda model: score_texts(model, texts(), source.warnings)
     )
 
 

@@ -98,17 +98,15 @@ def load(
     step: int | None = None,
     for_scoring: bool = False,
 ) -> TrainedModel:
-    """Loads a run's model, by default from the newest checkpoint.
+    """Loads a run's model, from the newest checkpoint unless `step` or RUN@STEP names one.
 
     A run with an architecture of its own needs that file named. For scoring, the model goes on
     every device, with the fastest attention kernel for whole rows. Otherwise it takes one device.
     """
     run = Run.open(folder)
     load_run_architecture(run, architecture)
-    step = step or checkpoints.latest_step(run)
+    step = step or step_to_load(run)
     devices = select_devices(device)
-    if step < run.steps:
-        say(f"{folder} is unfinished: using step {step:,} of {run.steps:,}.")
     if run.is_synthetic:
         say(SYNTHETIC_NOTICE)
     system = SystemConfig(dtype, attention="auto" if for_scoring else "xla")
@@ -118,7 +116,15 @@ def load(
         say(f"Scoring on {len(devices)} × {devices[0].device_kind}, by {compute.attention}.")
     used = devices if for_scoring else jax.local_devices(backend=compute.platform)[:1]
     params = restore_weights(run, step, Placement.over(used))
-    return TrainedModel(run.model, {}, Tokenizer.load(folder), compute).with_weights(params)
+    return TrainedModel(run.model, {}, Tokenizer.load(run.folder), compute).with_weights(params)
+
+
+def step_to_load(run: Run) -> int:
+    """Returns the step that RUN@STEP named, or else the newest, and says if that isn't the last."""
+    step = checkpoints.latest_step(run)
+    if run.step is None and step < run.steps:
+        say(f"{run.folder} is unfinished: using step {step:,} of {run.steps:,}.")
+    return step
 
 
 def trained_shapes(model: ModelConfig, rank: int) -> dict[str, jax.ShapeDtypeStruct]:

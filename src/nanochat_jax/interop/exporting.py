@@ -1,4 +1,4 @@
-"""`export`: writes a run's newest weights to a folder that another program reads.
+"""`export`: writes a run's weights to a folder that another program reads.
 
 The formats are upstream nanochat's (upstream.py), transformers' (hf_model.py) and plain
 safetensors (plain.py). A format that would compute the model differently is refused.
@@ -53,10 +53,10 @@ def export(
     weights = restore_weights(run, step, Placement.over(select_devices("cpu", 1)))
     weights = jax.device_get(weights)
     outgoing = OutgoingModel(
-        name=folder.resolve().name,
+        name=run.name,
         model=run.model,
         weights=weights,
-        tokenizer=Tokenizer.load(folder),
+        tokenizer=Tokenizer.load(run.folder),
         stage=run.description["stage"],
         step=step,
         is_synthetic=run.is_synthetic,
@@ -130,7 +130,7 @@ def _warnings(run: Run, step: int, format: ExportFormat, is_stock: bool) -> list
     rows_cut = model.padded_vocab_size - rows
 
     notes = []
-    if step < run.steps:
+    if run.step is None and step < run.steps:
         notes.append(f"The run is unfinished: this is step {step:,} of {run.steps:,}.")
     if run.lora.rank:
         notes.append(f"The adapter of rank {run.lora.rank} is merged into the weights.")

@@ -16,13 +16,16 @@ from pathlib import Path
 from etils import epath
 
 from nanochat_jax.errors import UserError, require
-from nanochat_jax.files.storage import (
-    TOKENIZER_NAME,
-    UNFINISHED_SUFFIX,
-    claim_folder,
-    write_atomically,
+from nanochat_jax.files.storage import TOKENIZER_NAME, UNFINISHED_SUFFIX, write_atomically
+from nanochat_jax.runs.folder import (
+    ARCHITECTURE,
+    DESCRIPTION,
+    METRICS,
+    RESULT,
+    WANDB_ID,
+    Run,
+    claim_run,
 )
-from nanochat_jax.runs.folder import ARCHITECTURE, DESCRIPTION, METRICS, RESULT, WANDB_ID, Run
 from nanochat_jax.runtime.console import say
 
 SMALL_FILES = (DESCRIPTION, TOKENIZER_NAME, ARCHITECTURE, METRICS, RESULT, WANDB_ID)
@@ -80,7 +83,7 @@ def recover(address: str, out: Path) -> None:
         return
     if not (out / DESCRIPTION).exists():  # a folder that has been moved brings its own proof
         _require_owner(address, out)
-    with claim_folder(out, DESCRIPTION):
+    with claim_run(out):
         if not (out / DESCRIPTION).exists():
             say(f"Taking up the run in {address}.")
         elif (out / DESCRIPTION).read_bytes() != (bucket / DESCRIPTION).read_bytes():

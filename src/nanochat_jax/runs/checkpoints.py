@@ -34,9 +34,9 @@ from nanochat_jax.files.storage import (
     writing_to,
 )
 from nanochat_jax.runs import buckets, orbax_io
-from nanochat_jax.runs.folder import CHECKPOINTS, KEPT, RESULT, Run, finished_names
+from nanochat_jax.runs.folder import CHECKPOINTS, KEPT, RESULT, Run, finished_steps
 from nanochat_jax.runtime import hosts
-from nanochat_jax.runtime.console import ranges, say, say_once
+from nanochat_jax.runtime.console import say, say_once
 
 ITEMS = ("params", "optimizer")
 CHECKSUMS = "checksums.json"
@@ -115,11 +115,7 @@ def latest_step(run: Run, names: tuple[str, ...] = ("params",)) -> int:
     steps = saved_steps(run)
     require(bool(steps), f"{run.folder} has no checkpoint. Run its training command again.")
     if run.step is not None:
-        require(
-            run.step in steps,
-            f"{run.folder} has no checkpoint of step {run.step}. It has {ranges(steps)}. "
-            "--monitor.keep-every keeps more while a run trains.",
-        )
+        run.require_step_among(steps)
         for name in names:
             file = damaged_file(item_path(run, run.step, name))
             require(not file, f"{file} is damaged. Restore it from a copy, or name another step.")
@@ -143,8 +139,7 @@ def latest_step(run: Run, names: tuple[str, ...] = ("params",)) -> int:
 
 def saved_steps(run: Run) -> list[int]:
     """Returns the steps whose checkpoints were written to the end, in rising order."""
-    names = finished_names(location(run, CHECKPOINTS))
-    return sorted(int(name) for name in names if name.isdecimal())
+    return finished_steps(location(run, CHECKPOINTS))
 
 
 def item_path(run: Run, step: int, name: str) -> epath.Path:

@@ -11,10 +11,11 @@ import os
 import platform
 import re
 import shutil
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -22,8 +23,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from nanochat_jax import __version__
 from nanochat_jax.config import LoraConfig, ModelConfig
 from nanochat_jax.config.settings import with_defaults
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import Diverged, UserError
 from nanochat_jax.files.storage import (
+    LOCK_NAME,
     TOKENIZER_NAME,
     UNFINISHED_SUFFIX,
     claim_folder,
@@ -32,7 +34,7 @@ from nanochat_jax.files.storage import (
     write_atomically,
     write_versioned,
 )
-from nanochat_jax.runtime.console import say
+from nanochat_jax.runtime.console import ranges, say
 
 if TYPE_CHECKING:
     from etils import epath
@@ -46,10 +48,13 @@ CHECKPOINTS = "checkpoints"
 ARCHITECTURE = "architecture.py"
 SCORES = "scores"
 DIVERGENCE = "divergence.json"
+DIVERGED = "diverged.txt"  # the message with which the latest start diverged, if it did
 KEPT = "kept"  # an empty file in a checkpoint that is never removed
 FROZEN = "frozen"  # the weights under a LoRA adapter
 WANDB_ID = "wandb/id"
 WALL_TIME = "unix_seconds"  # in a record of the metrics: when it was logged
+EXPERIMENT_PREFIX = "experiment/"  # of the keys that an experiment adds to a step's record
+MOST_NAMED_STEPS = 10  # in a message
 REQUIRED_KEYS = ("stage", "model", "recipe")  # of a description
 
 T = TypeVar("T")
@@ -71,11 +76,22 @@ class Run:
             runs_inside = sorted(str(path.parent) for path in folder.glob(f"*/{DESCRIPTION}"))
             if runs_inside:
                 cure = f"Try {' or '.join(runs_inside[:3])}."
+            elif "@" in path.name and Path(str(path).rpartition("@")[0], DESCRIPTION).is_file():
+                cure = "To name a checkpoint, follow the @ with its step in digits."
             else:
                 cure = "Name the --out of a training command."
             raise UserError(f"{folder} is not a run: it has no {DESCRIPTION}. {cure}")
         stored = read_versioned(folder / DESCRIPTION, FORMAT_VERSION, *REQUIRED_KEYS)
-        return cls(folder, with_defaults(stored), step=step)
+        run = cls(folder, with_defaults(stored), step=step)
+        if step is not None and (steps := run.steps_on_disk()) is not None:
+            run.require_step_among(steps)
+        return run
+
+    @property
+    def name(self) -> str:
+        """The folder's own name, with the step if one was named."""
+        name = self.folder.resolve().name
+        return name if self.step is None else f"{name}@{self.step}"
 
     @property
     def model(self) -> ModelConfig:
@@ -107,6 +123,29 @@ class Run:
         """Whether the model learned from generated stand-in data."""
         return self.description["synthetic"]
 
+    def steps_on_disk(self) -> list[int] | None:
+        """Returns the steps that have a checkpoint, or None if those are in Cloud Storage."""
+        folder = self.folder / CHECKPOINTS
+        if self.bucket and not folder.exists():
+            if "://" in self.bucket:
+                return None
+            folder = Path(self.bucket, CHECKPOINTS)
+        return finished_steps(folder)
+
+    def require_step_among(self, steps: list[int]) -> None:
+        """Refuses a RUN@STEP whose step isn't one of these, which have checkpoints."""
+        named = self.step
+        if named is None or named in steps:
+            return
+        nearest = sorted(steps, key=lambda step: abs(step - named))[:MOST_NAMED_STEPS]
+        listed = ranges(sorted(nearest)) or "none"
+        if len(steps) > len(nearest):
+            listed += f" and {len(steps) - len(nearest):,} more"
+        raise UserError(
+            f"{self.folder} has no checkpoint of step {named}. It has {listed}. "
+            "--monitor.keep-every keeps more while a run trains."
+        )
+
     def result(self) -> dict[str, Any] | None:
         """Returns the run's result, or None until it has finished."""
         path = self.folder / RESULT
@@ -115,7 +154,7 @@ class Run:
     def result_at(self, step: int) -> dict[str, Any]:
         """Returns the result if it describes the weights of this step, and else an empty one.
 
-        A finished run is read at an earlier step when its last checkpoint is lost.
+        A finished run is read at an earlier step as RUN@STEP, or when its last checkpoint is lost.
         """
         if step != self.steps:
             return {}
@@ -174,7 +213,7 @@ def start_run(folder: Path, fixed: dict[str, Any], recorded: dict[str, Any]) -> 
     Both dictionaries go into a new run's description. `fixed` has the settings that can't change
     once the run has saved work, and `recorded` has what is only noted.
     """
-    with claim_folder(folder, DESCRIPTION):
+    with claim_run(folder):
         is_new = not (folder / DESCRIPTION).exists()
         if not is_new:
             earlier = Run.open(folder)
@@ -194,7 +233,39 @@ def start_run(folder: Path, fixed: dict[str, Any], recorded: dict[str, Any]) -> 
         run = Run.open(folder)
         if (folder / METRICS).exists() and not (folder / RESULT).exists():
             _drop_cut_line(folder / METRICS)
-        yield run
+        (folder / DIVERGED).unlink(missing_ok=True)
+        try:
+            yield run
+        except Diverged as error:
+            with suppress(OSError):  # the divergence is what the user must hear of
+                write_atomically(folder / DIVERGED, f"{error}\n")
+            raise
+
+
+def claim_run(folder: Path) -> AbstractContextManager[None]:
+    """Locks a run's folder. It waits for a reader in `is_locked`, and refuses another writer."""
+    return claim_folder(folder, DESCRIPTION, wait=not is_locked(folder))
+
+
+def is_locked(folder: Path) -> bool:
+    """Tells whether a process is writing to the run. The system frees a killed process's lock.
+
+    It shares the lock for an instant, which only fails against a writer, and changes no file.
+    """
+    if sys.platform == "win32":  # where the file is there only while it is held
+        return (folder / LOCK_NAME).exists()
+    import fcntl
+
+    try:
+        file = (folder / LOCK_NAME).open("rb")
+    except OSError:
+        return False
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:  # on a file system without locks too, since the file is then the lock
+            return True
+    return False
 
 
 def has_legacy_reader(folder: Path) -> bool:
@@ -245,6 +316,11 @@ def finished_names(folder: "Path | epath.Path") -> set[str]:
     names = {entry.name for entry in folder.iterdir()}
     marks = {name for name in names if name.endswith(UNFINISHED_SUFFIX)}
     return names - marks - {mark.removesuffix(UNFINISHED_SUFFIX) for mark in marks}
+
+
+def finished_steps(folder: "Path | epath.Path") -> list[int]:
+    """Returns the steps of the checkpoints that were written to the end, in rising order."""
+    return sorted(int(name) for name in finished_names(folder) if name.isdecimal())
 
 
 def steps_logged(folder: Path) -> int:

@@ -8,7 +8,7 @@ import json
 import math
 import statistics
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -64,15 +64,15 @@ def find(run: Path, name: str, measured: dict[str, Any]) -> dict[str, Any] | Non
     return read_versioned(path, FORMAT_VERSION)["score"] if path.exists() else None
 
 
-def saved(run: Path) -> tuple[int, list[Score]]:
-    """Returns the latest step that was scored, and each task's score at that step.
+def saved(run: Path, step: int | None = None) -> tuple[int, list[Score]]:
+    """Returns this step, or else the latest that was scored, and each task's score at that step.
 
     Of a task's scores, it takes the one on the most examples of the data that was scored last.
     """
-    files = [read_versioned(path, FORMAT_VERSION) for path in sorted((run / SCORES).glob("*.json"))]
-    step = max((file["measured"]["step"] for file in files), default=0)
+    files = _files(run)
+    if step is None:
+        step = max((file["measured"]["step"] for file in files), default=0)
     files = [file for file in files if file["measured"]["step"] == step]
-    files.sort(key=lambda file: file["time"])
     last_data = {file["score"]["name"]: file["measured"].get("fingerprint") for file in files}
 
     best: dict[str, Score] = {}
@@ -82,10 +82,32 @@ def saved(run: Path) -> tuple[int, list[Score]]:
             continue
         if score.name not in best or score.examples >= best[score.name].examples:
             best[score.name] = score
+    return step, [best[name] for name in _in_usual_order(best)]
 
-    usual_order = [BITS_PER_BYTE, *CORE_TASKS, *CHAT_TASKS]
-    names = [name for name in usual_order if name in best] + sorted(best.keys() - set(usual_order))
-    return step, [best[name] for name in names]
+
+def history(run: Path, last_step: int | None = None) -> dict[str, dict[int, Score]]:
+    """Returns each task's scores by step, after the means of the suites.
+
+    A task's scores are all on the same examples and in the same precision, so that they compare.
+    Of several such series it takes the longest, and of those the one that was scored last.
+    """
+    series: dict[tuple[Any, ...], dict[int, Score]] = {}
+    for file in _files(run):
+        score, measured = Score(**file["score"]), file["measured"]
+        if last_step is None or measured["step"] <= last_step:
+            way = score.name, score.examples, measured.get("fingerprint"), measured.get("dtype")
+            series[way] = series.pop(way, {}) | {measured["step"]: score}  # moves it to the end
+    longest = {way[0]: series[way] for way in sorted(series, key=lambda way: len(series[way]))}
+    by_task = {name: dict(sorted(longest[name].items())) for name in _in_usual_order(longest)}
+
+    by_mean: dict[str, dict[int, Score]] = {}
+    for _, tasks in SUITES.values():
+        parts = [by_task[task] for task in tasks if task in by_task]
+        for step in parts[0] if parts else ():
+            if all(step in part for part in parts):  # or the mean would be of other tasks
+                for mean in means(part[step] for part in parts):
+                    by_mean.setdefault(mean.name, {})[step] = mean
+    return by_mean | by_task
 
 
 def means(scores: Iterable[Score]) -> list[Score]:
@@ -141,6 +163,27 @@ def table(scores: Sequence[Score]) -> list[list[str]]:
         figures = [figure(score.value), figure(score.error), figure(score.chance)]
         rows.append([score.name, *figures, examples, f"{score.cropped:,}"])
     return rows
+
+
+def table_by_step(by_name: dict[str, dict[int, Score]]) -> list[list[str]]:
+    """Returns the cells of a table with a row for each task, and a column for each step."""
+    steps = sorted({step for series in by_name.values() for step in series})
+    rows = [["task", *(f"step {step:,}" for step in steps)]]
+    for name, series in by_name.items():
+        rows.append([name, *(f"{series[s].value:.4f}" if s in series else "–" for s in steps)])
+    return rows
+
+
+def _files(run: Path) -> list[dict[str, Any]]:
+    """Reads all that was saved, from the oldest to the newest."""
+    paths = sorted((run / SCORES).glob("*.json"))
+    files = [read_versioned(path, FORMAT_VERSION, "score", "measured", "time") for path in paths]
+    return sorted(files, key=lambda file: file["time"])
+
+
+def _in_usual_order(names: Collection[str]) -> list[str]:
+    usual = [BITS_PER_BYTE, *CORE_TASKS, *CHAT_TASKS]
+    return [name for name in usual if name in names] + sorted(set(names) - set(usual))
 
 
 def _path(run: Path, name: str, measured: dict[str, Any]) -> Path:

@@ -73,8 +73,8 @@ def serve(
         run = Run.open(folder)
         model = load(folder, device, dtype, architecture)
         card = {
-            "id": folder.resolve().name,
-            "created": int((folder / DESCRIPTION).stat().st_mtime),
+            "id": run.name,
+            "created": int((run.folder / DESCRIPTION).stat().st_mtime),
             "context": model.config.context,
             "base": run.is_base,
             "synthetic": run.is_synthetic,
