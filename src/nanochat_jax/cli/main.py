@@ -48,6 +48,7 @@ COMMANDS = {
     "serve": ("use", "Serve a run over HTTP, with a chat page."),
     "sweep": ("study", "Train a family of models, for a scaling law or an ablation."),
     "fit": ("study", "Fit scaling laws to a sweep, or to any table of runs."),
+    "runs": ("study", "List the runs below a folder, with their progress and loss."),
     "report": ("study", "Draw a sweep, a table or runs as one HTML page, with figures."),
     "check": ("debug", "Test an architecture of your own for leaks and dead weights."),
     "inspect": ("debug", "Look inside a run: its weights, what it makes of a prompt, or a batch."),

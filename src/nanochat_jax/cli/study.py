@@ -1,4 +1,4 @@
-"""The commands of a study: sweep trains a family of models, fit fits them, report draws them."""
+"""The commands of a study: sweep trains models, runs lists them, fit fits them, report draws."""
 
 import dataclasses
 import sys
@@ -20,7 +20,7 @@ from nanochat_jax.cli.flags import (
 )
 from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.errors import UserError
-from nanochat_jax.runtime.console import say
+from nanochat_jax.runtime.console import printable, say
 from nanochat_jax.scaling.spec import (
     QUICK_OUT,
     Axes,
@@ -151,21 +151,47 @@ def run_fit(arguments: list[str]) -> None:
 
 
 @dataclass(frozen=True)
+class RunsFlags:
+    """List the runs below a folder: whether each is training, how far it has come, and its loss."""
+
+    folder: tyro.conf.Positional[Path] = Path()
+    """The folder to look in, at any depth."""
+    json: Switch = False
+    """Print the list as JSON."""
+
+
+def run_runs(arguments: list[str]) -> None:
+    flags = parse(RunsFlags, "runs", arguments)
+
+    from nanochat_jax.reports.listing import describe, list_runs
+
+    entries = list_runs(flags.folder)
+    if flags.json:
+        print_json([dataclasses.asdict(entry) for entry in entries])
+    else:
+        print(printable(describe(entries)))
+
+
+@dataclass(frozen=True)
 class ReportFlags:
     """Write one HTML page, and its figures as files. A sweep or a CSV takes the flags of fit."""
 
     sources: tyro.conf.Positional[list[Path]]
-    """A sweep, a CSV, or one or more runs."""
+    """A sweep, a CSV, or any number of runs, of RUN@STEP and of folders that hold runs."""
     out: Path | None = None
-    """The page, or a folder for it. None: in the sweep or the run, and otherwise here."""
+    """The page, or a folder for it. None: in the one folder that is named, and otherwise here."""
     formats: tuple[Literal["png", "svg", "pdf"], ...] = ("png", "svg")
     """The file formats of the figures."""
+    live: Switch = False
+    """Keep drawing the page while the runs train. A browser that shows it reloads it."""
     options: Inline[FitOptions] = field(default_factory=FitOptions)
 
 
 def run_report(arguments: list[str]) -> None:
     flags = parse(ReportFlags, "report", arguments)
 
+    from nanochat_jax.reports.live import watch
     from nanochat_jax.reports.report import report
 
-    print(report(flags.sources, flags.out, flags.formats, flags.options))
+    write = watch if flags.live else report
+    print(write(flags.sources, flags.out, flags.formats, flags.options))

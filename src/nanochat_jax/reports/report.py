@@ -6,6 +6,7 @@ table, which is called a study here, gets its fits. Runs get their curves, score
 
 import base64
 import html
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,10 +15,11 @@ from matplotlib.figure import Figure
 from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.errors import require
 from nanochat_jax.files.storage import write_atomically
-from nanochat_jax.reports import curves, probes, scaling
+from nanochat_jax.reports import curves, probes, scaling, series
+from nanochat_jax.reports.snapshots import Snapshot, holds_runs, open_runs
 from nanochat_jax.reports.style import render, styled
 from nanochat_jax.runs import scores
-from nanochat_jax.runs.folder import Run
+from nanochat_jax.runs.folder import split_step
 from nanochat_jax.runtime.console import numeric_columns, printable
 from nanochat_jax.scaling.fit.analysis import Analysis, analyse
 from nanochat_jax.scaling.fit.summary import introduction, sections
@@ -27,6 +29,10 @@ from nanochat_jax.scaling.folder import PLAN, Sweep, columns_of
 PAGE = "report.html"
 FORMATS = ("png", "svg")
 PIXELS_PER_INCH = 108
+MOST_IN_DETAIL = 12  # runs whose probes and samples are shown
+RELOAD_SECONDS = 5
+RELOAD = f'<meta http-equiv="refresh" content="{RELOAD_SECONDS}">'
+LIVE_NOTICE = "<p>This page reloads itself while the runs train.</p>"
 # For each figure of a study: the section that it belongs to, and its caption.
 FIGURES = {
     "ablation": ("ablation", "Dots are means, ticks are seeds, and lines are 95% intervals."),
@@ -70,8 +76,9 @@ pre { white-space: pre-wrap; background: #f5f5f5; padding: .6rem .8rem; margin-t
 class Page:
     """An HTML page that is built from top to bottom. Every method escapes the text it takes."""
 
-    def __init__(self, title: str) -> None:
-        self._parts = [HEAD, f"<title>{_escape(title)}</title>\n<h1>{_escape(title)}</h1>"]
+    def __init__(self, title: str, is_live: bool = False) -> None:
+        heading = f"<title>{_escape(title)}</title>\n<h1>{_escape(title)}</h1>"
+        self._parts = [HEAD, RELOAD, heading, LIVE_NOTICE] if is_live else [HEAD, heading]
         self._figures: dict[str, Figure] = {}
 
     def add(self, tag: str, text: str) -> None:
@@ -120,13 +127,20 @@ def report(
     options: FitOptions | None = None,
 ) -> Path:
     """Writes the page for one sweep, one CSV or any number of runs, and returns its path."""
+    if study := study_of(sources, options):
+        return write_study(analyse(study, options or FitOptions()), study, out, formats)
+    return write_runs(sources, out, formats)
+
+
+def study_of(sources: Sequence[Path], options: FitOptions | None) -> Path | None:
+    """Returns the sweep or the CSV that is named, or None if the sources are runs."""
     require(bool(sources), "Name a sweep, a CSV or some runs.")
     studies = [source for source in sources if source.is_file() or (source / PLAN).exists()]
     if not studies:
         require(options in (None, FitOptions()), "The fit's flags are for a sweep or a CSV.")
-        return write_runs(sources, out, formats)
+        return None
     require(len(sources) == 1, f"{studies[0]} isn't a run, so it needs a report to itself.")
-    return write_study(analyse(sources[0], options or FitOptions()), sources[0], out, formats)
+    return sources[0]
 
 
 def write_study(
@@ -161,30 +175,53 @@ def write_study(
     return path
 
 
-def write_runs(folders: Sequence[Path], out: Path | None, formats: tuple[str, ...]) -> Path:
-    """Writes the page that compares some runs, and returns its path."""
-    runs = {str(folder): Run.open(folder) for folder in folders}
-    # The folders' own names are shorter than their paths, and serve if no two are the same.
-    if len({folder.resolve().name for folder in folders}) == len(runs):
-        runs = {run.folder.resolve().name: run for run in runs.values()}
-    default_out = folders[0] if len(runs) == 1 else Path(PAGE)
+def write_runs(
+    sources: Sequence[Path], out: Path | None, formats: tuple[str, ...], is_live: bool = False
+) -> Path:
+    """Writes the page that compares some runs, or those below some folders. Returns its path."""
+    runs, damaged = open_runs(sources)
+    # RL's runs have no line among the losses. With them last, a run has one colour throughout.
+    runs = dict(sorted(runs.items(), key=lambda pair: pair[1].description["stage"] == "rl"))
+    title = ", ".join(runs) if len(runs) < 4 else f"{len(runs):,} runs"
+    default_out = Path(PAGE)
+    if len(sources) == 1:
+        default_out, step = split_step(sources[0])
+        if step is not None:
+            default_out /= f"report-{step}.html"
+        elif holds_runs(default_out):
+            title = default_out.resolve().name
     path = _page_path(out or default_out)
-    page = Page(", ".join(runs) if len(runs) < 4 else f"{len(runs)} runs")
+    page = Page(title, is_live)
+    for warning in damaged:
+        page.warn(warning)
     _add_warnings(page, runs)
     page.add("h2", "Training")
     page.table(curves.score_table(runs))
+    in_detail = runs if len(runs) <= MOST_IN_DETAIL else {}
     with styled():
         _add_curves(page, runs)
-        _add_probes(page, runs)
+        _add_probes(page, in_detail)
+        if figure := series.score_figure(runs):
+            page.add("h2", "Scores over training")
+            page.figure("scores", figure, "Bars are standard errors, and a grey line is chance.")
         for name, run in runs.items():
             _add_scores(page, name, run)
         if table := curves.difference_table(runs):
             page.add("h2", "Settings that differ")
             page.table(table)
-        for name, run in runs.items():
+        for name, run in in_detail.items():
             _add_samples(page, name, run)
+        if not in_detail:
+            page.add("p", f"Probes and samples are in a report of up to {MOST_IN_DETAIL} runs.")
         page.write(path, formats)
     return path
+
+
+def stop_reloading(path: Path) -> None:
+    """Makes a live page an ordinary one, which tells the reader that it stays as it is."""
+    if path.exists():
+        text = path.read_text(encoding="utf-8")
+        write_atomically(path, text.replace(RELOAD, "").replace(LIVE_NOTICE, ""))
 
 
 def _add_points(page: Page, sweep: Sweep) -> None:
@@ -211,24 +248,39 @@ def _add_rows(page: Page, rows: list[Row]) -> None:
     page.table([names, *cells])
 
 
-def _add_warnings(page: Page, runs: dict[str, Run]) -> None:
+def _add_warnings(page: Page, runs: dict[str, Snapshot]) -> None:
     if len({run.description["data_fingerprint"] for run in runs.values()}) > 1:
         page.warn("These runs have different data, so their losses may not compare.")
     if synthetic := [name for name, run in runs.items() if run.is_synthetic]:
-        page.warn(f"{', '.join(synthetic)}: learned from synthetic stories.")
+        page.warn(f"{_some(synthetic)}: learned from synthetic stories.")
+    names_by_warning = defaultdict(list)
     for name, run in runs.items():
-        result = run.result()
-        warnings = result["warnings"] if result else ["It is unfinished."]
+        warnings = list((run.result() or {}).get("warnings", []))
+        if run.step is None and run.entry.message:
+            warnings.append(run.entry.message)
+        elif run.step is None and not run.result():
+            is_training = run.entry.status == "running"
+            warnings.append("It is training." if is_training else "It is unfinished.")
         for warning in warnings:
-            page.warn(f"{name}: {warning}")
+            names_by_warning[warning].append(name)
+    for warning, names in names_by_warning.items():
+        page.warn(f"{_some(names)}: {warning}")
 
 
-def _add_curves(page: Page, runs: dict[str, Run]) -> None:
+def _some(names: list[str]) -> str:
+    more = len(names) - MOST_IN_DETAIL
+    return ", ".join(names[:MOST_IN_DETAIL]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _add_curves(page: Page, runs: dict[str, Snapshot]) -> None:
     """Adds the rewards of the RL runs, after the losses of the others."""
     rl_runs = {name: run for name, run in runs.items() if run.description["stage"] == "rl"}
     other_runs = {name: run for name, run in runs.items() if name not in rl_runs}
     if figure := curves.loss_figure(other_runs):
-        page.figure("loss", figure, "Lines are the training loss, and dots are validations.")
+        caption = "Lines are the training loss, and dots are validations."
+        if len(other_runs) > curves.LOOKS:
+            caption += f" They are named in a report of up to {curves.LOOKS} runs."
+        page.figure("loss", figure, caption)
     if figure := curves.reward_figure(rl_runs):
         page.add("h2", "Reinforcement learning")
         page.table(curves.reward_table(rl_runs))
@@ -237,9 +289,14 @@ def _add_curves(page: Page, runs: dict[str, Run]) -> None:
             "For those, k is the size of a group."
         )
         page.figure("rewards", figure, caption)
+    if figure := series.experiment_figure(runs):
+        page.add("h2", "The experiment's values")
+        page.figure(
+            "experiment", figure, "The values and the losses that were logged at each step."
+        )
 
 
-def _add_probes(page: Page, runs: dict[str, Run]) -> None:
+def _add_probes(page: Page, runs: dict[str, Snapshot]) -> None:
     caption = "A line for each layer. Gradients and updates are of all its weights."
     for number, (name, run) in enumerate(runs.items(), 1):
         if figure := probes.probe_figure(run):
@@ -247,9 +304,13 @@ def _add_probes(page: Page, runs: dict[str, Run]) -> None:
             page.figure(f"probes-{number}" if len(runs) > 1 else "probes", figure, caption)
 
 
-def _add_scores(page: Page, name: str, run: Run) -> None:
+def _add_scores(page: Page, name: str, run: Snapshot) -> None:
     """Adds the scores that `eval` has saved with the run."""
-    step, saved = scores.saved(run.folder)
+    over_steps = {task: by_step for task, by_step in run.history.items() if len(by_step) > 1}
+    if over_steps:
+        page.add("h2", f"Scores of {name} by step")
+        page.table(scores.table_by_step(over_steps))
+    step, saved = scores.saved(run.folder, run.step)
     if saved:
         page.add("h2", f"Scores of {name} at step {step:,}")
         page.table(scores.table(saved + scores.means(saved)))
@@ -258,7 +319,7 @@ def _add_scores(page: Page, name: str, run: Run) -> None:
             page.warn(f"{score.name}: {warning}")
 
 
-def _add_samples(page: Page, name: str, run: Run) -> None:
+def _add_samples(page: Page, name: str, run: Snapshot) -> None:
     """Adds the text that the run wrote at each validation. An RL run has several replies."""
     records = [record for record in run.metrics() if "sample" in record or record.get("samples")]
     if records:
