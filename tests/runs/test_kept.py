@@ -184,7 +184,8 @@ def test_eval_goes_through_every_checkpoint_and_resumes(run, story, cli, as_json
     assert [one["step"] for one in series] == [20, 40, 60] and series[1] == middle
     assert [one["scores"][0]["value"] for one in series] == pytest.approx(expected, rel=1e-6)
     table = cli("eval", run, "--all-checkpoints", *flags)[1].splitlines()
-    assert len(calls) == 2 and table[1].split()[-3:] == [f"{bits:.4f}" for bits in expected]
+    assert [row.split()[1] for row in table[1:]] == [f"{bits:.4f}" for bits in expected]
+    assert len(calls) == 2
     assert cli("eval", f"{run}@40", "--all-checkpoints", *flags)[0] == 2
 
     # Another text under the same name joins no curve of the first.

@@ -14,13 +14,12 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from nanochat_jax.reports import style
-from nanochat_jax.reports.listing import parent_name
-from nanochat_jax.reports.snapshots import Snapshot
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime.console import duration
 from nanochat_jax.scaling.fit.bootstrap import Values
 
 CURVE_POINTS = 120
+FEWEST_POINTS = 10
 LETTERS_PER_INCH = 15  # in a legend
 DASHES = ["-", "--", ":", "-."]
 LOOKS = len(style.COLOURS) * len(DASHES)  # so many runs can be told apart
@@ -133,7 +132,7 @@ def reward_figure(runs: Mapping[str, Run]) -> Figure | None:
     return figure
 
 
-def score_table(runs: Mapping[str, Snapshot]) -> list[list[str]]:
+def score_table(runs: Mapping[str, Run]) -> list[list[str]]:
     """Returns a row for each run, with its size, its cost and its latest validation."""
     table = [["run", "stage", "shape", "steps", *(title for title, _ in SCORES.values())]]
     for name, run in runs.items():
@@ -147,10 +146,6 @@ def score_table(runs: Mapping[str, Snapshot]) -> list[list[str]]:
         for key, (_, write) in SCORES.items():
             row.append("–" if result.get(key) is None else write(result[key]))
         table.append(row)
-    if any(run.entry.parent for run in runs.values()):
-        parents = [parent_name(run.entry.parent) or "–" for run in runs.values()]
-        for row, cell in zip(table, ["parent", *parents], strict=True):
-            row.append(cell)
     return table
 
 
@@ -214,7 +209,9 @@ def _figures_so_far(run: Run) -> dict[str, Any]:
 
 def _stretches(steps: int, steps_before: int) -> list[slice]:
     """Cuts the steps into stretches that are equally long on a logarithmic axis."""
-    places = np.geomspace(steps_before + 1, steps_before + steps, CURVE_POINTS) - steps_before
+    first, last = steps_before + 1, steps_before + steps
+    share = 1 - np.log(first) / np.log(last + 1)  # of the axis. A branch is smoothed as its parent
+    places = np.geomspace(first, last, max(FEWEST_POINTS, int(share * CURVE_POINTS))) - steps_before
     ends = np.unique(places.round().astype(int)).tolist()
     return [slice(start, stop) for start, stop in itertools.pairwise([0, *ends])]
 

@@ -33,6 +33,7 @@ from nanochat_jax.runtime.console import aligned, duration, say_once
 from nanochat_jax.scaling.folder import PLAN, Point, Sweep
 
 RECENT_STEPS = 10  # the loss and the pace are means over this many, as in the progress line
+MOST_VALUES = 3  # of experiments, in the table
 BLOCK_BYTES = 2**14
 # What a file raises that is valid JSON, but lacks a key or has a value of another type.
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError)
@@ -105,10 +106,14 @@ def describe(entries: list[Entry]) -> str:
     rows = [_cells(entry) for entry in entries]
     titles = dict.fromkeys(title for row in rows for title in row)
     shown = [title for title in titles if any(row.get(title) for row in rows)]
+    unshown = [title for title in shown if title.startswith(EXPERIMENT_PREFIX)][MOST_VALUES:]
+    shown = [title for title in shown if title not in unshown]
     table = [shown, *([row.get(title) or "–" for title in shown] for row in rows)]
     counts = Counter(entry.status for entry in entries)
     total = ", ".join(f"{count:,} {status}" for status, count in counts.items())
     messages = [f"{entry.path}: {entry.message}" for entry in entries if entry.message]
+    if unshown:
+        messages.append(f"--json has {len(unshown):,} more of the experiments' values.")
     return "\n".join([aligned(table), "", f"{total}.", *messages])
 
 

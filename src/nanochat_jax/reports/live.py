@@ -15,7 +15,7 @@ from nanochat_jax.runtime.signals import on_stop_signals
 
 PATIENCE_SECONDS = 30.0  # for a run to start: the first, or the next of a sweep or a script
 POLL_SECONDS = 1.0
-REST = 9  # times as long as a drawing took, which leaves the cores to training
+REST = 4  # times as long as a drawing took, which leaves the cores to training
 
 
 def watch(

@@ -16,6 +16,7 @@ from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.errors import require
 from nanochat_jax.files.storage import write_atomically
 from nanochat_jax.reports import curves, probes, scaling, series
+from nanochat_jax.reports.listing import parent_name
 from nanochat_jax.reports.snapshots import Snapshot, holds_runs, open_runs
 from nanochat_jax.reports.style import render, styled
 from nanochat_jax.runs import scores
@@ -56,14 +57,14 @@ HEAD = """<!doctype html>
   content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <style>
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: white;
-  max-width: 60rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
+  max-width: 68rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
 h2 { font-size: 1.15rem; margin: 2.2rem 0 .6rem; }
 figure { margin: 1.2rem 0; }
 img { max-width: 100%; }
 figcaption { color: #555; font-size: .9rem; }
 .table { overflow-x: auto; }
 table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums; }
-th, td { padding: .25rem .7rem; text-align: left; border-bottom: 1px solid #e4e4e4; }
+th, td { padding: .25rem .5rem; text-align: left; border-bottom: 1px solid #e4e4e4; }
 th { border-color: #888; }
 .number { text-align: right; }
 td.number { white-space: nowrap; }
@@ -197,6 +198,9 @@ def write_runs(
     _add_warnings(page, runs)
     page.add("h2", "Training")
     page.table(curves.score_table(runs))
+    for name, run in runs.items():
+        if parent := parent_name(run.entry.parent):
+            page.add("p", f"{name} started from {parent}.")
     in_detail = runs if len(runs) <= MOST_IN_DETAIL else {}
     with styled():
         _add_curves(page, runs)
@@ -278,8 +282,10 @@ def _add_curves(page: Page, runs: dict[str, Snapshot]) -> None:
     other_runs = {name: run for name, run in runs.items() if name not in rl_runs}
     if figure := curves.loss_figure(other_runs):
         caption = "Lines are the training loss, and dots are validations."
+        if any(curves.inherited(run, "tokens") for run in other_runs.values()):
+            caption += " A branch's tokens and FLOPs include its parent's, and its seconds don't."
         if len(other_runs) > curves.LOOKS:
-            caption += f" They are named in a report of up to {curves.LOOKS} runs."
+            caption += f" Only a report of up to {curves.LOOKS} runs has a legend."
         page.figure("loss", figure, caption)
     if figure := curves.reward_figure(rl_runs):
         page.add("h2", "Reinforcement learning")

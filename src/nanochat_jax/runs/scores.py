@@ -166,11 +166,14 @@ def table(scores: Sequence[Score]) -> list[list[str]]:
 
 
 def table_by_step(by_name: dict[str, dict[int, Score]]) -> list[list[str]]:
-    """Returns the cells of a table with a row for each task, and a column for each step."""
+    """Returns the cells of a table of tasks and steps. The more numerous go down the page."""
     steps = sorted({step for series in by_name.values() for step in series})
     rows = [["task", *(f"step {step:,}" for step in steps)]]
     for name, series in by_name.items():
         rows.append([name, *(f"{series[s].value:.4f}" if s in series else "–" for s in steps)])
+    if len(steps) > len(by_name):
+        rows[0] = ["step", *(f"{step:,}" for step in steps)]
+        return [list(cells) for cells in zip(*rows, strict=True)]
     return rows
 
 
