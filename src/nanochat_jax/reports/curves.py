@@ -258,7 +258,8 @@ def _settings_of(run: Run) -> dict[str, str]:
     description = run.description
     settings = {key: description[key] for key in ("seed", "data_fingerprint")}
     sections = {
-        "model": vars(run.model),
+        "model": {key: value for key, value in vars(run.model).items() if key != "options"},
+        "options": description["model"].get("options") or {},
         "lora": description.get("lora") or {},
         "grpo": description.get("grpo") or {},
         "recipe": {key: value for key, value in description["recipe"].items() if key != "rates"},
