@@ -107,6 +107,7 @@ def test_a_sweeps_runs_are_listed_as_its_table_has_them(tmp_path):
     assert (second.status, third.message) == ("diverged", "Use smaller sizes.")
 
 
+@pytest.mark.slow
 def test_a_run_is_running_then_diverged_then_finished(data, tmp_path, monkeypatch):
     seen = []
     at_batch(monkeypatch, 3, lambda: seen.extend(list_runs(tmp_path)))

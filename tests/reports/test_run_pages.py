@@ -106,6 +106,7 @@ def test_scores_are_drawn_over_steps_or_tokens_and_only_like_with_like(tmp_path)
     assert [list(line.get_xdata()) for line in copa.lines[:2]] == [[400, 1000], [1300]]
 
 
+@pytest.mark.slow
 def test_a_live_page_follows_one_run_after_another_and_then_stands(tmp_path, cli, script):
     root, pages, locks = tmp_path / "runs", [], ExitStack()
 

@@ -63,6 +63,7 @@ def test_keeping_changes_no_bit_of_training(kept, base):
 
 
 @pytest.mark.parametrize("has_bucket", [False, True])
+@pytest.mark.slow
 def test_kept_checkpoints_outlive_a_resume_without_the_flag(
     kept, data, tmp_path, monkeypatch, has_bucket
 ):
@@ -83,6 +84,7 @@ def test_kept_checkpoints_outlive_a_resume_without_the_flag(
         Run.open(Path(f"{out}@55"))
 
 
+@pytest.mark.slow
 def test_a_kept_checkpoint_is_the_state_that_a_stop_at_its_step_saves(
     kept, data, tmp_path, monkeypatch
 ):
@@ -114,6 +116,7 @@ def test_the_commands_that_use_a_model_get_that_steps(kept, run, story, cli, as_
     assert as_json("inspect", early) == as_json("inspect", kept)
 
 
+@pytest.mark.slow
 def test_a_step_is_served_under_its_name(kept):
     sampling = {"temperature": 1.0, "top_k": 50, "seed": 1, "max_tokens": 40}
     with command_server(f"{kept}@20") as client:
