@@ -1,7 +1,7 @@
 """nanochat with a SwiGLU MLP (Shazeer 2020) of about as many weights.
 
 nanochat check examples/swiglu.py
-nanochat pretrain --model.architecture examples/swiglu.py ...
+nanochat pretrain --experiment examples/swiglu.py ...
 """
 
 from flax import nnx

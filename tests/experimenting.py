@@ -10,8 +10,8 @@ from nanochat_jax.config import EngineConfig, Sampling, settings
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.trained import TrainedModel
-from nanochat_jax.model.architectures import load_architecture
 from nanochat_jax.model.cache_check import random_weights
+from nanochat_jax.model.experiments import load_experiment
 
 HEADER = """
 import jax
@@ -59,7 +59,7 @@ def config_of(file, steps=6, **changes):
 
 
 def model_of(file, base=TINY, **changes):
-    return load_architecture(replace(base, architecture=file, **changes)).resolve(256)
+    return load_experiment(replace(base, architecture=file, **changes)).resolve(256)
 
 
 def decodes_as_its_full_pass(config, **engine_settings):

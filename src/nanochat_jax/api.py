@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from nanochat_jax.config import Device, Dtype, PretrainConfig, Sampling, SftConfig
-from nanochat_jax.config.settings import override, rl_preset
-from nanochat_jax.config.settings import preset as pretraining_preset
+from nanochat_jax.config.settings import override, rl_preset, with_preset
 from nanochat_jax.data.readers import END_OF_TEXT
-from nanochat_jax.errors import require, suggestion
+from nanochat_jax.errors import UserError, require, suggestion
 
 if TYPE_CHECKING:
     import numpy as np
@@ -82,6 +81,12 @@ class _PrepareOptions:
     dedup: bool = False
 
 
+@dataclass(frozen=True)
+class _BranchOptions:
+    cooldown: int | None = None
+    extend: int | None = None
+
+
 def prepare(sources: AnyPath | Sequence[AnyPath], out: AnyPath, **options: Any) -> dict[str, Any]:
     """Turns text into a tokenizer and token files, and returns their figures.
 
@@ -103,17 +108,19 @@ def train(
     **settings: Any,
 ) -> dict[str, Any]:
     """Trains the run `out`, or resumes it, and returns its result. For rl, `data` is the task."""
-    from nanochat_jax.training import grpo, pretrain, sft
+    from nanochat_jax.training import branching, grpo, pretrain, sft
 
     sources = _listed(data)
     require(stage in STAGES, f"There is no stage {stage!r}. {suggestion(stage, STAGES)}")
-    require(
-        (init is None) == (stage == "pretrain"),
-        "init goes with stage='sft' or 'rl', which need it.",
-    )
+    if stage == "pretrain":
+        branch = override(
+            _BranchOptions(), {k: settings.pop(k, None) for k in vars(_BranchOptions())}
+        )
+        defaults = branching.parent_settings(Path(init)) if init else PretrainConfig()
+        config = override(with_preset(defaults, preset and str(preset)), settings)
+        return pretrain.pretrain(sources, Path(out), config, _path(init), **vars(branch))
     if init is None:
-        defaults = pretraining_preset(str(preset)) if preset else PretrainConfig()
-        return pretrain.pretrain(sources, Path(out), override(defaults, settings))
+        raise UserError(f"stage={stage!r} needs init, the run to start from.")
 
     # These name files, and so are no part of a config.
     val = _path(settings.pop("val", None))
@@ -151,14 +158,15 @@ def load(
     device: Device = "auto",
     dtype: Dtype = "auto",
     architecture: AnyPath | None = None,
+    experiment: AnyPath | None = None,
 ) -> Model:
     """Loads a run's newest weights, or with "RUN@STEP" those of a kept checkpoint.
 
-    `architecture` is the Python file of a run that has an architecture of its own. Its code is run.
+    `experiment`, or `architecture`, is the file of a run with a model of its own. Its code is run.
     """
     from nanochat_jax.inference import trained
 
-    return Model(trained.load(Path(run), device, dtype, _path(architecture)))
+    return Model(trained.load(Path(run), device, dtype, _path(experiment or architecture)))
 
 
 def generate(model: Model | AnyPath, prompt: str = "", **sampling: Any) -> Reply:
@@ -238,12 +246,17 @@ def import_run(source: AnyPath, out: AnyPath, **options: Any) -> dict[str, Any]:
 
 
 def export(
-    run: AnyPath, out: AnyPath, *, format: "ExportFormat", architecture: AnyPath | None = None
+    run: AnyPath,
+    out: AnyPath,
+    *,
+    format: "ExportFormat",
+    architecture: AnyPath | None = None,
+    experiment: AnyPath | None = None,
 ) -> dict[str, Any]:
     """Writes a run's weights for "nanochat", "transformers" or as plain "safetensors"."""
     from nanochat_jax.interop import exporting
 
-    return exporting.export(Path(run), format, Path(out), _path(architecture))
+    return exporting.export(Path(run), format, Path(out), _path(experiment or architecture))
 
 
 def _trained(model: Model | AnyPath) -> "TrainedModel":

@@ -82,7 +82,7 @@ def test_an_auxiliary_loss_trains_with_its_weight_and_stays_out_of_the_logged_lo
     assert grads["blocks.0.mlp.knob"] == pytest.approx(0.5 * knobs[0])
     assert metrics["experiment/a"] == pytest.approx((knobs**2).mean())
     plain = next_token_loss(bind(SMALL.resolve(256), params), BATCH)[0]
-    assert metrics["loss"] == pytest.approx(plain / metrics["targets"], rel=1e-5)
+    assert metrics["loss"] == pytest.approx(float(plain) / metrics["targets"], rel=1e-5)
 
 
 def test_a_buffer_is_updated_and_saved_but_not_trained(data, tmp_path):

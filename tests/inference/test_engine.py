@@ -96,12 +96,14 @@ def test_attention_reads_no_page_that_is_unused_or_outside_its_window():
     while not outputs:
         outputs += engine.step()
     held = engine.scheduler.running[0].pages
-    for layer, pages in enumerate(engine._runner._pages):
+    for layer, pages in enumerate(engine._runner._pages.layers):
         first = max(0, 100 - ENDLESS.config.window(layer)) // 16
         assert first == (5, 0)[layer]
         # Masking wouldn't hide a NaN, since 0 × NaN is NaN.
         poisoned = np.setdiff1d(np.arange(1, engine.layout.pages + 1), held[first:])
-        engine._runner._pages[layer] = pages._replace(values=pages.values.at[poisoned].set(np.nan))
+        engine._runner._pages.layers[layer] = pages._replace(
+            values=pages.values.at[poisoned].set(np.nan)
+        )
     for _ in range(11):  # to the end of the last page that it holds
         outputs += engine.step()
     assert [o.logprobs for o in outputs] == [o.logprobs for o in expected.outputs[:12]]

@@ -11,13 +11,14 @@ from helpers import QUIET, assert_same_bits, at_batch, curve, final_state, saved
 from serving import TEXT, command_server
 
 import nanochat_jax as nanochat
-from nanochat_jax.config import SystemConfig
+from nanochat_jax.config import FinetuneConfig, LoraConfig, SftConfig, SystemConfig
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import Interrupted, UserError
 from nanochat_jax.evals import likelihood
 from nanochat_jax.runs import scores
 from nanochat_jax.runs.folder import Run, split_step
 from nanochat_jax.training.pretrain import pretrain
+from nanochat_jax.training.sft import sft
 
 KEEPING = tiny(replace(QUIET, keep_every=20, keep_checkpoints=1), steps=60)
 STORY = "Once upon a time, Tom had a red ball."
@@ -201,3 +202,20 @@ def test_eval_goes_through_every_checkpoint_and_resumes(run, story, cli, as_json
     series = as_json("eval", run, "--all-checkpoints", *flags)
     assert [len(one["scores"]) for one in series] == [1, 0, 1]
     assert "Step 40 was left out" in series[1]["warnings"][0]
+
+
+def test_a_step_is_fine_tuned_merged_and_inspected(run, tmp_path, cli, as_json):
+    tuned, merged = tmp_path / "tuned", tmp_path / "merged"
+    monitor = replace(QUIET, keep_every=2)
+    config = SftConfig(train=FinetuneConfig(4), lora=LoraConfig(2), monitor=monitor)
+    assert "unfinished" not in str(sft(Path(f"{run}@20"), ["spelling:50"], tuned, config))
+    assert Run.open(tuned).description["init"]["step"] == 20
+    assert cli("merge", f"{tuned}@2", "--out", merged)[0] == 0
+    assert_same_bits(nanochat.load(merged).weights, nanochat.load(f"{tuned}@2").weights)
+    [entry] = as_json("runs", merged)
+    assert (entry["status"], entry["step"], entry["val_bpb"]) == ("finished", 2, None)
+    assert cli("merge", tuned, "--out", merged)[0] == 2
+    assert cli("report", merged, "--formats")[0] == 0
+
+    picture = as_json("inspect", f"{run}@20", "--prompt", "Hi")["picture"]
+    assert picture == str(run / "attention-20.png")

@@ -119,7 +119,7 @@ def test_training_goes_on_with_other_text_and_another_context(trunk, data, branc
             rows[0].between(0, 2).inputs, rows[1].between(first_row, first_row + 2).inputs
         )
 
-    branch(trunk, "--train.steps", 1, "--train.optimizer", "adamw", out="adamw")
+    branch(trunk, "--train.steps", 2, "--train.optimizer", "adamw", out="adamw")
     assert values(tmp_path / "adamw")[0] < values(trunk)[0] - 1
 
 

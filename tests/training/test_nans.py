@@ -27,7 +27,7 @@ from nanochat_jax.data.mixture import MixedRows
 from nanochat_jax.data.packing import Batch
 from nanochat_jax.errors import Diverged
 from nanochat_jax.model import loss as losses
-from nanochat_jax.model.architectures import load_architecture
+from nanochat_jax.model.experiments import load_experiment
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.training import memory, nans
 from nanochat_jax.training.nans import Replayer
@@ -127,7 +127,7 @@ def test_a_step_that_was_sent_behind_a_bad_one_is_taken_once(data, tmp_path, mon
 
 
 def find(loss=next_token_loss, params=None, remat=False):
-    config = load_architecture(MODEL).resolve(256)
+    config = load_experiment(MODEL).resolve(256)
     ids = np.random.default_rng(0).integers(2, 256, size=(2, 4, 64), dtype=np.int32)
     ids[0, 3, 0] = POISON
     replayer = Replayer(plan_of(config, 2, remat=remat), loss)
@@ -137,7 +137,7 @@ def find(loss=next_token_loss, params=None, remat=False):
 def test_the_replay_sees_into_chunks_of_logits_and_makes_room_for_more_values(monkeypatch):
     monkeypatch.setitem(losses.CHUNK_TOKENS, "cpu", 32)
     monkeypatch.setattr(nans, "VALUES_PER_WEIGHT", 1)
-    config = load_architecture(MODEL).resolve(256)
+    config = load_experiment(MODEL).resolve(256)
     fault = find(params={"head.kernel": jax.numpy.full((config.width, 256), 3e38)})
     assert (fault.where, fault.name, fault.rows) == ("forward", "head.output", [0, 1, 2, 3])
 

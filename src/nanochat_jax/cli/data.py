@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tyro
 
-from nanochat_jax.cli.flags import Inline, ReadingFlags, Switch, parse, print_result
+from nanochat_jax.cli.flags import ExperimentFile, Inline, ReadingFlags, Switch, parse, print_result
 from nanochat_jax.config.commands import ExportFormat, ImportOptions
 from nanochat_jax.runtime.console import say_notes
 
@@ -80,13 +80,13 @@ class ExportFlags:
     """Write a run's newest weights for nanochat, for transformers, or as plain safetensors."""
 
     run: tyro.conf.Positional[Path]
-    """The folder of a run."""
+    """The folder of a run, or RUN@STEP for a kept checkpoint."""
     format: ExportFormat
     """What to write. nanochat is the folder layout of the original nanochat."""
     out: Path
     """A new folder."""
-    architecture: Path | None = None
-    """The Python file of a run that has an architecture of its own. Its code is run."""
+    architecture: ExperimentFile = None
+    """The Python file of a run whose experiment has a model of its own. Its code is run."""
     json: Switch = False
     """Print the files and the notes as JSON."""
 

@@ -132,7 +132,7 @@ def run_inspect(arguments: list[str]) -> None:
     run = Run.open(flags.run)  # a wrong folder is reported before the wait for JAX
 
     from nanochat_jax.debug import inspect
-    from nanochat_jax.model.architectures import load_run_architecture
+    from nanochat_jax.model.experiments import load_run_experiment
 
     if flags.prompt is not None:
         print_result(_inspect_prompt(flags, flags.prompt), flags.json, inspect.describe_prompt)
@@ -142,7 +142,7 @@ def run_inspect(arguments: list[str]) -> None:
         )
         print_result(rows, flags.json, inspect.describe_batch)
     else:
-        load_run_architecture(run, flags.architecture)
+        load_run_experiment(run, flags.architecture)
         print_result(inspect.parameter_tree(run), flags.json, inspect.describe_parameters)
 
 
@@ -153,6 +153,7 @@ def _inspect_prompt(flags: InspectFlags, text: str) -> dict[str, Any]:
     from nanochat_jax.inference.generation import text_prompt
     from nanochat_jax.inference.trained import load
     from nanochat_jax.reports.probes import draw_attention
+    from nanochat_jax.runs.folder import split_step
 
     model = load(flags.run, flags.device, flags.dtype, flags.architecture)
     ids = text_prompt(text, model.tokenizer)
@@ -168,7 +169,10 @@ def _inspect_prompt(flags: InspectFlags, text: str) -> dict[str, Any]:
         return findings | {"picture": None}
     # repr spells out line breaks and the like. Its quotes are cut off.
     labels = [repr(token["text"])[1:-1] for token in findings["tokens"][: len(drawn_ids)]]
-    picture = flags.picture or flags.run / "attention.png"
+    folder, step = split_step(flags.run)
+    picture = flags.picture or folder / (
+        "attention.png" if step is None else f"attention-{step}.png"
+    )
     draw_attention(maps, labels, picture)
     if len(drawn_ids) < len(ids):
         say(f"The attention maps of the first {len(drawn_ids)} tokens are in {picture}.")
@@ -225,7 +229,7 @@ def _parse_profile_of_run(folder: str, arguments: list[str]) -> tuple[ProfileFla
     require(
         not architecture or Path(architecture).exists(),
         f"{folder} has an experiment, which is Python code. Read it, and if you "
-        f"trust it, pass --experiment {Path(folder, ARCHITECTURE)}.",
+        f"trust it, pass --experiment {run.folder / ARCHITECTURE}.",
     )
     return flags, config
 

@@ -44,7 +44,7 @@ class DebugFlags:  # cli/main.py acts on it
 @dataclass(frozen=True, kw_only=True)
 class RunFlags(DebugFlags):
     run: tyro.conf.Positional[Path]
-    """The folder of a run."""
+    """The folder of a run, or RUN@STEP for a kept checkpoint."""
     device: Device = "auto"
     """The kind of device to compute on. auto: a GPU or TPU if JAX finds one."""
     dtype: Dtype = "auto"
@@ -168,10 +168,10 @@ def parse_with_options(
     )
     has_options = bool(file) and (bool(names) or "--help" in arguments or "-h" in arguments)
     if has_options:
-        from nanochat_jax.model import architectures  # which imports JAX
+        from nanochat_jax.model import experiments  # which imports JAX
 
-        model = architectures.load_file(ModelConfig(architecture=file))
-        defaults = architectures.options_of(model)
+        model = experiments.load_file(ModelConfig(architecture=file))
+        defaults = experiments.options_of(model)
         fields = [
             *fields,
             (

@@ -50,7 +50,7 @@ COMMANDS = {
     "fit": ("study", "Fit scaling laws to a sweep, or to any table of runs."),
     "runs": ("study", "List the runs below a folder, with their progress and loss."),
     "report": ("study", "Draw a sweep, a table or runs as one HTML page, with figures."),
-    "check": ("debug", "Test an architecture of your own for leaks and dead weights."),
+    "check": ("debug", "Test an experiment's file for leaks, dead weights and unread losses."),
     "inspect": ("debug", "Look inside a run: its weights, what it makes of a prompt, or a batch."),
     "profile": ("debug", "Say where a training step's time goes, and what bounds it."),
     "doctor": ("debug", "List versions, devices and kernels, and look for faults in the set-up."),

@@ -127,4 +127,6 @@ class ImportOptions:
     window_pattern: str | None = None
     """For upstream's checkpoints of 2026 that don't record it: its base model's, usually SSSL."""
     architecture: Path | None = None
-    """The Python file of exported safetensors that have an architecture of their own. It is run."""
+    """Another name for --experiment."""
+    experiment: Path | None = None
+    """The Python file of exported safetensors that have a model of their own. Its code is run."""

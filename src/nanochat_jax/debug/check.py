@@ -18,7 +18,7 @@ from nanochat_jax.config import ModelConfig, TrainConfig
 from nanochat_jax.config.limits import require_room
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.files.usercode import blamed_on
-from nanochat_jax.model import architectures
+from nanochat_jax.model import experiments
 from nanochat_jax.model.cache_check import (
     ROWS,
     VOCAB_SIZE,
@@ -49,7 +49,7 @@ Objective = Callable[[Params, KeyedBatch], tuple[Float[Array, ""], Sums]]
 
 def check(model: ModelConfig) -> dict[str, Finding]:
     """Runs the checks, and returns their findings by name."""
-    config = architectures.load_architecture(model).resolve(model.vocab_size or VOCAB_SIZE)
+    config = experiments.load_experiment(model).resolve(model.vocab_size or VOCAB_SIZE)
     require(config.context >= 4, "The checks need a model.context of 4 or more.")
     count = parameter_counts(config).total()
     cure = "Lower --model.depth or --model.width."
@@ -61,7 +61,7 @@ def check(model: ModelConfig) -> dict[str, Finding]:
 
     # A small random model stands in for each teacher, so that none has to be trained first.
     plain = replace(config, architecture=None, options={})  # type: ignore[arg-type]
-    teachers = dict.fromkeys(architectures.named_teachers(config), plain)
+    teachers = dict.fromkeys(experiments.named_teachers(config), plain)
     for name in teachers:
         params |= as_teacher(name, random_weights(plain, rng))
 
@@ -69,7 +69,7 @@ def check(model: ModelConfig) -> dict[str, Finding]:
         return loss_with_teachers(teachers, bind(config, params | weights), batch)
 
     trained = {name: params[name] for name in trained_names(config)}
-    experiment = architectures.find(config)
+    experiment = experiments.find(config)
     # An accelerator would otherwise round the matmuls' inputs, by more than the tolerances.
     with (
         blamed_on(experiment.path) if experiment else nullcontext(),

@@ -21,7 +21,7 @@ from jax.sharding import AbstractMesh
 from jaxtyping import Array, Float, Int
 
 from nanochat_jax.config import ModelConfig
-from nanochat_jax.data.mixture import MixedRows, Mixture
+from nanochat_jax.data.mixture import MixedRows, Mixture, Position
 from nanochat_jax.data.packing import NO_TARGET, Rows
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import UserError, require, suggestion
@@ -31,8 +31,8 @@ from nanochat_jax.inference.generation import text_prompt
 from nanochat_jax.inference.trained import TrainedModel, trained_shapes
 from nanochat_jax.model.activations import as_numbers, named_values, partials, pooled
 from nanochat_jax.model.kernels import Compute
-from nanochat_jax.model.params import Params, bind, group_of, param_shapes
-from nanochat_jax.runs.folder import DIVERGENCE, FORMAT_VERSION, Run, by_layer
+from nanochat_jax.model.params import BUFFERS, Params, bind, param_shapes, roles
+from nanochat_jax.runs.folder import DIVERGENCE, FORMAT_VERSION, Run, by_layer, has_legacy_reader
 from nanochat_jax.runtime.console import aligned, printable
 from nanochat_jax.runtime.sharding import AXIS, Placement
 from nanochat_jax.tasks.chat_data import load_chat_data
@@ -52,13 +52,14 @@ def parameter_tree(run: Run) -> dict[str, Any]:
         system |= starts[-1].get("system", {})
     placement = Placement(AbstractMesh((system["devices"],), (AXIS,)), system["sharding"])  # type: ignore[arg-type]
     trained = trained_shapes(run.model, run.lora.rank)
-    arrays = []
+    arrays, by_role = [], roles(run.model)
     for name, param in (param_shapes(run.model) | trained).items():
-        if name not in trained:
-            group = optimizer = None
-        else:
-            group = "adapter" if run.lora.rank else group_of(name)
+        group = optimizer = None
+        if name in trained and by_role.get(name) != BUFFERS:
+            group = by_role.get(name, "adapter")
             optimizer = run.description["recipe"]["optimizer"] if group == "matrices" else "adamw"
+            if group in run.description["recipe"].get("own_groups", ()):
+                optimizer = "own"
         arrays.append(
             {
                 "name": name,
@@ -276,10 +277,12 @@ def _from_data(
     source: Rows | MixedRows
     if run.is_base:
         mixture = Mixture.open(data)
-        source = MixedRows(mixture, context, stored["seed"])
+        source = MixedRows(mixture, context, stored["seed"], Position(**stored.get("position", {})))
         fingerprint = mixture.fingerprint
     else:
-        conversations = load_chat_data(data, val, tokenizer, context, task_data)
+        conversations = load_chat_data(
+            data, val, tokenizer, context, task_data, has_legacy_reader(run.folder)
+        )
         source = Rows(conversations.train, context, stored["seed"])
         fingerprint = conversations.fingerprint
     flags = "--data" if run.is_base else "--data and --val"

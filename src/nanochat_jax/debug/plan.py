@@ -22,7 +22,7 @@ from nanochat_jax.data.prepare import DEFAULT_VOCAB_SIZE
 from nanochat_jax.debug import hlo
 from nanochat_jax.debug.absent_devices import absent_devices
 from nanochat_jax.errors import is_out_of_memory, require
-from nanochat_jax.model.architectures import load_architecture, teacher_configs
+from nanochat_jax.model.experiments import load_experiment, teacher_configs
 from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.kernels import selection
 from nanochat_jax.model.objective import next_token_loss, teacher_shapes
@@ -137,7 +137,7 @@ def _plan_run(
     config: PretrainConfig, hardware: Hardware, device: Any, placement: Placement
 ) -> tuple[DevicePlan, Schedule]:
     """Makes the choices that `pretrain` would make on these devices before it compiles."""
-    model = load_architecture(config.model).resolve(config.model.vocab_size or DEFAULT_VOCAB_SIZE)
+    model = load_experiment(config.model).resolve(config.model.vocab_size or DEFAULT_VOCAB_SIZE)
     schedule = pretraining_schedule(model, config.train)
     compute, warnings = selection.choose_untested(model, config.system, device)
     optimizer = build_optimizer(schedule.optimizer, compute.dtype, model=model)

@@ -34,7 +34,7 @@ from nanochat_jax.debug.trace import (
     write_trace,
 )
 from nanochat_jax.errors import require
-from nanochat_jax.model.architectures import load_architecture
+from nanochat_jax.model.experiments import load_experiment
 from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.params import param_shapes
 from nanochat_jax.model.probes import ROOT
@@ -95,7 +95,7 @@ def profile(
         )
     mixture = Mixture.open(data) if data else None
     vocab_size = mixture.tokenizer.vocab_size if mixture else config.model.vocab_size
-    model = load_architecture(config.model).resolve(vocab_size or DEFAULT_VOCAB_SIZE)
+    model = load_experiment(config.model).resolve(vocab_size or DEFAULT_VOCAB_SIZE)
     say("Compiling the training step.")
     with _names_in_the_cache_key():
         run = DryRun(replace(config, model=model))

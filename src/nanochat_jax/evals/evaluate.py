@@ -23,7 +23,7 @@ from nanochat_jax.evals.core import CoreTask, Scorer, core_tasks, score_core_tas
 from nanochat_jax.files.containers import STANDARD_INPUT
 from nanochat_jax.inference.generation import text_prompt
 from nanochat_jax.inference.trained import TrainedModel, load, step_to_load
-from nanochat_jax.model.architectures import load_run_architecture
+from nanochat_jax.model.experiments import load_run_experiment
 from nanochat_jax.runs import checkpoints, scores
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runs.scores import BITS_PER_BYTE, CHAT_TASKS, CORE_PREFIX, CORE_TASKS, Score
@@ -75,7 +75,7 @@ def evaluate(
     Without `tasks` it measures bits per byte, and CORE for a base run or ChatCORE for any other.
     """
     run = Run.open(folder)
-    load_run_architecture(run, architecture)
+    load_run_experiment(run, architecture)
     steps = [step_to_load(run)]
     options = options or EvalOptions()
     [evaluation] = _evaluate_steps(run, steps, tasks, options, device, dtype, architecture)
@@ -93,7 +93,7 @@ def evaluate_checkpoints(
     """Does as `evaluate` for every checkpoint that the run has, from the oldest to the newest."""
     run = Run.open(folder)
     require(run.step is None, f"{folder} is one checkpoint. For all, name {run.folder}.")
-    load_run_architecture(run, architecture)
+    load_run_experiment(run, architecture)
     steps = hosts.on_first(lambda: checkpoints.saved_steps(run))
     require(bool(steps), f"{folder} has no checkpoint. Run its training command again.")
     options = options or EvalOptions()

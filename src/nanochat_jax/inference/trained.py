@@ -16,7 +16,7 @@ from nanochat_jax.config import Device, Dtype, ModelConfig, SystemConfig
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import require
 from nanochat_jax.model import lora
-from nanochat_jax.model.architectures import load_run_architecture
+from nanochat_jax.model.experiments import load_run_experiment
 from nanochat_jax.model.kernels import PLAIN, Compute, selection
 from nanochat_jax.model.layers import SCALE
 from nanochat_jax.model.params import Params, param_shapes
@@ -104,7 +104,7 @@ def load(
     every device, with the fastest attention kernel for whole rows. Otherwise it takes one device.
     """
     run = Run.open(folder)
-    load_run_architecture(run, architecture)
+    load_run_experiment(run, architecture)
     step = step or step_to_load(run)
     devices = select_devices(device)
     if run.is_synthetic:

@@ -19,7 +19,7 @@ from nanochat_jax.files.storage import UNFINISHED_SUFFIX, writing_to
 from nanochat_jax.inference.trained import restore_weights
 from nanochat_jax.interop import hf_model, plain, upstream
 from nanochat_jax.interop.layouts import OutgoingModel
-from nanochat_jax.model.architectures import load_run_architecture
+from nanochat_jax.model.experiments import load_run_experiment
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime.devices import select_devices
@@ -47,7 +47,7 @@ def export(
     )
     _require_same_computation(run, format)
     is_stock = format == "transformers" and not differing(run.model, hf_model.as_stock(run.model))
-    load_run_architecture(run, architecture)
+    load_run_experiment(run, architecture)
 
     step = checkpoints.latest_step(run)
     weights = restore_weights(run, step, Placement.over(select_devices("cpu", 1)))

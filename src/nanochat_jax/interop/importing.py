@@ -21,7 +21,7 @@ from nanochat_jax.errors import UserError, require
 from nanochat_jax.interop import hf_model, plain, upstream
 from nanochat_jax.interop.folders import Folder
 from nanochat_jax.interop.layouts import IncomingModel
-from nanochat_jax.model.architectures import load_architecture
+from nanochat_jax.model.experiments import load_experiment
 from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.params import Params, param_shapes, parameter_counts
 from nanochat_jax.runs import checkpoints
@@ -44,7 +44,7 @@ def import_run(
     """
     options = options or ImportOptions()
     incoming = _read_model(Folder.open(source), options)
-    _check_architecture(incoming, options.architecture)
+    _check_architecture(incoming, options.experiment or options.architecture)
     model = incoming.model
     tokenizer = _tokenizer(incoming, options)
     _check_tensors(incoming)
@@ -109,14 +109,14 @@ def _read_model(folder: Folder, options: ImportOptions) -> IncomingModel:
 def _check_architecture(incoming: IncomingModel, file: Path | None) -> None:
     """Loads a model's own architecture, but only from a file that the user has named."""
     if not incoming.model.architecture:
-        require(not file, "Leave out --architecture.")
+        require(not file, "Leave out --experiment.")
         return
     require(
         bool(file),
         f"{incoming.place} has an architecture of its own, which is Python code. Read it, and if "
-        "you trust it, name it with --architecture.",
+        "you trust it, name it with --experiment.",
     )
-    loaded = load_architecture(replace(incoming.model, architecture=str(file)))
+    loaded = load_experiment(replace(incoming.model, architecture=str(file)))
     require(
         loaded.architecture == incoming.model.architecture,
         f"{file} is not the architecture of {incoming.place}.",

@@ -20,7 +20,7 @@ from nanochat_jax.errors import UserError, require
 from nanochat_jax.files.storage import TOKENIZER_NAME, read_versioned, write_versioned
 from nanochat_jax.interop.folders import Folder
 from nanochat_jax.interop.layouts import PLAIN, IncomingModel, OutgoingModel, Stored, Tensor
-from nanochat_jax.model import architectures
+from nanochat_jax.model import experiments
 from nanochat_jax.runs.folder import ARCHITECTURE
 
 FORMAT_VERSION = 1
@@ -56,7 +56,7 @@ def write(outgoing: OutgoingModel, out: Path) -> None:
     description = {"model": asdict(outgoing.model)} | history(outgoing)
     write_versioned(out / DESCRIPTION, FORMAT_VERSION, description)
     outgoing.tokenizer.save(out)
-    if architecture := architectures.find(outgoing.model):
+    if architecture := experiments.find(outgoing.model):
         (out / ARCHITECTURE).write_bytes(architecture.source)
 
 
@@ -81,7 +81,7 @@ def stored_model(fields: Any, path: Path) -> ModelConfig:
         require(isinstance(fields, dict) and bool(fields.get("vocab_size")), "it has no model.")
         model = settings.override(ModelConfig(), settings.as_first_stored(fields), "model.")
         if model.architecture:  # a path here would be run as code
-            is_hash = model.architecture.startswith(architectures.HASH_PREFIX)
+            is_hash = model.architecture.startswith(experiments.HASH_PREFIX)
             require(is_hash, "its architecture is no hash.")
         return model.resolve(model.vocab_size)
     except UserError as error:

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.errors import first_line
 from nanochat_jax.files.usercode import blamed_on
-from nanochat_jax.model import architectures
+from nanochat_jax.model import experiments
 from nanochat_jax.model.decoding_state import Pools, decode, empty_pools
 from nanochat_jax.model.gpt import NO_TOKEN, Ids
 from nanochat_jax.model.kernels import PLAIN
@@ -43,7 +43,7 @@ class Finding(NamedTuple):
 
 def needs_full_passes(config: ModelConfig, platform: str) -> str | None:
     """Says why the model can't decode from a cache, if so. Under --debug any may, to be seen."""
-    experiment = architectures.find(config)
+    experiment = experiments.find(config)
     if experiment is None or experiment.model is None or is_eager():
         return None
     with blamed_on(experiment.path):

@@ -18,7 +18,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.errors import require
-from nanochat_jax.model import architectures
+from nanochat_jax.model import experiments
 from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.loss import total_nats
 from nanochat_jax.model.objective import (
@@ -35,7 +35,7 @@ COUNTED = Compute(platform="tpu", attention="counted")  # plain matmuls, and who
 @functools.cache
 def flops_per_token(config: ModelConfig, with_own_loss: bool = True) -> int:
     """Without `with_own_loss`, an experiment's `loss` and its teachers are left out, as in RL."""
-    experiment = architectures.find(config)
+    experiment = experiments.find(config)
     if experiment and (experiment.model or (experiment.loss and with_own_loss)):
         return round(_traced_flops(config, with_own_loss) / config.context)
     # 6 for each weight in a matmul, and the attention over each layer's window.
@@ -77,7 +77,7 @@ def _traced_flops(config: ModelConfig, with_own_loss: bool) -> float:
     frozen = param_shapes(config)
     trained = {name: frozen.pop(name) for name in trained_names(config)}
     if with_own_loss:
-        frozen |= teacher_shapes(architectures.teacher_configs(config))
+        frozen |= teacher_shapes(experiments.teacher_configs(config))
     ids: Any = jax.ShapeDtypeStruct((1, config.context), jnp.int32)
     keys: Any = jax.ShapeDtypeStruct((1, 2), jnp.uint32)
     jaxpr = jax.make_jaxpr(objective)(trained, frozen, KeyedBatch(ids, ids, keys)).jaxpr

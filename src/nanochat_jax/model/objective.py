@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, UInt32
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.errors import require
 from nanochat_jax.files.usercode import blamed_on
-from nanochat_jax.model import architectures
+from nanochat_jax.model import experiments
 from nanochat_jax.model.gpt import GPT, Ids, Stream
 from nanochat_jax.model.loss import total_nats
 from nanochat_jax.model.params import TEACHER, Params, bind, buffers_of, param_shapes
@@ -63,7 +63,7 @@ class Teacher:
 
 def next_token_loss(model: GPT, batch: Any) -> tuple[Float[Array, ""], Sums]:
     """The loss of pretraining and SFT: cross-entropy, unless an experiment has its own."""
-    teachers = architectures.teacher_configs(model.built_from)
+    teachers = experiments.teacher_configs(model.built_from)
     return loss_with_teachers(teachers, model, batch)
 
 
@@ -72,14 +72,14 @@ def loss_with_teachers(
 ) -> tuple[Float[Array, ""], Sums]:
     """A negative target is masked out. The teachers' weights were bound with the model's."""
     batch = jax.tree.map(jnp.asarray, batch)
-    experiment = architectures.find(model.built_from)
+    experiment = experiments.find(model.built_from)
 
     def loss(model: GPT, batch: Any) -> tuple[Float[Array, ""], Sums]:
         sums = {"targets": (batch.targets >= 0).sum()}
         if not (experiment and experiment.loss):
             return total_nats(model, batch.inputs, batch.targets), sums
         bound = {name: _teacher(name, config, model) for name, config in teachers.items()}
-        value = experiment.loss(model, batch, architectures.options_of(model.built_from), **bound)
+        value = experiment.loss(model, batch, experiments.options_of(model.built_from), **bound)
         what = f"{experiment.path}: the result of `loss`"
         require(isinstance(value, jax.Array), f"{what} is no array. Return each token's loss.")
         return TrainingPass(batch.targets >= 0, None).over_targets(value, what), sums
@@ -91,7 +91,7 @@ def with_auxiliary_losses(
     loss: Loss, model: GPT, batch: Any, is_random: bool = True
 ) -> tuple[Float[Array, ""], Sums]:
     """Calls `loss` in a training pass, and adds what an experiment's layers have reported."""
-    experiment = architectures.find(model.built_from)
+    experiment = experiments.find(model.built_from)
     if experiment is None:
         return loss(model, batch)
     keys = None

@@ -20,7 +20,7 @@ from jaxtyping import Array
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.errors import require
 from nanochat_jax.files.usercode import blamed_on
-from nanochat_jax.model import architectures
+from nanochat_jax.model import experiments
 from nanochat_jax.model.gpt import GPT
 from nanochat_jax.model.kernels import PLAIN, Compute
 from nanochat_jax.model.layers import SCALE, attach_adapters
@@ -189,10 +189,10 @@ def _role(name: str, leaf: Any) -> str:
 
 def _build(config: ModelConfig, dtype: DTypeLike, key: Array) -> GPT:
     """Constructs nanochat's model, or the experiment's."""
-    experiment = architectures.find(config)
+    experiment = experiments.find(config)
     if experiment is None or experiment.model is None:
         return GPT(config, dtype, nnx.Rngs(params=key))
-    with_options = replace(config, options=architectures.options_of(config))
+    with_options = replace(config, options=experiments.options_of(config))
     rngs = nnx.Rngs(jax.random.fold_in(key, 2**31 - 1), params=key)
     with blamed_on(experiment.path):
         model = experiment.model(with_options, dtype, rngs)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from nanochat_jax.config import ModelConfig
-from nanochat_jax.model import architectures
+from nanochat_jax.model import experiments
 from nanochat_jax.model.flops import COUNTED, live_equations
 from nanochat_jax.model.objective import KeyedBatch, loss_with_teachers, teacher_shapes
 from nanochat_jax.model.params import Params, arrays_of, bind, param_shapes
@@ -21,7 +21,7 @@ LIKE_A_LOSS = re.compile("loss|aux|balanc|penalt", re.IGNORECASE)
 
 def unread_losses(config: ModelConfig, teachers: dict[str, ModelConfig]) -> list[str]:
     """Returns a sentence for each, with its cure."""
-    experiment = architectures.find(config)
+    experiment = experiments.find(config)
     if experiment is None:
         return []
     sentences = [
@@ -50,7 +50,7 @@ def _unused_definitions(source: bytes) -> list[str]:
             is_hook = node in tree.body and node.name in (
                 "Options",
                 "Model",
-                *architectures.FUNCTIONS,
+                *experiments.FUNCTIONS,
             )
             if LIKE_A_HOOK.search(node.name) and not is_hook:
                 unused.append(node.name)

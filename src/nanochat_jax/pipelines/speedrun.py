@@ -16,7 +16,7 @@ from nanochat_jax.data.prepare import DEFAULT_VOCAB_SIZE, prepare, summary
 from nanochat_jax.data.sources import CLIMBMIX_VAL_SHARD
 from nanochat_jax.evals.evaluate import EvalOptions, default_tasks, evaluate, expand, plan
 from nanochat_jax.files.storage import claim_for_stages, write_versioned
-from nanochat_jax.model.architectures import load_architecture
+from nanochat_jax.model.experiments import load_experiment
 from nanochat_jax.runs.loggers import refuse_one_wandb_id
 from nanochat_jax.runtime.console import say
 from nanochat_jax.runtime.devices import select_devices
@@ -49,7 +49,7 @@ def speedrun(
     refuse_one_wandb_id(config.monitor.log)
     vocab_size = config.model.vocab_size or DEFAULT_VOCAB_SIZE
     devices = select_devices(config.device)
-    model = load_architecture(config.model).resolve(vocab_size)
+    model = load_experiment(config.model).resolve(vocab_size)
     require_room_for_layers(model, devices)
     recipe = pretraining_schedule(model, config.train)
     require_whole_rows(config.sft.batch_tokens or recipe.batch_tokens, config.model, "sft")

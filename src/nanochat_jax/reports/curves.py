@@ -63,7 +63,7 @@ def loss_figure(runs: Mapping[str, Run]) -> Figure | None:
     Lines are the training loss, averaged over stretches of steps, and dots are validations.
     A branch counts its steps from 1, so if there is one, tokens take the place of steps.
     """
-    has_branch = any(inherited(run, "tokens") for run in runs.values())
+    has_branch = any(run.inherited("tokens") for run in runs.values())
     keys = ["tokens" if has_branch else "steps", "flops", "seconds"]
     figure, all_axes = style.panels(len(keys))
     lines: dict[str, Line2D] = {}
@@ -74,7 +74,7 @@ def loss_figure(runs: Mapping[str, Run]) -> Figure | None:
             continue
         steps = [record["step"] for record in train_records]  # some may have been left out
         losses = np.array([record["loss"] for record in train_records])
-        steps_before = inherited(run, "tokens") // run.description["recipe"]["batch_tokens"]
+        steps_before = run.inherited("tokens") // run.description["recipe"]["batch_tokens"]
         stretches = _stretches(len(steps), steps_before)
         mean_losses = [losses[stretch].mean() for stretch in stretches]
         val_records = [r for r in records if r["kind"] in ("val", "final") and r["step"] > 0]
@@ -178,14 +178,6 @@ def difference_table(runs: Mapping[str, Run]) -> list[list[str]]:
     return [["setting", *runs], *rows]
 
 
-def inherited(run: Run, key: str) -> int:
-    """Returns the parent's "tokens" or "flops" that a run's own go on from. Fine-tuning has 0."""
-    if not run.is_base:
-        return 0
-    parent = run.description.get("parent") or (run.result() or {}).get("parent") or {}
-    return parent.get(key) or 0
-
-
 def look(index: int) -> dict[str, Any]:
     """Once the colours are used up, they come round again with another kind of line."""
     turn, place = divmod(index % LOOKS, len(style.COLOURS))
@@ -223,7 +215,7 @@ def _x_values(run: Run, train_records: list[dict[str, Any]]) -> dict[str, Values
     seconds = np.cumsum([record["seconds"] for record in train_records])
     flops_per_token = run.description.get("flops_per_token")
     # A parent may have had another context, and so another cost for each token.
-    tokens_before, flops_before = inherited(run, "tokens"), inherited(run, "flops")
+    tokens_before, flops_before = run.inherited("tokens"), run.inherited("flops")
     result = run.result()
     if not flops_per_token and result:
         flops_per_token = (result["flops"] - flops_before) / (result["tokens"] - tokens_before)

@@ -282,7 +282,7 @@ def _add_curves(page: Page, runs: dict[str, Snapshot]) -> None:
     other_runs = {name: run for name, run in runs.items() if name not in rl_runs}
     if figure := curves.loss_figure(other_runs):
         caption = "Lines are the training loss, and dots are validations."
-        if any(curves.inherited(run, "tokens") for run in other_runs.values()):
+        if any(run.inherited("tokens") for run in other_runs.values()):
             caption += " A branch's tokens and FLOPs include its parent's, and its seconds don't."
         if len(other_runs) > curves.LOOKS:
             caption += f" Only a report of up to {curves.LOOKS} runs has a legend."

@@ -76,7 +76,7 @@ def _draw(panels: Mapping[str, dict[str, Series]], runs: Mapping[str, Run]) -> F
     if not panels:
         return None
     scales = {
-        name: (curves.inherited(run, "tokens"), run.description["recipe"]["batch_tokens"])
+        name: (run.inherited("tokens"), run.description["recipe"]["batch_tokens"])
         for name, run in runs.items()
         if any(name in lines for lines in panels.values())
     }

@@ -153,6 +153,11 @@ class Run:
             "--monitor.keep-every keeps more while a run trains."
         )
 
+    def inherited(self, count: str) -> int:
+        """The parent's "tokens" or "flops" that the run's own go on from. Fine-tuning has 0."""
+        parent = self.description.get("parent")
+        return parent[count] if parent and self.is_base else 0
+
     def result(self) -> dict[str, Any] | None:
         """Returns the run's result, or None until it has finished."""
         path = self.folder / RESULT

@@ -13,7 +13,7 @@ from nanochat_jax.config import ModelConfig, OptionValues, PretrainConfig, setti
 from nanochat_jax.config.limits import MOST_POINTS
 from nanochat_jax.data.mixture import Mixture
 from nanochat_jax.errors import UserError, require
-from nanochat_jax.model.architectures import load_architecture
+from nanochat_jax.model.experiments import load_experiment
 from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.params import parameter_counts
 from nanochat_jax.scaling.folder import Point, Sweep
@@ -379,7 +379,7 @@ def _open_variants(spec: SweepSpec) -> dict[str, Variant]:
             if part.data.tokenizer.fingerprint == mixture.tokenizer.fingerprint
         ]
         config = apply_changes(spec.base, changes)
-        config = replace(config, model=load_architecture(config.model))
+        config = replace(config, model=load_experiment(config.model))
         variants[label] = Variant(changes, config, data, Mixture.open(data))
     return variants
 

@@ -46,11 +46,11 @@ def main() -> None:
 
 def run_job(job: dict[str, Any]) -> dict[str, Any] | None:
     """Trains a point in the job's `out`. A job without one is timed, and the timing returned."""
-    from nanochat_jax.model.architectures import load_architecture
+    from nanochat_jax.model.experiments import load_experiment
     from nanochat_jax.scaling.timing import time_steps
     from nanochat_jax.training.pretrain import pretrain
 
-    load_architecture(ModelConfig(architecture=job["architecture"]))
+    load_experiment(ModelConfig(architecture=job["architecture"]))
     config = settings.override(PretrainConfig(), job["config"])
     if "out" not in job:
         return time_steps(config)

@@ -16,11 +16,11 @@ from nanochat_jax.config import JobConfig, LoraConfig, ModelConfig, OptionValues
 from nanochat_jax.errors import require
 from nanochat_jax.files.storage import TOKENIZER_NAME
 from nanochat_jax.inference.trained import restore_frozen, restore_weights
-from nanochat_jax.model.architectures import (
+from nanochat_jax.model.experiments import (
     defined_names,
-    load_architecture,
+    load_experiment,
     load_file,
-    load_run_architecture,
+    load_run_experiment,
 )
 from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.lora import init_adapter
@@ -63,11 +63,11 @@ class InitCheckpoint:
         model = load_file(replace(model or stored, architecture=str(file) if file else None))
         is_same_file = model.architecture == stored.architecture
         inherited = stored.options if is_same_file else {}
-        model = load_architecture(replace(model, options=OptionValues({**inherited, **options})))
+        model = load_experiment(replace(model, options=OptionValues({**inherited, **options})))
         model = model.resolve(stored.vocab_size)
         defines = set(defined_names(model))
         if "model" in defined - defines:
-            load_run_architecture(run, None)  # which says how to name its file
+            load_run_experiment(run, None)  # which says how to name its file
 
         notes = []
         if stored.architecture and not is_same_file:
@@ -178,19 +178,25 @@ def merge(folder: Path, out: Path, architecture: Path | None = None) -> None:
     """Writes the LoRA run in `folder` as an ordinary run, with the adapter added in."""
     run = Run.open(folder)
     require(run.lora.rank > 0, f"{folder} has no adapter, so there is nothing to merge.")
-    load_run_architecture(run, architecture)
-    result = run.result() or {}
-    require(bool(result), f"{folder} is unfinished. Run its training command again first.")
+    load_run_experiment(run, architecture)
     step = checkpoints.latest_step(run)
-    require(run.step is None, f"Only a run's last step can be merged. Name {run.folder} alone.")
-    require(step == result["steps"], f"{folder} has lost its last checkpoint. Train it again.")
+    if run.step is None:
+        require(
+            bool(run.result()), f"{folder} is unfinished. Run its training command again first."
+        )
+        require(step == run.steps, f"{folder} has lost its last checkpoint. Train it again.")
+    # An earlier step has none of the closing figures, and makes a run that ends there.
+    unknown = dict.fromkeys(("tokens", "flops", "val_loss", "val_bpb"))
+    result = run.result_at(step) or unknown | {"steps": step, "warnings": []}
     weights = restore_weights(run, step, Placement.over(select_devices("cpu", 1)))
-    without_adapter = {"lora": None, "bucket": None, "merged": run.description["lora"]}
-    with start_run(out, run.description | without_adapter, {}) as merged:
+    changes = {"lora": None, "bucket": None, "merged": run.description["lora"]}
+    changes["recipe"] = run.description["recipe"] | {"steps": step}
+    with start_run(out, run.description | changes, {}) as merged:
         if finished_result(merged):
             return
         for name in (TOKENIZER_NAME, METRICS, ARCHITECTURE):
-            if (folder / name).exists():
-                shutil.copyfile(folder / name, out / name)
+            if (run.folder / name).exists():
+                shutil.copyfile(run.folder / name, out / name)
+        merged.keep_metrics(lambda record: record["step"] <= step)
         checkpoints.save(merged, step, {"params": weights}, keep=1)
         merged.finish(result)

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 
 from nanochat_jax.config import GrpoConfig, RlConfig
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.model.architectures import defined_names
+from nanochat_jax.model.experiments import defined_names
 from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.gpt import GPT
 from nanochat_jax.model.lora import unadapted

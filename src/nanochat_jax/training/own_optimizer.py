@@ -11,18 +11,18 @@ from jaxtyping import Array
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.errors import require
 from nanochat_jax.files.usercode import blamed_on
-from nanochat_jax.model import architectures
+from nanochat_jax.model import experiments
 
 ALL = "*"  # stands for every group, where the file gives one optimizer for all the weights
 
 
 def own_optimizers(model: ModelConfig) -> dict[str, optax.GradientTransformationExtraArgs]:
     """Returns the experiment's optimizers by group. Their updates already have their own rates."""
-    experiment = architectures.find(model)
+    experiment = experiments.find(model)
     if not (experiment and experiment.optimizer):
         return {}
     with blamed_on(experiment.path):
-        given = experiment.optimizer(architectures.options_of(model))
+        given = experiment.optimizer(experiments.options_of(model))
     by_group = given if isinstance(given, dict) else {ALL: given}
     for optimizer in by_group.values():
         require(

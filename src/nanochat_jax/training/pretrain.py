@@ -11,7 +11,7 @@ import numpy as np
 from nanochat_jax.config import PretrainConfig
 from nanochat_jax.data.mixture import MixedRows, Mixture, Position
 from nanochat_jax.data.packing import Batch, Rows
-from nanochat_jax.model.architectures import load_architecture, teacher_configs
+from nanochat_jax.model.experiments import load_experiment, teacher_configs
 from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.objective import KeyedBatch, next_token_loss, with_keys
 from nanochat_jax.model.params import Params, init_params
@@ -22,7 +22,6 @@ from nanochat_jax.runtime.console import say
 from nanochat_jax.runtime.devices import select_devices
 from nanochat_jax.training.branching import Branch
 from nanochat_jax.training.memory import require_room_for_layers
-from nanochat_jax.training.optim import own_groups
 from nanochat_jax.training.plan import DevicePlan, TrainState
 from nanochat_jax.training.recipe import EPOCHS_WORTH_A_WARNING, pretraining_schedule
 from nanochat_jax.training.schedules import Schedule
@@ -51,7 +50,7 @@ def pretrain(
     if branch:
         model_config, schedule, position = branch.parent.model, branch.schedule, branch.position
     else:
-        model_config = load_architecture(config.model).resolve(tokenizer.vocab_size)
+        model_config = load_experiment(config.model).resolve(tokenizer.vocab_size)
         model_config = as_begun(model_config, out, config.system.bucket)
         require_room_for_layers(model_config, devices)
         schedule, position = pretraining_schedule(model_config, config.train), Position()
@@ -148,7 +147,7 @@ def announce(run: Run) -> None:
         f"{schedule.optimizer} by the {schedule.rule} rule; "
         f"rates × {schedule.lr_scale:.3g}, decay {schedule.weight_decay:.3g}"
     )
-    if own := ", ".join(sorted(own_groups(run.model, adapter=run.lora.rank > 0))):
+    if own := ", ".join(schedule.own_groups):
         optimizer = f"the experiment's own for {own}"
     if parent := run.description.get("parent"):
         say(f"Starting from {parent['run']}@{parent['step']}, after {parent['tokens']:,} tokens.")

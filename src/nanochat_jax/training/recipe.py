@@ -191,6 +191,7 @@ def _as_asked(
         rates={group: rate * multipliers.get(group, 1) for group, rate in rates.items()},
         shape="own" if own else train.schedule,
         own=own,
+        own_groups=sorted(groups),
         decay_steps=0 if train.schedule == "constant" else schedule.decay_steps,
         clip=train.clip,
         scalars_wait=schedule.scalars_wait and groups.isdisjoint(SCALAR_GROUPS),

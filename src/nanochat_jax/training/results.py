@@ -8,7 +8,7 @@ from typing import Any
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.files.storage import TOKENIZER_NAME, write_atomically
 from nanochat_jax.inference.trained import trained_shapes
-from nanochat_jax.model import architectures
+from nanochat_jax.model import experiments
 from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.params import parameter_counts
 from nanochat_jax.runs.folder import ARCHITECTURE, Run
@@ -24,7 +24,7 @@ def store_model_files(run: Run, tokenizer: Tokenizer) -> None:
     if hosts.is_first():
         if not (run.folder / TOKENIZER_NAME).exists():
             tokenizer.save(run.folder)
-        if architecture := architectures.find(model):
+        if architecture := experiments.find(model):
             write_atomically(run.folder / ARCHITECTURE, architecture.source)
     say(
         f"Model: {parameter_counts(model).total():,} parameters; depth {model.depth}, width "
@@ -61,9 +61,9 @@ def collect(
         "trained_parameters": _trained_parameters(run),
         "steps": schedule.steps,
         "batch_tokens": schedule.batch_tokens,
-        "tokens": inherited(run, "tokens") + tokens,
+        "tokens": run.inherited("tokens") + tokens,
         "targets": sum(record["targets"] for record in steps),
-        "flops": inherited(run, "flops") + flops,
+        "flops": run.inherited("flops") + flops,
         "parent": parent,
         "total_tokens": tokens + (parent["tokens"] if parent else 0),
         "total_flops": flops + (parent["flops"] if parent else 0),
@@ -82,12 +82,6 @@ def collect(
         listed = ", ".join(map(str, skipped))
         result["warnings"].append(f"These steps weren't finite, and were left out: {listed}.")
     return result
-
-
-def inherited(run: Run, count: str) -> int:
-    """The parent's "tokens" or "flops" that a run counts as its own. Only pretraining does."""
-    parent = run.description.get("parent")
-    return parent[count] if parent and run.is_base else 0
 
 
 def summary(result: dict[str, Any], out: Path) -> str:

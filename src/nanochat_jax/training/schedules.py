@@ -13,7 +13,7 @@ from typing import Any, Self
 from nanochat_jax.config import ModelConfig, OptimizerName
 from nanochat_jax.errors import require
 from nanochat_jax.files.usercode import blamed_on
-from nanochat_jax.model import architectures
+from nanochat_jax.model import experiments
 from nanochat_jax.runs.folder import Run
 
 SCALAR_GROUPS = ("resid_scales", "x0_scales", "smear_backout")
@@ -48,6 +48,7 @@ class Schedule:
     scalars_wait: bool = False
     shape: str = "linear"  # as --train.schedule names it, or "own" for an experiment's
     clip: float = 0.0
+    own_groups: list[str] = field(default_factory=list)  # that an experiment's optimizer trains
     # In a cooldown or an extension, the parent's steps. The other counts then include them.
     steps_before: int = 0
     own: Callable[[float], float] | None = field(default=None, compare=False)  # never stored
@@ -116,10 +117,10 @@ class Schedule:
 
 def own_schedule(model: ModelConfig) -> Callable[[float], float] | None:
     """Returns the experiment's `schedule` as a function of the progress, if it has one."""
-    experiment = architectures.find(model)
+    experiment = experiments.find(model)
     if not (experiment and experiment.schedule):
         return None
-    path, schedule, options = experiment.path, experiment.schedule, architectures.options_of(model)
+    path, schedule, options = experiment.path, experiment.schedule, experiments.options_of(model)
 
     def multiplier(progress: float) -> float:
         with blamed_on(path):

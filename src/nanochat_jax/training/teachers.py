@@ -7,7 +7,7 @@ from nanochat_jax.config import ModelConfig
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import require
 from nanochat_jax.inference.trained import restore_weights
-from nanochat_jax.model.architectures import teacher_runs
+from nanochat_jax.model.experiments import teacher_runs
 from nanochat_jax.model.objective import as_teacher
 from nanochat_jax.model.params import Params
 from nanochat_jax.runs import checkpoints

@@ -31,7 +31,7 @@ from nanochat_jax.config import ModelConfig, Monitoring, PretrainConfig, RlConfi
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import Interrupted
 from nanochat_jax.inference.trained import restore_weights
-from nanochat_jax.model.architectures import defined_names
+from nanochat_jax.model.experiments import defined_names
 from nanochat_jax.model.objective import Loss
 from nanochat_jax.model.params import Params
 from nanochat_jax.model.training_pass import LOGGED
@@ -203,7 +203,7 @@ def _loop(
                 metrics["seconds"] = batch_seconds + ended.seconds
                 if mfu := plan.mfu(metrics["seconds"] / stage.updates_per_batch):
                     metrics["mfu"] = mfu
-                tokens = results.inherited(run, "tokens") + step * schedule.batch_tokens
+                tokens = run.inherited("tokens") + step * schedule.batch_tokens
                 run.log("train", step, tokens=tokens, **metrics, **saver.take_metrics())
                 if probes:
                     record = prober.after_step(probes, state.params, ended.grad_norms)

@@ -18,7 +18,7 @@ PLANTED = """
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from nanochat_jax.model.gpt import GPT, MLP
+from nanochat_jax.experiment import GPT, MLP, add_loss, is_training
 
 class Planted(MLP):
     def __init__(self, config, rngs):
@@ -43,6 +43,9 @@ FAULTS = {
     "gain * y + y.mean(0, keepdims=True)": {"causal"},
     "gain * y + jnp.pad(y, ((0, 0), (1, 0), (0, 0)))[:, :-1]": {"cache"},
     "gain * y * (1 + 0.1 * jnp.arange(x.shape[1])[None, :, None])": {"cache"},
+    "gain * y + is_training() * y.mean(0, keepdims=True)": {"causal"},
+    "setattr(self, 'balance', (y * y).mean()) or gain * y": {"losses"},
+    "add_loss('a', jax.lax.stop_gradient(y).mean()) or gain * y": {"losses"},
     "y": {"gradients"},
     "gain * jax.lax.stop_gradient(y)": {"gradients"},
     "gain * y + jnp.sqrt(0 * y)": {"gradients"},
@@ -54,9 +57,10 @@ def planted(folder, expression):
     return folder / "mine.py"
 
 
+@pytest.mark.slow
 def test_the_example_passes(cli):
     status, output, _ = cli("check", EXAMPLE)
-    assert status == 0 and [line[:2] for line in output.splitlines()] == ["ok"] * 3
+    assert status == 0 and [line[:2] for line in output.splitlines()] == ["ok"] * 6
 
 
 @pytest.mark.parametrize(("expression", "failing"), FAULTS.items())
@@ -72,14 +76,31 @@ def test_a_planted_fault_fails_its_checks_and_no_others(expression, failing, tmp
         ("EXPRESSION", "y +", "SyntaxError"),
         ("EXPRESSION", "unknown", "mine.py, line 15: NameError"),
         ("class Model", "class Other", "must define `class Model(GPT)`"),
-        ("self.gain", "self.knob", "knob fits no optimizer group"),
-        ("nnx.Param(jnp.ones(config.width))", "jnp.ones(3)", "gain, which is no nnx.Param"),
     ],
 )
 def test_a_mistake_in_the_file_gets_one_message(old, new, message, tmp_path, cli):
     (tmp_path / "mine.py").write_text(PLANTED.replace(old, new))
     status, _, errors = cli("check", tmp_path / "mine.py", *SMALL)
     assert status == 2 and message in errors
+
+
+@pytest.mark.parametrize(
+    ("source", "failing"),
+    [
+        ("def optimizer(options): return optax.scale_by_adam()", "optimizer"),
+        ("def schedule(progress, options): return 0.5 - progress", "schedule"),
+        ("def schedule(progress, options): return 1\ndef loss_fn(model, batch): pass", "losses"),
+    ],
+)
+def test_a_faulty_hook_fails_its_check(source, failing, tmp_path, cli):
+    (tmp_path / "mine.py").write_text(f"import optax\n{source}")
+    _, output, _ = cli("check", "--experiment", tmp_path / "mine.py", *SMALL)
+    assert [name for name, found in json.loads(output).items() if not found["passed"]] == [failing]
+
+
+def test_a_model_too_large_to_check_is_refused(cli):
+    status, _, errors = cli("check", EXAMPLE, "--model.width", 131_072, "--model.depth", 8)
+    assert status == 2 and "the check" in errors
 
 
 @pytest.fixture
@@ -105,7 +126,7 @@ def test_a_run_trains_its_architecture_and_opens_only_when_that_is_named(trained
     sft = ["sft", "--init", run, "--data", talks, "--val", talks, "--out", tmp_path / "chat"]
     for command in (["generate", run], ["chat", run], ["score", run, talks], sft):
         status, _, errors = cli(*command)
-        assert status == 2 and f"--architecture {run / 'architecture.py'}" in errors
+        assert status == 2 and f"--experiment {run / 'architecture.py'}" in errors
     status, _, errors = cli("generate", run, "--architecture", EXAMPLE)
     assert status == 2 and "is not the file" in errors
     assert not mark.exists()

@@ -55,7 +55,7 @@ class Experiment(NamedTuple):
 _loaded: dict[str, Experiment] = {}  # the files that the user has named, by hash
 
 
-def load_architecture(config: ModelConfig) -> ModelConfig:
+def load_experiment(config: ModelConfig) -> ModelConfig:
     """Runs the file that a user's settings name, and puts its hash in place of its path.
 
     The options are checked, and each that wasn't given gets its default.
@@ -78,7 +78,7 @@ def load_file(config: ModelConfig) -> ModelConfig:
     return replace(config, architecture=_load(Path(config.architecture)))
 
 
-def load_run_architecture(run: Run, file: Path | None) -> None:
+def load_run_experiment(run: Run, file: Path | None) -> None:
     """Runs `file`, if it is the one that `run` was trained with.
 
     Under --debug it may have been edited, to print or to stop, and `run.model` then names it. A run
@@ -151,7 +151,7 @@ def teacher_runs(config: ModelConfig) -> dict[str, Run]:
             bool(file) or not runs[name].has_own_model,
             f"{folder} has a model of its own. Let `teachers` give it as (run, its Python file).",
         )
-        load_run_architecture(runs[name], Path(file) if file else None)
+        load_run_experiment(runs[name], Path(file) if file else None)
         require(
             runs[name].model.vocab_size == config.vocab_size,
             f"The teacher {folder} has another tokenizer. Prepare data with --tokenizer {folder}.",
