@@ -96,7 +96,7 @@ def test_fit_finds_a_planted_law(tmp_path):
     ("call", "message"),
     [
         (lambda: nanochat.train("a", "b", model={"dept": 2}), r"Did you mean model\.depth"),
-        (lambda: nanochat.train("a", "b", stage="sft"), "init goes with"),
+        (lambda: nanochat.train("a", "b", stage="sft"), "needs init"),
         (lambda: nanochat.prepare("a", "b", vocab=9), "Did you mean vocab_size"),
         (lambda: nanochat.prepare("a", "b", val=["c"]), "val must be text"),
         (lambda: nanochat.train("a", "b", preset=2025), "holds no finished prepared data"),

@@ -75,6 +75,15 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(choices)}."
 
 
+NO_VALUES = "Compiled code has no values to look at. With --debug it has."
+
+
+def is_tracer_error(error: BaseException) -> bool:
+    """Tells that compiled code has asked for an array's value. This file imports no JAX."""
+    name = type(error).__name__
+    return name == "ConcretizationTypeError" or (name.startswith("Tracer") and "Conversion" in name)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Says whether Python or XLA ran out of memory."""
     if isinstance(error, MemoryError):

@@ -75,7 +75,8 @@ def test_every_list_flag_adds_up_and_no_other_does(command, monkeypatch):
 
     monkeypatch.setattr(flags.tyro, "cli", cli)
     module = importlib.import_module(f"nanochat_jax.cli.{COMMANDS[command][0]}")
-    entries = [entry for entry in entries if entry[0] not in ("--config", "--preset", "--run")]
+    read_first = ("--config", "--preset", "--run", "--init", *flags.EXPERIMENT_FLAGS)
+    entries = [entry for entry in entries if entry[0] not in read_first]
     twice = [word for value in "ab" for flag, _ in entries for word in (flag, value)]
     with pytest.raises(SystemExit):
         getattr(module, f"run_{command}")([*twice, "--help"])

@@ -114,17 +114,9 @@ def test_the_other_commands_that_run_the_model(cli, data, swiglu, tmp_path):
 
 def test_looking_at_a_value_in_compiled_code_points_to_the_flag(cli, data, tmp_path):
     file = example_with(tmp_path, "float(x.sum())")
-    with pytest.raises(jax.errors.ConcretizationTypeError, match="With --debug it has"):
-        cli(
-            "pretrain",
-            "--data",
-            data,
-            "--out",
-            tmp_path / "a",
-            *SHORT,
-            "--model.architecture",
-            file,
-        )
+    command = ["pretrain", "--data", data, "--out", tmp_path / "a", *SHORT, "--experiment", file]
+    status, _, messages = cli(*command)
+    assert status == 2 and "edited.py, line 24" in messages and "With --debug it has" in messages
 
 
 def test_tracers_are_as_they_were_afterwards():

@@ -8,12 +8,11 @@ import reference
 from helpers import full_logits, log_softmax, random_params
 
 from nanochat_jax.config import ModelConfig
-from nanochat_jax.errors import UserError
 from nanochat_jax.model.gpt import NO_TOKEN
 from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.kv_cache import PADDING, private_cache
 from nanochat_jax.model.loss import token_nats
-from nanochat_jax.model.params import bind, group_of, init_params
+from nanochat_jax.model.params import bind, init_params
 
 SMALL = ModelConfig(depth=3, width=32, heads=4, kv_heads=2, context=8, short_window=4)
 IDS = np.random.default_rng(0).integers(0, 50, 12)
@@ -116,7 +115,8 @@ def numpy_logits(c, params, ids):
 
 
 def test_every_setting_is_among_the_switches():
-    sizes = {"depth", "width", "heads", "context", "vocab_size", "architecture"}
+    sizes = {"depth", "width", "heads", "context", "vocab_size"}
+    sizes |= {"architecture", "options", "untied"}  # an experiment's
     assert {f.name for f in fields(ModelConfig)} - sizes == {key for s in SWITCHES for key in s}
 
 
@@ -200,8 +200,3 @@ def test_bfloat16_computes_in_bfloat16_and_keeps_float32_weights():
     assert {grad.dtype for grad in grads.values()} == {jnp.dtype("float32")}
     error = full_logits(config, params, ids[0], "bfloat16") - reference.FORWARD["logits"][0]
     assert 1e-4 < np.abs(error).mean() < 0.05
-
-
-def test_a_parameter_without_a_group_is_an_error():
-    with pytest.raises(UserError, match=r"blocks\.0\.knob fits no optimizer group"):
-        group_of("blocks.0.knob")

@@ -247,7 +247,7 @@ def test_a_finished_run_with_a_damaged_checkpoint(cli, data, unbroken, tmp_path,
     flip(largest_file(run / "checkpoints/4/params"))
     assert_same_bits(load(run).params, final_state(unbroken, 3).params)
     assert "uses the checkpoint of step 3" in capsys.readouterr().err
-    assert "no closing validation" in cli("eval", run, "--tasks", "bpb")[2]
+    assert "bits per byte needs a text" in cli("eval", run, "--tasks", "bpb")[2]
     assert "is damaged. Remove" in cli("pretrain", "--data", data, "--out", run, *FLAGS)[2]
 
     cut(run / "checkpoints/3/params/checksums.json")

@@ -181,7 +181,7 @@ def test_the_compiler_overrules_an_estimate_that_is_far_too_high(monkeypatch, by
     monkeypatch.setattr(memory, "estimate", lambda p: 5000 * p.micro_batch_rows)
     draft = replace(plan_of(TINY.resolve(256), 8), memory_limit=1000)
     first = plan.fit_to_memory(draft, SystemConfig(remat="off"))
-    chosen, _ = step.compile_step(first, step.next_token_loss, None, {}, {})
+    chosen, _ = step.compile_step(first, None, None, {}, {})
     assert compiled_rows == tried and chosen.micro_batch_rows == tried[-1]
 
 

@@ -28,11 +28,11 @@ from nanochat_jax.data.packing import Batch
 from nanochat_jax.errors import Diverged
 from nanochat_jax.model import loss as losses
 from nanochat_jax.model.experiments import load_experiment
+from nanochat_jax.model.objective import next_token_loss
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.training import memory, nans
 from nanochat_jax.training.nans import Replayer
 from nanochat_jax.training.pretrain import pretrain
-from nanochat_jax.training.step import next_token_loss
 
 MODEL = replace(TINY, depth=3, architecture=str(PLANTED))
 FLAGS = [*TINY_FLAGS, "--model.depth", "3", "--model.architecture", PLANTED, "--train.steps", "6"]

@@ -5,7 +5,14 @@ from pathlib import Path
 
 import tyro
 
-from nanochat_jax.cli.flags import ExperimentFile, Inline, ReadingFlags, Switch, parse, print_result
+from nanochat_jax.cli.flags import (
+    ExperimentFlags,
+    Inline,
+    ReadingFlags,
+    Switch,
+    parse,
+    print_result,
+)
 from nanochat_jax.config.commands import ExportFormat, ImportOptions
 from nanochat_jax.runtime.console import say_notes
 
@@ -76,7 +83,7 @@ def run_import(arguments: list[str]) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportFlags:
+class ExportFlags(ExperimentFlags):
     """Write a run's newest weights for nanochat, for transformers, or as plain safetensors."""
 
     run: tyro.conf.Positional[Path]
@@ -85,8 +92,6 @@ class ExportFlags:
     """What to write. nanochat is the folder layout of the original nanochat."""
     out: Path
     """A new folder."""
-    architecture: ExperimentFile = None
-    """The Python file of a run whose experiment has a model of its own. Its code is run."""
     json: Switch = False
     """Print the files and the notes as JSON."""
 
@@ -96,6 +101,6 @@ def run_export(arguments: list[str]) -> None:
 
     from nanochat_jax.interop.exporting import export
 
-    result = export(flags.run, flags.format, flags.out, flags.architecture)
+    result = export(flags.run, flags.format, flags.out, flags.experiment_file)
     say_notes(result["warnings"])
     print_result(result, flags.json, lambda _: flags.out)

@@ -15,7 +15,6 @@ from nanochat_jax.cli.flags import (
     RunFlags,
     Switch,
     TaskDataFlags,
-    experiment_named,
     parse,
     parse_layered,
     parse_pretraining,
@@ -59,26 +58,28 @@ def run_plan(arguments: list[str]) -> None:
 class CheckFlags(DebugFlags):
     """Check that an experiment is causal, decodes as it trains, and trains every weight."""
 
-    file: tyro.conf.Positional[Path | None] = None
+    file: tyro.conf.Positional[Path]
     """An experiment's Python file. Its code is run. Its options are the flags --options.NAME."""
     experiment: Path | None = None
-    """The same, as a flag."""
+    """The same file, for those who give it as to `pretrain`."""
     model: ModelConfig = CHECKED_MODEL
     json: Switch = False
     """Print the findings as JSON."""
 
 
 def run_check(arguments: list[str]) -> None:
-    file = experiment_named(arguments) or next((w for w in arguments if w.endswith(".py")), None)
+    if file := peek("--experiment", arguments):
+        arguments = [file, *arguments]
+    file = file or next((word for word in arguments if word.endswith(".py")), None)
     fields = [("flags", Inline[CheckFlags])]
     parsed, options = parse_with_options(fields, CheckFlags.__doc__, "check", arguments, file)
     flags: CheckFlags = parsed.flags
-    path = flags.file or flags.experiment or flags.model.architecture
-    require(bool(path), "Name the file to check, as in: nanochat check examples/moe.py")
 
     from nanochat_jax.debug.check import check
 
-    findings = check(replace(flags.model, architecture=str(path), options=OptionValues(options)))
+    findings = check(
+        replace(flags.model, architecture=str(flags.file), options=OptionValues(options))
+    )
     if flags.json:
         print_json({name: finding._asdict() for name, finding in findings.items()})
     else:
@@ -142,7 +143,7 @@ def run_inspect(arguments: list[str]) -> None:
         )
         print_result(rows, flags.json, inspect.describe_batch)
     else:
-        load_run_experiment(run, flags.architecture)
+        load_run_experiment(run, flags.experiment_file)
         print_result(inspect.parameter_tree(run), flags.json, inspect.describe_parameters)
 
 
@@ -155,7 +156,7 @@ def _inspect_prompt(flags: InspectFlags, text: str) -> dict[str, Any]:
     from nanochat_jax.reports.probes import draw_attention
     from nanochat_jax.runs.folder import split_step
 
-    model = load(flags.run, flags.device, flags.dtype, flags.architecture)
+    model = load(flags.run, flags.device, flags.dtype, flags.experiment_file)
     ids = text_prompt(text, model.tokenizer)
     if flags.chat:
         message = {"role": "user", "content": text}

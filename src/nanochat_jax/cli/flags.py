@@ -31,8 +31,6 @@ EXPERIMENT_FLAGS = ("--experiment", "--architecture", "--model.architecture")
 Inline = Annotated[T, tyro.conf.arg(name="")]
 # A flag that is off unless it is given, and has no --no-… twin.
 Switch = tyro.conf.FlagCreatePairsOff[bool]
-# The flag --architecture, which --experiment names too.
-ExperimentFile = Annotated[Path | None, tyro.conf.arg(aliases=["--experiment"])]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,15 +40,26 @@ class DebugFlags:  # cli/main.py acts on it
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunFlags(DebugFlags):
+class ExperimentFlags:
+    experiment: Path | None = None
+    """The Python file of a run whose experiment has a model of its own. Its code is run."""
+    architecture: Path | None = None
+    """Another name for --experiment."""
+
+    @property
+    def experiment_file(self) -> Path | None:
+        require(not (self.experiment and self.architecture), "Leave out --architecture.")
+        return self.experiment or self.architecture
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFlags(ExperimentFlags, DebugFlags):
     run: tyro.conf.Positional[Path]
     """The folder of a run, or RUN@STEP for a kept checkpoint."""
     device: Device = "auto"
     """The kind of device to compute on. auto: a GPU or TPU if JAX finds one."""
     dtype: Dtype = "auto"
     """The precision to compute in. auto: bfloat16 on accelerators that have it."""
-    architecture: ExperimentFile = None
-    """The Python file of a run whose experiment has a model of its own. Its code is run."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,12 +17,14 @@ from typing import NoReturn
 
 from nanochat_jax import __version__
 from nanochat_jax.errors import (
+    NO_VALUES,
     Diverged,
     Interrupted,
     OutOfMemory,
     UserError,
     describe_os_error,
     is_out_of_memory,
+    is_tracer_error,
     suggestion,
 )
 from nanochat_jax.runtime.console import mute, say
@@ -59,14 +61,6 @@ COMMANDS = {
         "Print a script that completes these commands in bash, zsh or fish.",
     ),
 }
-# What JAX raises when compiled code asks for an array's value. They are matched by name, since
-# this file must not import JAX.
-TRACER_ERRORS = (
-    "ConcretizationTypeError",
-    "TracerArrayConversionError",
-    "TracerBoolConversionError",
-    "TracerIntegerConversionError",
-)
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
@@ -105,8 +99,8 @@ def main(arguments: list[str] | None = None) -> NoReturn:
             raise
         _fail(f"Error: {describe_os_error(error)}", 2)
     except Exception as error:
-        if type(error).__name__ in TRACER_ERRORS and not _asks_to_debug(arguments):
-            error.add_note("\nCompiled code has no values to look at. With --debug it has.")
+        if is_tracer_error(error) and not _asks_to_debug(arguments):
+            error.add_note(f"\n{NO_VALUES}")
         if not is_out_of_memory(error):
             raise
         _fail(f"Error: There isn't enough memory. {_memory_advice(arguments[0])}", 1)

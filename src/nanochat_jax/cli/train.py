@@ -16,7 +16,7 @@ import tyro
 
 from nanochat_jax.cli.flags import (
     DebugFlags,
-    ExperimentFile,
+    ExperimentFlags,
     PresetFlags,
     ScoringFlags,
     Switch,
@@ -151,15 +151,13 @@ def run_rl(arguments: list[str]) -> None:
 
 
 @dataclass(frozen=True)
-class MergeFlags:
+class MergeFlags(ExperimentFlags):
     """Add a LoRA run's adapter into its weights, which makes an ordinary run."""
 
     run: tyro.conf.Positional[Path]
     """A run that was trained with --lora.rank."""
     out: Path
     """The folder of the new run."""
-    architecture: ExperimentFile = None
-    """The Python file of a run whose experiment has a model of its own. Its code is run."""
 
 
 def run_merge(arguments: list[str]) -> None:
@@ -167,7 +165,7 @@ def run_merge(arguments: list[str]) -> None:
 
     from nanochat_jax.training.finetuning import merge
 
-    merge(flags.run, flags.out, flags.architecture)
+    merge(flags.run, flags.out, flags.experiment_file)
     print(flags.out)
 
 

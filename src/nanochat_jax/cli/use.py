@@ -42,7 +42,7 @@ def run_generate(arguments: list[str]) -> None:
     from nanochat_jax.inference.generation import generate, stream, text_prompt
     from nanochat_jax.inference.trained import load
 
-    model = load(flags.run, flags.device, flags.dtype, flags.architecture)
+    model = load(flags.run, flags.device, flags.dtype, flags.experiment_file)
     if flags.json:
         reply = generate(model, flags.prompt, flags.sampling)
         print_json(
@@ -81,7 +81,7 @@ def run_chat(arguments: list[str]) -> None:
     from nanochat_jax.inference.trained import load
     from nanochat_jax.runs.folder import Run
 
-    model = load(flags.run, flags.device, flags.dtype, flags.architecture)
+    model = load(flags.run, flags.device, flags.dtype, flags.experiment_file)
     chat = Chat(model, flags.sampling, flags.system)
     if Run.open(flags.run).is_base:
         say("This is a base model: it has seen no conversations. `nanochat sft` teaches it.")
@@ -104,7 +104,7 @@ def run_serve(arguments: list[str]) -> None:
 
     from nanochat_jax.server.app import serve
 
-    serve(flags.run, flags.server, flags.engine, flags.device, flags.dtype, flags.architecture)
+    serve(flags.run, flags.server, flags.engine, flags.device, flags.dtype, flags.experiment_file)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +125,7 @@ def run_score(arguments: list[str]) -> None:
     from nanochat_jax.inference.trained import load
 
     texts = read_documents(flags.file, flags.reading.column, flags.reading.literal_separator)
-    model = load(flags.run, flags.device, flags.dtype, flags.architecture, for_scoring=True)
+    model = load(flags.run, flags.device, flags.dtype, flags.experiment_file, for_scoring=True)
     likelihoods = score(model, texts)
     if flags.json:
         print_json([likelihood.figures() for likelihood in likelihoods])
@@ -168,7 +168,7 @@ def run_eval(arguments: list[str]) -> None:
         run_code=flags.run_code,
         reward=flags.reward,
     )
-    asked = flags.run, flags.tasks, options, flags.device, flags.dtype, flags.architecture
+    asked = flags.run, flags.tasks, options, flags.device, flags.dtype, flags.experiment_file
     if flags.all_checkpoints:
         series = evaluate.evaluate_checkpoints(*asked)
         print_result(series, flags.json, evaluate.describe_checkpoints)
@@ -200,5 +200,5 @@ def run_harness(arguments: list[str]) -> None:
     from nanochat_jax.inference.trained import load
     from nanochat_jax.interop import harness
 
-    model = load(flags.run, flags.device, flags.dtype, flags.architecture, for_scoring=True)
+    model = load(flags.run, flags.device, flags.dtype, flags.experiment_file, for_scoring=True)
     harness.run_harness(model, harness_arguments)

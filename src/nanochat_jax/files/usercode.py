@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax.errors import UserError, first_line
+from nanochat_jax.errors import NO_VALUES, UserError, first_line, is_tracer_error
 
 
 def run_source(source: bytes, path: Path) -> dict[str, Any]:
@@ -42,4 +42,5 @@ def blamed_on(path: Path, only_its_lines: bool = False) -> Iterator[None]:
         if only_its_lines and not lines:
             raise
         place = f"{path}, line {lines[-1]}" if lines else str(path)
-        raise UserError(f"{place}: {type(error).__name__}: {first_line(error)}") from error
+        cure = f"\n{NO_VALUES}" if is_tracer_error(error) else ""
+        raise UserError(f"{place}: {type(error).__name__}: {first_line(error)}{cure}") from error

@@ -26,6 +26,7 @@ from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.decoding_state import Pools, empty_pools, page_bytes, pool_shapes
 from nanochat_jax.model.gpt import NO_TOKEN
 from nanochat_jax.runtime.console import Progress
+from nanochat_jax.runtime.eager import is_eager
 from nanochat_jax.runtime.hardware import host_memory
 
 Sampled = tuple[int, Logprobs | None]  # a token, with log-probabilities if they were asked for
@@ -61,7 +62,8 @@ def choose_layout(model: TrainedModel, settings: EngineConfig, has_cache: bool =
     if not has_cache:  # the pages then cost nothing
         return replace(layout, pages=settings.rows * (least + 1), decodes_last=True)
     is_recurrent = bool(pool_shapes(config, model.compute, 1, page_size).recurrent)
-    layout = replace(layout, is_recurrent=is_recurrent)
+    may_be = bool(config.architecture) and is_eager()  # nothing is traced to find out
+    layout = replace(layout, is_recurrent=is_recurrent or may_be)
     memory = model.device.memory_stats() or {}
     bytes_per_page = page_bytes(config, model.compute, page_size)
     if settings.pages:

@@ -24,6 +24,7 @@ from nanochat_jax.model.gpt import GPT, Ids, Stream
 from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.kv_cache import LayerCache, Pages, empty_pages, look_up
 from nanochat_jax.model.params import Params, bind, param_shapes
+from nanochat_jax.runtime.eager import is_eager
 
 
 class Pools(NamedTuple):
@@ -124,13 +125,23 @@ def decode(
     return hidden, current.new._replace(layers=[layer.pages for layer in cache])
 
 
-@functools.cache
 def pool_shapes(config: ModelConfig, compute: Compute, pages: int, page_size: int) -> Pools:
-    """Returns the shapes of the pools. An experiment's are found by tracing a step of decoding."""
+    """Returns the shapes of the pools. An experiment's are found by tracing a step of decoding.
 
+    Under --debug, a trace would stop at a breakpoint. The first real step then makes those pools.
+    """
+    return _pool_shapes(
+        config, compute, pages, page_size, bool(config.architecture) and not is_eager()
+    )
+
+
+@functools.cache
+def _pool_shapes(
+    config: ModelConfig, compute: Compute, pages: int, page_size: int, is_traced: bool
+) -> Pools:
     def first_step(params: Params) -> Pools:
         pools = Pools(empty_pages(config, pages, page_size, compute.dtype), [], [])
-        if config.architecture is None:
+        if not is_traced:
             return pools
         ids = jnp.zeros((1, 1), jnp.int32)
         model = bind(config, params, Compute(compute.dtype))
@@ -151,7 +162,7 @@ def page_bytes(config: ModelConfig, compute: Compute, page_size: int) -> int:
 
 
 def _next(old: list[Any], new: list[Any], empty: Any) -> Any:
-    """Calls are told apart by their order. Only the trace for `pool_shapes` finds no pool."""
+    """Calls are told apart by their order. Only the very first step finds no pool."""
     return old[len(new)] if len(new) < len(old) else empty
 
 

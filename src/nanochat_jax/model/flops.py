@@ -28,17 +28,23 @@ from nanochat_jax.model.objective import (
     with_auxiliary_losses,
 )
 from nanochat_jax.model.params import Params, bind, param_shapes, trained_names
+from nanochat_jax.runtime.eager import is_eager
 
 COUNTED = Compute(platform="tpu", attention="counted")  # plain matmuls, and whole windows
 
 
-@functools.cache
 def flops_per_token(config: ModelConfig, with_own_loss: bool = True) -> int:
     """Without `with_own_loss`, an experiment's `loss` and its teachers are left out, as in RL."""
     experiment = experiments.find(config)
-    if experiment and (experiment.model or (experiment.loss and with_own_loss)):
+    is_own = experiment and (experiment.model or (experiment.loss and with_own_loss))
+    if is_own and not is_eager():  # a trace would stop at a breakpoint, with no values to show
         return round(_traced_flops(config, with_own_loss) / config.context)
-    # 6 for each weight in a matmul, and the attention over each layer's window.
+    return _by_formula(config)
+
+
+@functools.cache
+def _by_formula(config: ModelConfig) -> int:
+    """6 for each weight in a matmul, and the attention over each layer's window."""
     shapes = param_shapes(config)
     weights = sum(shape.size for name, shape in shapes.items() if name.endswith(".kernel"))
     keys = sum(config.window(layer) for layer in range(config.depth))
@@ -64,6 +70,7 @@ def live_equations(jaxpr: Jaxpr, results: list[Any], up_to: str = "") -> list[Ja
     return live[::-1]
 
 
+@functools.cache
 def _traced_flops(config: ModelConfig, with_own_loss: bool) -> float:
     def cross_entropy(model: Any, batch: KeyedBatch) -> Any:
         return total_nats(model, batch.inputs, batch.targets), {}

@@ -7,13 +7,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax.extend.core import Literal
 
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.model import experiments
 from nanochat_jax.model.flops import COUNTED, live_equations
+from nanochat_jax.model.gpt import GPT
 from nanochat_jax.model.objective import KeyedBatch, loss_with_teachers, teacher_shapes
 from nanochat_jax.model.params import Params, arrays_of, bind, param_shapes
+from nanochat_jax.runtime.eager import is_eager
 
 LIKE_A_HOOK = re.compile("loss|optimi[sz]er|schedule|^model$|^options$", re.IGNORECASE)
 LIKE_A_LOSS = re.compile("loss|aux|balanc|penalt", re.IGNORECASE)
@@ -29,7 +32,7 @@ def unread_losses(config: ModelConfig, teachers: dict[str, ModelConfig]) -> list
         "`Options`, `Model`, `optimizer`, `schedule`, `loss` and `teachers`, outside any class."
         for name in _unused_definitions(experiment.source)
     ]
-    if experiment.model:
+    if experiment.model and not is_eager():  # a trace would stop at a breakpoint
         sentences += [
             f"{experiment.path} stores {name} as it runs, and nothing reads it. Hand a loss to "
             "`add_loss`, and any other value to `log`."
@@ -63,10 +66,10 @@ def _unused_values(config: ModelConfig, teachers: dict[str, ModelConfig]) -> lis
 
     def traced(params: Params, batch: KeyedBatch) -> Any:
         model = bind(config, params, COUNTED)
-        before = arrays_of(model)
+        before = _held_by(model)
         objective, _ = loss_with_teachers(teachers, model, batch)
         stored = []
-        for name, value in arrays_of(model).items():
+        for name, value in _held_by(model).items():
             for array in jax.tree.leaves(value) if value is not before.get(name) else ():
                 if LIKE_A_LOSS.search(name) or (name not in before and jnp.ndim(array) == 0):
                     names.append(name)
@@ -86,3 +89,13 @@ def _unused_values(config: ModelConfig, teachers: dict[str, ModelConfig]) -> lis
     pairs = zip(names, stored, strict=True)
     unread = (name for name, value in pairs if isinstance(value, Literal) or value not in read)
     return list(dict.fromkeys(unread))
+
+
+def _held_by(model: GPT) -> dict[str, Any]:
+    """Flax takes a traced array in an attribute for a setting, which is no leaf of the model."""
+    held = arrays_of(model)
+    for path, module in nnx.iter_graph(model):
+        for name, value in vars(module).items() if isinstance(module, nnx.Module) else ():
+            if isinstance(value, jax.Array):
+                held[".".join(map(str, (*path, name)))] = value
+    return held

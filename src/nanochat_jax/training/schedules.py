@@ -95,12 +95,16 @@ class Schedule:
         return _interpolate(1.0, self.final_lr, self._decay_progress(step))
 
     def momentum(self, step: int) -> float:
-        """It rises until the end of its warmup or the start of the decay, and then falls."""
+        is_open_ended = self.shape in OPEN_ENDED  # its decay may cut this warmup short
+        warm_steps = self.steps_before + (
+            min(step, self.last_steady_step) if is_open_ended else step
+        )
         momentum = self.peak_momentum
-        warm_steps = self.steps_before + min(step, self.last_steady_step)
         if warm_steps < self.momentum_warmup_steps:
             progress = warm_steps / self.momentum_warmup_steps
             momentum = _interpolate(self.first_momentum, self.peak_momentum, progress)
+            if not is_open_ended:
+                return momentum
         return _interpolate(momentum, self.final_momentum, self._decay_progress(step))
 
     def decay_of_weights(self, step: int) -> float:
