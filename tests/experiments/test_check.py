@@ -147,6 +147,7 @@ def test_a_process_that_has_not_seen_the_file_runs_it_only_when_it_is_named(trai
     for command, expected in (
         (["generate", run], 2),
         (["generate", forged], 2),
+        (["profile", forged], 2),
         (["report", run], 0),
     ):
         assert subprocess.run([*COMMAND, *command], capture_output=True).returncode == expected

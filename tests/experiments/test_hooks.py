@@ -1,6 +1,7 @@
 """An experiment's options, optimizer, schedule and loss, from the command line to the result."""
 
 import json
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from nanochat_jax.errors import UserError
 from nanochat_jax.inference.trained import load
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import Run
+from nanochat_jax.training.finetuning import InitCheckpoint
 from nanochat_jax.training.optim import build_optimizer
 from nanochat_jax.training.pretrain import pretrain
 
@@ -163,3 +165,10 @@ def test_fine_tuning_takes_an_experiment(data, base, tmp_path, cli):
 def test_a_mistake_in_a_hook_gets_one_message(data, tmp_path, source, message):
     with pytest.raises(UserError, match=message):
         pretrain(data, tmp_path / "run", config_of(written(tmp_path, source), model=BARE))
+
+
+def test_an_edited_file_keeps_the_options_of_the_run_that_it_goes_on_from(data, tmp_path):
+    pretrain(data, tmp_path / "run", config_of(example("lion"), 1, options={"rate": 0.5}))
+    (tmp_path / "edited.py").write_text(Path(example("lion")).read_text() + "# A comment.")
+    parent = InitCheckpoint.open(tmp_path / "run", tmp_path / "edited.py", {"warmup": 0})
+    assert parent.model.options == {"rate": 0.5, "warmup": 0}

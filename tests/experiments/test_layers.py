@@ -8,16 +8,22 @@ import jax
 import numpy as np
 import pytest
 from experimenting import BARE, config_of, decodes_as_its_full_pass, model_of, written
-from helpers import TINY, at_batch, plan_of
+from helpers import TINY, assert_same_bits, at_batch, plan_of
 
+import nanochat_jax
+from nanochat_jax.config import Sampling
 from nanochat_jax.data.packing import Batch
+from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import Interrupted, UserError
+from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.full_passes import FullPassRunner
-from nanochat_jax.inference.trained import load
+from nanochat_jax.inference.generation import complete
+from nanochat_jax.inference.trained import TrainedModel, load
 from nanochat_jax.model.cache_check import random_weights
 from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.objective import next_token_loss, with_keys
 from nanochat_jax.model.params import bind, param_shapes, roles
+from nanochat_jax.model.unread import unread_losses
 from nanochat_jax.training.pretrain import pretrain
 from nanochat_jax.training.step import loss_and_grads
 
@@ -101,6 +107,9 @@ def test_a_buffer_is_updated_and_saved_but_not_trained(data, tmp_path):
     )
     assert (early["blocks.0.mlp.steps"], late["blocks.0.mlp.steps"]) == (2, 6)
     assert np.array_equal(early["blocks.0.mlp.fixed"], late["blocks.0.mlp.fixed"])
+    nanochat_jax.export(tmp_path / "run", tmp_path / "out", format="safetensors", experiment=file)
+    nanochat_jax.import_run(tmp_path / "out", tmp_path / "back", experiment=file)
+    assert_same_bits(nanochat_jax.load(tmp_path / "back", experiment=file).weights, late)
     assert result["flops"] == result["tokens"] * (
         flops_per_token(SMALL.resolve(256)) + 2 * 4 * 32 * 32
     )
@@ -174,3 +183,37 @@ def test_a_mistake_gets_one_message_and_leaves_no_run(data, tmp_path, change, me
     with pytest.raises(UserError, match=message):
         pretrain(data, tmp_path / "run", config_of(written(tmp_path, **change), model=BARE))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_shared_layer_adds_up_its_changes_and_stays_in_reach_under_remat(tmp_path):
+    file = written(
+        tmp_path, "", "self.balance = nnx.Variable(0.0)", "self.balance[...] += 1", SHARED_MLP
+    )
+    with open(file, "a") as source:  # noqa: PTH123
+        source.write("\ndef loss(model, batch, options):\n    model(batch.inputs)\n")
+        source.write("    return model.blocks[1].mlp.up.kernel[...].sum()\n")
+    config = model_of(file, SMALL)
+    metrics, grads = step_of(config, remat=True)
+    assert metrics["buffer/blocks.0.mlp.balance"] == 2 and not unread_losses(config, {})
+    np.testing.assert_allclose(grads["blocks.0.mlp.up.kernel"], 1)
+
+
+def test_a_model_with_absolute_positions_ends_its_text_at_the_context(tmp_path, capsys):
+    source = """
+    class Placed(Block):
+        def __call__(self, x, token_values, positions, cache):
+            return super().__call__(x + self.places(positions), token_values, positions, cache)
+
+    class Model(GPT):
+        def __init__(self, config, dtype, rngs):
+            super().__init__(config, dtype, rngs)
+            self.blocks[0] = Placed(config, 0, rngs)
+            self.blocks[0].places = nnx.Embed(config.context, config.width, rngs=rngs)
+    """
+    config = model_of(written(tmp_path, source), SMALL, depth=1, context=8)
+    model = TrainedModel(
+        config, random_weights(config, np.random.default_rng(0)), Tokenizer.for_bytes()
+    )
+    [reply] = complete(Engine(model), [[1, 2, 3]], Sampling(max_tokens=20, seed=0))
+    assert (len(reply.ids), reply.finish_reason) == (6, "length")
+    assert "absolute positions" in capsys.readouterr().err

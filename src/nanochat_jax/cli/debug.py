@@ -15,6 +15,7 @@ from nanochat_jax.cli.flags import (
     RunFlags,
     Switch,
     TaskDataFlags,
+    experiment_named,
     parse,
     parse_layered,
     parse_pretraining,
@@ -23,7 +24,14 @@ from nanochat_jax.cli.flags import (
     print_json,
     print_result,
 )
-from nanochat_jax.config import ModelConfig, OptionValues, PretrainConfig, round_up, settings
+from nanochat_jax.config import (
+    HASH_PREFIX,
+    ModelConfig,
+    OptionValues,
+    PretrainConfig,
+    round_up,
+    settings,
+)
 from nanochat_jax.errors import require
 from nanochat_jax.runtime.console import printable, say
 from nanochat_jax.runtime.hardware import Rental
@@ -223,12 +231,15 @@ def _parse_profile_of_run(folder: str, arguments: list[str]) -> tuple[ProfileFla
         "batch_tokens": round_up(recipe["batch_tokens"], run.model.context),
         "optimizer": recipe["optimizer"],
     }
-    defaults = settings.override(PretrainConfig(model=run.model), {"train": train})
+    model = run.model
+    if not (run.has_own_model or experiment_named(arguments)):
+        model = replace(model, architecture=None, options=OptionValues())
+    defaults = settings.override(PretrainConfig(model=model), {"train": train})
     flags, config = parse_layered(ProfileFlags, "profile", arguments, defaults)
     require(not flags.preset, "A run has its own settings. Leave out --preset.")
     architecture = config.model.architecture
     require(
-        not architecture or Path(architecture).exists(),
+        not architecture or not architecture.startswith(HASH_PREFIX),
         f"{folder} has an experiment, which is Python code. Read it, and if you "
         f"trust it, pass --experiment {run.folder / ARCHITECTURE}.",
     )

@@ -11,6 +11,7 @@ from nanochat_jax.errors import require, require_at_least
 WIDTH_PER_LAYER = 64
 HEAD_SIZE = 128
 WINDOW_MULTIPLE = 128
+HASH_PREFIX = "sha256:"  # of `architecture`, once its file has been run
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -23,7 +23,7 @@ from nanochat_jax.inference.reply import Output, Reply
 from nanochat_jax.inference.sampling import pack
 from nanochat_jax.inference.scheduler import Piece, Request, Scheduler
 from nanochat_jax.inference.trained import TrainedModel
-from nanochat_jax.model.cache_check import needs_full_passes
+from nanochat_jax.model.cache_check import how_it_decodes
 from nanochat_jax.model.kernels.selection import choose_decoding
 from nanochat_jax.model.params import Params
 from nanochat_jax.runtime.console import say_once
@@ -36,7 +36,8 @@ class Engine:
     """Generates for many requests at once, with one model on one device."""
 
     def __init__(self, model: TrainedModel, config: EngineConfig = ONE_AT_A_TIME) -> None:
-        if why_slow := needs_full_passes(model.config, model.compute.platform):
+        why_slow, self._slides = how_it_decodes(model.config, model.compute.platform)
+        if why_slow:
             say_once(f"Note: {why_slow}")
         compute, warnings = choose_decoding(
             model.config, model.compute, config.decoding, config.page_size
@@ -86,6 +87,10 @@ class Engine:
         With `tools`, the calculator answers the model's calls.
         """
         self.check(prompt)
+        room = self.model.config.context - len(prompt) + 1
+        if not self._slides and sampling.max_tokens > room:
+            say_once("Note: This model has absolute positions, so a text ends at its context.")
+            sampling = replace(sampling, max_tokens=room)
         settings = pack(sampling, sampling.draw_seed())
         request = Request(next(self._ids), list(prompt), sampling, settings)
         reply = Reply(request.id, self.model.tokenizer, sampling, tools)

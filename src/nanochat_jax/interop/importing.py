@@ -74,7 +74,7 @@ def import_run(
             "format": incoming.format,
         },
         "synthetic": incoming.is_synthetic,
-        "flops_per_token": flops_per_token(model),
+        "flops_per_token": flops_per_token(model, with_own_loss=False),
     }
     with start_run(out, fixed, recorded) as run:
         if result := finished_result(run):
@@ -177,10 +177,11 @@ def _read_weights(incoming: IncomingModel) -> tuple[Params, str]:
             progress.show(f"Reading tensor {done + 1} of {len(names)}")
             their_name = incoming.layout.name(name)
             array = incoming.layout.ours(name, incoming.tensors[their_name].read())
-            is_float = jnp.issubdtype(array.dtype, jnp.floating)
-            array = np.array(array, np.float32, order="C", copy=None)
+            dtype = shapes[name].dtype  # float32, but for an experiment's buffer
+            is_of_its_kind = jnp.issubdtype(array.dtype, jnp.floating) or array.dtype == dtype
+            array = np.array(array, dtype, order="C", copy=None)
             require(
-                is_float and bool(np.isfinite(array).all()),
+                is_of_its_kind and bool(np.isfinite(array).all()),
                 f"{incoming.place}: {their_name} doesn't hold finite floats. "
                 "Take another checkpoint.",
             )

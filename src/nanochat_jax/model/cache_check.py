@@ -32,6 +32,7 @@ ROWS = 2
 CHUNK = 7
 PAGE_SIZE = 4
 CACHE_TOLERANCE = 1e-3  # of the logits' spread. A KV cache changes the order of the sums
+SLIDING_TOLERANCE = 0.05  # RoPE's angles round differently at later positions
 MOST_TOKENS = 64  # in a row, for the test before generating
 MOST_WIDTH = 128  # likewise
 
@@ -41,31 +42,44 @@ class Finding(NamedTuple):
     detail: str
 
 
-def needs_full_passes(config: ModelConfig, platform: str) -> str | None:
-    """Says why the model can't decode from a cache, if so. Under --debug any may, to be seen."""
+class Decoding(NamedTuple):
+    """How a model may generate."""
+
+    why_slow: str | None = None  # why it takes full passes, if it does
+    slides: bool = True  # past the context. A model with absolute positions can't
+
+
+def how_it_decodes(config: ModelConfig, platform: str) -> Decoding:
+    """Under --debug any model decodes from the cache, so that it can be looked into."""
     experiment = experiments.find(config)
     if experiment is None or experiment.model is None or is_eager():
-        return None
+        return Decoding()
     with blamed_on(experiment.path):
-        passed, detail = _check_cheaply(config, platform)
+        (passed, detail), slides = _check_cheaply(config, platform)
     if passed:
-        return None
-    return (
+        return Decoding(slides=slides)
+    return Decoding(
         f"{experiment.path} fails the cache test of `nanochat check`: {detail}. So every token "
         "takes a full pass, which is slow. `with_previous` and `recurrence` declare state."
     )
 
 
 @functools.cache
-def _check_cheaply(config: ModelConfig, platform: str) -> Finding:
+def _check_cheaply(config: ModelConfig, platform: str) -> tuple[Finding, bool]:
     """Tests a narrow model with the same layers, so that a large one costs no memory."""
 
-    def check(model: ModelConfig) -> Finding:
+    def check(model: ModelConfig) -> tuple[Finding, bool]:
         rng = np.random.default_rng(0)
         shape = ROWS, min(model.context, MOST_TOKENS)
         ids = rng.integers(model.vocab_size, size=shape, dtype=np.int32)
         with jax.default_device(platform), jax.default_matmul_precision("highest"):
-            return check_decoding(model, random_weights(model, rng), ids)
+            params = random_weights(model, rng)
+            finding = check_decoding(model, params, ids)
+            if not finding.passed:
+                return finding, True
+            first = np.asarray(full_logits(model, params, ids))
+            later = np.asarray(_logits_past_the_context(model, params, ids))
+        return finding, bool(np.abs(later - first).max() <= SLIDING_TOLERANCE * first.std())
 
     small = replace(config, vocab_size=0, short_window=min(config.short_window, MOST_TOKENS // 4))
     if config.width > MOST_WIDTH:
@@ -136,6 +150,14 @@ def check_decoding(config: ModelConfig, params: Params, ids: Tokens) -> Finding:
 def full_logits(config: ModelConfig, params: Params, ids: Ids) -> Logits:
     model = bind(config, params)
     return model.logits(model(ids)[0])
+
+
+@jax.jit(static_argnums=0)
+def _logits_past_the_context(config: ModelConfig, params: Params, ids: Ids) -> Logits:
+    model = bind(config, params)
+    previous = jnp.pad(ids[:, :-1], ((0, 0), (1, 0)), constant_values=NO_TOKEN)
+    positions = jnp.broadcast_to(config.context + jnp.arange(ids.shape[1]), ids.shape)
+    return model.logits(model(ids, previous, positions, None)[0])
 
 
 @jax.jit(static_argnums=0)

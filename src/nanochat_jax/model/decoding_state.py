@@ -69,10 +69,12 @@ def with_previous(
     pages, _, page_size, _ = current.cache.pages.keys.shape
     empty = jnp.zeros((pages, page_size, *x.shape[2:]), x.dtype)
     pool = _next(current.old.previous, current.new.previous, empty)
-    pool = pool.at[current.place_of(current.positions)].set(x)  # first: a row may continue another
+    # It is written before it is read, since one row may continue another.
+    pool = pool.at[current.place_of(current.positions)].set(x.astype(pool.dtype))
     current.new.previous.append(pool)
     earlier = current.positions[:, :1] + jnp.arange(-count, 0)[None]
-    return jnp.concatenate([_where(earlier >= 0, pool[current.place_of(earlier)], 0), x], axis=1)
+    past = _where(earlier >= 0, pool[current.place_of(earlier)], jnp.zeros((), x.dtype))
+    return jnp.concatenate([past, x], axis=1)
 
 
 def recurrence(step: Callable[[Any, Any], tuple[Any, Any]], initial: Any, inputs: Any) -> Any:
@@ -97,7 +99,10 @@ def recurrence(step: Callable[[Any, Any], tuple[Any, Any]], initial: Any, inputs
     def step_and_store(carry: tuple[Any, Any], token: tuple[Any, Int[Array, "batch"]]) -> Any:
         (state, pool), (x, page) = carry, token
         state, y = step(state, x)
-        return (state, jax.tree.map(lambda kept, new: kept.at[page].set(new), pool, state)), y
+        pool = jax.tree.map(
+            lambda kept, new: kept.at[page].set(new.astype(kept.dtype)), pool, state
+        )
+        return (state, pool), y
 
     tokens = by_token, current.place_of(current.positions)[0].T
     (_, pool), outputs = jax.lax.scan(step_and_store, (state, pool), tokens)
@@ -166,7 +171,7 @@ def _next(old: list[Any], new: list[Any], empty: Any) -> Any:
     return old[len(new)] if len(new) < len(old) else empty
 
 
-def _where(condition: Array, x: Array, otherwise: Array | int) -> Array:
+def _where(condition: Array, x: Array, otherwise: Array) -> Array:
     """`jnp.where`, with a condition for the leading axes."""
     condition = condition.reshape(condition.shape + (1,) * (x.ndim - condition.ndim))
-    return jnp.where(condition, x, jnp.asarray(otherwise, x.dtype))
+    return jnp.where(condition, x.astype(otherwise.dtype), otherwise)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanochat_jax.config import ModelConfig, OptionValues, settings
+from nanochat_jax.config import HASH_PREFIX, ModelConfig, OptionValues, settings
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.files.usercode import blamed_on, run_source
 from nanochat_jax.model.gpt import GPT
@@ -23,7 +23,6 @@ from nanochat_jax.runs.folder import ARCHITECTURE, Run
 from nanochat_jax.runtime.console import say
 from nanochat_jax.runtime.eager import is_eager
 
-HASH_PREFIX = "sha256:"
 # The functions that a file may define, and what each is called with.
 FUNCTIONS = {
     "optimizer": ["options"],
@@ -141,17 +140,19 @@ def named_teachers(config: ModelConfig) -> dict[str, Any]:
 
 
 def teacher_runs(config: ModelConfig) -> dict[str, Run]:
-    """Opens the runs that the experiment's `teachers` names, each with any file of its own."""
+    """Opens the runs that the experiment's `teachers` names."""
     runs = {}
-    for name, teacher in named_teachers(config).items():
-        folder, file = teacher if isinstance(teacher, tuple) else (teacher, None)
+    for name, folder in named_teachers(config).items():
         require(bool(folder), f"The experiment's `teachers` has no run for {name!r}. Name one.")
         runs[name] = Run.open(Path(folder))
+        # An option may come from a stored run, so it must never lead to a file that gets run.
+        if not runs[name].has_own_model:
+            load_run_experiment(runs[name], None)
         require(
-            bool(file) or not runs[name].has_own_model,
-            f"{folder} has a model of its own. Let `teachers` give it as (run, its Python file).",
+            runs[name].model.architecture in (None, *_loaded),
+            f"The teacher {folder} has a model of its own. If you trust its file, call "
+            f"nanochat_jax.load({str(folder)!r}, experiment=FILE) at the top of yours.",
         )
-        load_run_experiment(runs[name], Path(file) if file else None)
         require(
             runs[name].model.vocab_size == config.vocab_size,
             f"The teacher {folder} has another tokenizer. Prepare data with --tokenizer {folder}.",

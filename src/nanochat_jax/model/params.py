@@ -98,12 +98,13 @@ def bind(config: ModelConfig, params: Params, compute: Compute = PLAIN) -> GPT:
     return model
 
 
-def buffers_of(model: GPT) -> Params:
-    """Returns the buffers of a bound model as they are now, since a layer may assign to one."""
-    by_role = roles(model.built_from)
+def buffers_of(model: GPT) -> dict[tuple[str, str], Array]:
+    """Returns a bound model's buffers as they are now, by their stored name and their place."""
+    by_role, stored = roles(model.built_from), stored_names(model.built_from)
     if BUFFERS not in by_role.values():
         return {}
-    return {name: x for name, x in arrays_of(model).items() if by_role.get(name) == BUFFERS}
+    places = {place: x for place, x in arrays_of(model).items() if place in stored}
+    return {(stored[p], p): x for p, x in places.items() if by_role[stored[p]] == BUFFERS}
 
 
 def arrays_of(model: GPT) -> dict[str, Any]:

@@ -130,19 +130,22 @@ def training_pass(current: TrainingPass | None) -> Iterator[None]:
 
 
 @contextmanager
-def noting_assignments(buffers: Callable[[], dict[str, Array]]) -> Iterator[None]:
-    """Adds to the totals how much the block has changed each of the `buffers()`."""
+def noting_assignments(buffers: Callable[[], dict[tuple[str, str], Array]]) -> Iterator[None]:
+    """Adds to the totals how much the block has changed each of the `buffers()`.
+
+    A shared layer has a copy of its buffer in each place, and their changes add up.
+    """
     before = buffers()
     yield
     current = _current.get()
     if current and is_training():
-        for name, value in buffers().items():
-            if value is not before[name]:
+        for (name, place), value in buffers().items():
+            if value is not (old := before[name, place]):
                 require(
-                    jnp.shape(value) == before[name].shape,
-                    f"{name} has the shape {before[name].shape}, and was given {jnp.shape(value)}.",
+                    jnp.shape(value) == old.shape,
+                    f"{name} has the shape {old.shape}, and was given {jnp.shape(value)}.",
                 )
-                change = jnp.asarray(value, jnp.float32) - before[name].astype(jnp.float32)
+                change = jnp.asarray(value, jnp.float32) - old.astype(jnp.float32)
                 current.add(BUFFER + name, change * current.is_target.sum())
 
 

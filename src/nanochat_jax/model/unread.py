@@ -71,7 +71,8 @@ def _unused_values(config: ModelConfig, teachers: dict[str, ModelConfig]) -> lis
         stored = []
         for name, value in _held_by(model).items():
             for array in jax.tree.leaves(value) if value is not before.get(name) else ():
-                if LIKE_A_LOSS.search(name) or (name not in before and jnp.ndim(array) == 0):
+                is_like_a_loss = LIKE_A_LOSS.search(name) or jnp.ndim(array) == 0
+                if "loss" in name or (name not in before and is_like_a_loss):  # or else a buffer
                     names.append(name)
                     stored.append(array)
         return objective, stored

@@ -21,9 +21,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from nanochat_jax import __version__
-from nanochat_jax.config import LoraConfig, ModelConfig
+from nanochat_jax.config import HASH_PREFIX, LoraConfig, ModelConfig
 from nanochat_jax.config.settings import with_defaults
-from nanochat_jax.errors import Diverged, UserError
+from nanochat_jax.errors import Diverged, UserError, require
 from nanochat_jax.files.storage import (
     LOCK_NAME,
     TOKENIZER_NAME,
@@ -96,7 +96,12 @@ class Run:
     @property
     def model(self) -> ModelConfig:
         # Every constant is stored, so a changed default can't change an old run.
-        return ModelConfig(**self.description["model"])
+        model = ModelConfig(**self.description["model"])
+        require(
+            str(model.architecture or HASH_PREFIX).startswith(HASH_PREFIX),  # a path would be run
+            f"{self.folder / DESCRIPTION} is damaged: model.architecture is no hash.",
+        )
+        return model
 
     @property
     def has_own_model(self) -> bool:

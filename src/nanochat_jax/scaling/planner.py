@@ -142,7 +142,13 @@ class Planner:
         variant = self.variants[point.variant]
         running = {k: v for k, v in asdict(variant.config).items() if k not in point.config}
         file = apply_changes(self.spec.base, variant.changes).model.architecture
-        return {"config": point.config | running, "data": variant.data, "architecture": file}
+        # Only the user's own settings may say which code runs, and never a stored point's.
+        model = point.config["model"] | {"architecture": variant.config.model.architecture}
+        return {
+            "config": point.config | running | {"model": model},
+            "data": variant.data,
+            "architecture": file,
+        }
 
     def brackets(self, sweep: Sweep) -> list[Point]:
         """Returns points of one more size for each finished IsoFLOP curve lowest at an end."""

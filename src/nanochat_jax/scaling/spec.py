@@ -368,8 +368,8 @@ def _parse_value(key: str, text: str) -> Any:
 
 def _show_value(value: Any) -> str:
     """Writes a value for a label, as a flag would have it."""
-    if isinstance(value, tuple):  # a mixture of data
-        return "+".join(map(os.path.normpath, value))
+    if isinstance(value, tuple):  # a mixture of data, or an option's numbers
+        return "+".join(os.path.normpath(str(item)) for item in value)
     if isinstance(value, bool):
         return str(value).lower()
     return str(value)

@@ -89,6 +89,8 @@ def _before_decay(init: Path) -> Path:
 def _new_schedule(parent: InitCheckpoint, train: TrainConfig) -> Schedule:
     """A schedule from the start, by default with the parent's batch size and rates."""
     earlier = parent.pretraining
+    if own_schedule(parent.model) and train.schedule == _train_settings(parent.run).schedule:
+        train = replace(train, schedule=TrainConfig.schedule)  # it was only inherited
     batch = train.batch_tokens or round_up(earlier.batch_tokens, parent.model.context)
     is_alike = (batch, train.optimizer) == (earlier.batch_tokens, earlier.optimizer)
     schedule = pretraining_schedule(
@@ -131,11 +133,12 @@ def _continued_schedule(
         steps = decay_steps = cooldown
     else:
         steps = earlier.steps + (extend or 0) - parent.step
-        share = train.decay_fraction if earlier.shape != "constant" else 0
+        is_asked = train.decay_fraction != _train_settings(run).decay_fraction
+        share = train.decay_fraction if earlier.shape != "constant" or is_asked else 0
         decay_steps = min(round(share * (steps_before + steps)), steps)
     return replace(
         earlier,
-        shape="wsd" if cooldown and earlier.shape == "constant" else earlier.shape,
+        shape="wsd" if decay_steps and earlier.shape == "constant" else earlier.shape,
         steps=steps,
         steps_before=steps_before,
         decay_steps=decay_steps,

@@ -21,6 +21,7 @@ from nanochat_jax.model.experiments import (
     load_experiment,
     load_file,
     load_run_experiment,
+    options_of,
 )
 from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.lora import init_adapter
@@ -62,7 +63,8 @@ class InitCheckpoint:
         defined = set(run.description.get("defines", ["model"] if stored.architecture else []))
         model = load_file(replace(model or stored, architecture=str(file) if file else None))
         is_same_file = model.architecture == stored.architecture
-        inherited = stored.options if is_same_file else {}
+        known = vars(options_of(replace(model, options=OptionValues())))
+        inherited = {name: value for name, value in stored.options.items() if name in known}
         model = load_experiment(replace(model, options=OptionValues({**inherited, **options})))
         model = model.resolve(stored.vocab_size)
         defines = set(defined_names(model))
@@ -72,7 +74,8 @@ class InitCheckpoint:
         notes = []
         if stored.architecture and not is_same_file:
             parts = ", ".join(sorted(defined))
-            notes.append(f"{run.folder} had an experiment ({parts}), which this run doesn't use.")
+            instead = f"{file} takes its place" if file else "this run goes without it"
+            notes.append(f"{run.folder} had another experiment ({parts}), and {instead}.")
         if model != stored:
             _require_same_weights(run, step, model)
         keeps_optimizer = is_same_file or "optimizer" not in defined | defines

@@ -163,9 +163,20 @@ def _build_model(
 
     model = bind(plan.model, weights, plan.compute)
     if plan.remat:
-        for layer in range(len(model.blocks)):
-            model.blocks[layer] = checkpointed_block(layer)  # type: ignore[assignment]
+        for layer, block in enumerate(model.blocks):
+            block.call_instead = checkpointed_block(layer)  # type: ignore[attr-defined]
+            object.__setattr__(block, "__class__", _redirected(type(block)))
     return model
+
+
+@functools.cache
+def _redirected(base: Any) -> type:
+    """A block keeps its attributes, which an experiment may read, and only its call changes."""
+
+    def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        return self.call_instead(*arguments, **keywords)
+
+    return type(base)(base.__name__, (base,), {"__call__": call})
 
 
 @jax.custom_gradient
