@@ -1,10 +1,10 @@
 """The models that generation is timed on. Their weights are random, and they never end a text."""
 
 import numpy as np
+from nanochat_jax.debug.check import random_weights
 
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.data.tokenizer import CONTROL_COUNT, Tokenizer
-from nanochat_jax.debug.check import random_weights
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.params import Params
 

@@ -64,6 +64,7 @@ def test_under_nohup_training_goes_on(data, tmp_path, monkeypatch):
 @pytest.mark.processes
 def test_a_worker_that_is_hung_up_on_before_it_trains_has_not_failed(tmp_path):
     with hangup_set_to(signal.SIG_DFL):
-        worker = ChildProcess({"device": "auto"}, Slot([], {}), tmp_path / "log")
+        worker = ChildProcess(Slot([], {}))
+        worker.start({"device": "auto"}, tmp_path / "log")
     worker._process.send_signal(signal.SIGHUP)
     assert worker.outcome() == {"status": "waiting"}

@@ -6,7 +6,7 @@ import pytest
 from nanochat_jax.errors import UserError
 from nanochat_jax.runtime import nvidia
 from nanochat_jax.scaling import workers
-from nanochat_jax.scaling.workers import ChildProcess, Slot, is_cpu, worker_slots
+from nanochat_jax.scaling.workers import Slot, is_cpu, worker_slots
 
 
 @pytest.fixture
@@ -72,8 +72,9 @@ def test_a_sweep_itself_warns_of_an_unused_gpu(machine, monkeypatch, capsys):
 @pytest.mark.processes
 def test_a_child_lists_the_devices_on_a_system_without_sigkill(monkeypatch, tmp_path):
     monkeypatch.delattr(signal, "SIGKILL")
-    outcome = ChildProcess({"device": "auto"}, Slot([], {}), tmp_path / "log").outcome()
-    assert outcome == {"status": "finished", "value": {"platform": "cpu", "ids": [0]}}
+    with workers.hired(1, "cpu") as [child]:
+        found = child.result_of({"device": "auto"}, tmp_path / "log")
+    assert found == {"platform": "cpu", "ids": [0]}
 
 
 @pytest.mark.processes

@@ -83,7 +83,7 @@ def run_check(arguments: list[str]) -> None:
     parsed, options = parse_with_options(fields, CheckFlags.__doc__, "check", arguments, file)
     flags: CheckFlags = parsed.flags
 
-    from nanochat_jax.debug.check import check
+    from nanochat_jax.training.checking import check
 
     findings = check(
         replace(flags.model, architecture=str(flags.file), options=OptionValues(options))

@@ -49,6 +49,7 @@ COMMANDS = {
     "chat": ("use", "Talk to a run in the terminal."),
     "serve": ("use", "Serve a run over HTTP, with a chat page."),
     "sweep": ("study", "Train a family of models, for a scaling law or an ablation."),
+    "compare": ("study", "Find out whether an idea is better than the baseline."),
     "fit": ("study", "Fit scaling laws to a sweep, or to any table of runs."),
     "runs": ("study", "List the runs below a folder, with their progress and loss."),
     "report": ("study", "Draw a sweep, a table or runs as one HTML page, with figures."),

@@ -11,21 +11,28 @@ import tyro
 from nanochat_jax.cli.flags import (
     DebugFlags,
     Inline,
+    PresetFlags,
     Switch,
+    experiment_named,
     parse,
+    parse_pretraining,
     parse_with_settings,
     peek,
     print_json,
+    print_result,
     typed_keys,
 )
-from nanochat_jax.config.commands import FitOptions
+from nanochat_jax.config import PretrainConfig, settings
+from nanochat_jax.config.commands import CompareOptions, FitOptions
 from nanochat_jax.errors import UserError
 from nanochat_jax.runtime.console import printable, say
 from nanochat_jax.scaling.spec import (
+    POINT_MONITOR,
     QUICK_OUT,
     Axes,
     SweepSpec,
     making_way_for,
+    parse_changes,
     quick_spec,
     read_spec,
     starter_data,
@@ -124,6 +131,47 @@ def _fit_and_draw(out: Path, print_fit: bool) -> None:
         print(as_text(analysis))
     page = write_study(analysis, out)
     say(f"\nThe figures are in {page}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareFlags(DebugFlags, PresetFlags):
+    """Find out whether an idea is better than the baseline. pretrain's flags hold for both."""
+
+    file: tyro.conf.Positional[Path | None] = None
+    """The idea, as an experiment's Python file. Its code is run."""
+    changes: tuple[str, ...] = ()
+    """Settings that only the idea gets, such as model.smear=false or options.experts=8."""
+    data: list[str]
+    """A folder that `nanochat prepare` wrote, or a mixture of them, each as DIR=WEIGHT."""
+    out: Path
+    """The folder of the ledger, and of all its runs."""
+    how: Inline[CompareOptions] = CompareOptions()
+    json: Switch = False
+    """Print the trial as JSON."""
+
+
+def run_compare(arguments: list[str]) -> None:
+    defaults = PretrainConfig(monitor=POINT_MONITOR)
+    if path := peek("--config", arguments):
+        defaults_file = settings.override_from_file(defaults, Path(path)).model.architecture
+    # Unless the baseline has an experiment too, the flags --options.NAME are those of the idea.
+    file = next((word for word in arguments if word.endswith(".py") and "=" not in word), None)
+    is_only_file = bool(file) and not experiment_named(arguments) and not (path and defaults_file)
+    if is_only_file:
+        arguments = [*arguments, "--experiment", str(file)]
+    flags, base = parse_pretraining(CompareFlags, "compare", arguments, defaults)
+    if is_only_file:
+        base = replace(base, model=replace(base.model, architecture=None))
+
+    from nanochat_jax.reports.comparison import write_comparison
+    from nanochat_jax.scaling import ledger
+    from nanochat_jax.scaling.compare import compare
+
+    changes = parse_changes(base, flags.changes)
+    entry = compare(flags.file, changes, base, flags.data, flags.out, flags.how)
+    page = write_comparison(flags.out, entry)
+    print_result(entry, flags.json, ledger.describe)
+    say(f"\nThe ledger and the figures are in {page}")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The settings of serve, fit and report, and import and export.
+"""The settings of serve, compare, fit and report, and import and export.
 
 They stand apart from those commands' code, so that parsing their flags imports no JAX or NumPy.
 """
@@ -14,6 +14,35 @@ from nanochat_jax.errors import require, require_at_least
 KEY_VARIABLE = "NANOCHAT_API_KEY"
 ExportFormat = Literal["nanochat", "safetensors", "transformers"]
 FEWEST_DRAWS = 20  # of a bootstrap, for an interval
+MOST_SEEDS = 30  # of a comparison. Its intervals are made for no more looks than that
+
+
+@dataclass(frozen=True)
+class CompareOptions:
+    """How to compare an idea with the baseline."""
+
+    by: Literal["flops", "time"] = "flops"
+    """What both sides get the same of: FLOPs, or the measured time of their training steps."""
+    seeds: int = 12
+    """The budget: the most pairs of runs. It stops sooner once the answer is clear."""
+    tune: bool = True
+    """Search each side's learning rate first, in the same way."""
+    speedup: bool = True
+    """Also run the baseline at half and twice the compute, to turn the gain into a speed-up."""
+    larger: str | None = None
+    """Repeat the trial in this shape, such as 6x192, on the same number of tokens."""
+    longer: float | None = None
+    """Repeat the trial on this many times the tokens."""
+    confirm: bool = False
+    """The closing confirmation: judge by new seeds, on the sealed half of the held-out text."""
+    name: str | None = None
+    """What the ledger calls the idea. None: its file and its changes."""
+    workers: int | None = None
+    """How many runs to train at once, as in sweep."""
+
+    def __post_init__(self) -> None:
+        require(2 <= self.seeds <= MOST_SEEDS, f"--seeds must be from 2 to {MOST_SEEDS}.")
+        require(self.longer is None or 1 < self.longer < math.inf, "--longer must be above 1.")
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,10 @@ class SftConfig(JobConfig):
     train: FinetuneConfig = FinetuneConfig()
     lora: LoraConfig = LoraConfig()
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.monitor.val_half == "both", "monitor.val_half is for pretraining only.")
+
 
 @dataclass(frozen=True)
 class RolloutConfig(Optimization):

@@ -19,6 +19,7 @@ As in nanochat, no mask parts the documents of a row, so a token can attend to e
 
 import bisect
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -47,6 +48,18 @@ class Documents:
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    def half(self, which: int) -> "Documents":
+        """Returns every second document from the first (0) or the second (1) on, in memory.
+
+        A single document is cut in two.
+        """
+        bos = self.tokens[-1:]
+        texts = [self.tokens[start + 1 : end] for start, end in itertools.pairwise(self.offsets)]
+        if len(texts) == 1:
+            texts = np.array_split(texts[0], 2)
+        parts = [np.concatenate([bos, text]) for text in texts[which::2]]
+        return Documents(np.concatenate([*parts, bos]), np.cumsum([0, *map(len, parts)]))
 
 
 class Batch(NamedTuple):

@@ -81,13 +81,17 @@ def _check_cheaply(config: ModelConfig, platform: str) -> tuple[Finding, bool]:
             later = np.asarray(_logits_past_the_context(model, params, ids))
         return finding, bool(np.abs(later - first).max() <= SLIDING_TOLERANCE * first.std())
 
+    try:
+        return check(narrowed(config))
+    except Exception:  # the file may be written for its own sizes alone
+        return check(config)
+
+
+def narrowed(config: ModelConfig) -> ModelConfig:
     small = replace(config, vocab_size=0, short_window=min(config.short_window, MOST_TOKENS // 4))
     if config.width > MOST_WIDTH:
         small = replace(small, width=MOST_WIDTH, heads=4, kv_heads=2)
-    try:
-        return check(small.resolve(VOCAB_SIZE))
-    except Exception:  # the file may be written for its own sizes alone
-        return check(config)
+    return small.resolve(VOCAB_SIZE)
 
 
 def random_weights(config: ModelConfig, rng: np.random.Generator) -> Params:

@@ -124,7 +124,7 @@ def _sft_config(config: SpeedrunConfig) -> SftConfig:
 
 def _rl_config(config: SpeedrunConfig, val_problems: int | None) -> RlConfig:
     monitor = dict(vars(config.monitor))
-    del monitor["val_tokens"]  # RL validates on a number of problems
+    del monitor["val_tokens"], monitor["val_half"]  # RL validates on a number of problems
     monitor["val_problems"] = val_problems or RlMonitorConfig.val_problems
     return RlConfig(
         train=config.rl,

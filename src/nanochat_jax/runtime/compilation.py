@@ -9,8 +9,9 @@ import inspect
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -21,11 +22,15 @@ from nanochat_jax.runtime.console import say, say_once
 from nanochat_jax.runtime.eager import is_eager
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Program = TypeVar("Program")
 Signature = dict[str, str]  # such as {"batch.inputs": "int32[8,64]"}
 
 CHECKED = "checked.txt"  # in the cache: the name and size of each entry that is known to be whole
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 MOST_CHANGES = 3  # in a message
+MOST_KEPT = 16  # programs
+
+_kept: ContextVar[dict[Any, Any] | None] = ContextVar("kept", default=None)
 
 
 def enable_cache() -> None:
@@ -82,6 +87,27 @@ def _decompresses(content: bytes) -> bool:
     except (OSError, zlib.error):
         return False
     return True
+
+
+@contextmanager
+def keeping_programs(programs: dict[Any, Any]) -> Iterator[None]:
+    """Lets the runs of one process share `programs`, which spares a sweep's points the tracing."""
+    token = _kept.set(programs)
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+
+
+def kept(key: Hashable, make: Callable[[], Program]) -> Program:
+    """Returns what `make` made for this key before, if programs are being kept."""
+    programs = _kept.get()
+    if programs is None:
+        return make()
+    programs[key] = programs.pop(key) if key in programs else make()
+    if len(programs) > MOST_KEPT:
+        del programs[next(iter(programs))]  # the least recently used
+    return programs[key]
 
 
 def reported(what: str, planned: tuple[str, ...] = ()) -> Callable[[Function], Function]:

@@ -147,7 +147,7 @@ class Planner:
         return {
             "config": point.config | running | {"model": model},
             "data": variant.data,
-            "architecture": file,
+            "files": [file],
         }
 
     def brackets(self, sweep: Sweep) -> list[Point]:

@@ -1,11 +1,13 @@
-"""A sweep's child process, which trains one point, times a few steps, or lists the devices.
+"""A sweep's child process, which trains a point, times some steps, checks or lists the devices.
 
-It reads its job as one line of JSON, and prints its outcome as another. When its input closes, it
-saves and stops. So however the sweep ends, no training goes on behind it.
+It reads each job as one line of JSON, and answers with its outcome as another. When its input
+closes, it saves and stops. So however the sweep ends, no training goes on behind it.
 """
 
+import gc
 import json
 import os
+import queue
 import signal
 import sys
 import threading
@@ -32,25 +34,48 @@ SAVING_SECONDS = 120
 
 
 def main() -> None:
-    job = json.loads(sys.stdin.readline())
+    answers = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    jobs: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+    threading.Thread(target=_read_jobs, args=(jobs,), daemon=True).start()
+    job = jobs.get()
     if job["cores"]:
         os.sched_setaffinity(0, job["cores"])  # before JAX sizes its thread pool
-    threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
-    try:
-        value = run_job(job) if "config" in job else _find_devices(job["device"])
-        outcome = {"status": "finished", "value": value}
-    except (Exception, Interrupted) as error:
-        outcome = outcome_of(error)
-    print("\n" + json.dumps(outcome), flush=True)
+    gc.set_threshold(20_000)  # as the command does
+    programs: dict[Any, Any] = {}
+    while True:
+        with Path(job["log"]).open("ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        try:
+            from nanochat_jax.runtime.compilation import keeping_programs
+
+            with keeping_programs(programs):
+                outcome = {"status": "finished", "value": run_job(job)}
+        except (Exception, Interrupted) as error:
+            outcome = outcome_of(error)
+        sys.stdout.flush()
+        print(json.dumps(outcome), file=answers, flush=True)
+        if outcome["status"] == "waiting":  # it has had the signal to stop
+            return
+        job = jobs.get()
 
 
-def run_job(job: dict[str, Any]) -> dict[str, Any] | None:
-    """Trains a point in the job's `out`. A job without one is timed, and the timing returned."""
-    from nanochat_jax.model.experiments import load_experiment
-    from nanochat_jax.scaling.timing import time_steps
+def run_job(job: dict[str, Any]) -> Any:
+    """Trains a point in the job's `out`. The other kinds of job return what they have found."""
+    if "device" in job:
+        return _find_devices(job["device"])
+
+    from nanochat_jax.model.experiments import load_file
+    from nanochat_jax.scaling.timing import seconds_per_token, time_steps
+    from nanochat_jax.training.checking import check_narrow
     from nanochat_jax.training.pretrain import pretrain
 
-    load_experiment(ModelConfig(architecture=job["architecture"]))
+    for file in job["files"]:
+        load_file(ModelConfig(architecture=file))
+    if "check" in job:
+        return check_narrow(settings.override(ModelConfig(), job["check"]))
+    if "time" in job:
+        return seconds_per_token([settings.override(PretrainConfig(), c) for c in job["time"]])
     config = settings.override(PretrainConfig(), job["config"])
     if "out" not in job:
         return time_steps(config)
@@ -90,9 +115,11 @@ def _find_devices(kind: Device) -> dict[str, Any]:
     return {"platform": devices[0].platform, "ids": [d.local_hardware_id for d in devices]}
 
 
-def _stop_with_the_sweep() -> None:
-    """Waits for the input to close, and then sends the signal on which training saves."""
-    os.read(sys.stdin.fileno(), 1)
+def _read_jobs(jobs: "queue.SimpleQueue[dict[str, Any]]") -> None:
+    """Reads until the input closes, and then sends the signal on which training saves."""
+    with os.fdopen(os.dup(0), "rb", buffering=0) as lines:
+        for line in lines:
+            jobs.put(json.loads(line))
     signal.raise_signal(signal.SIGTERM)  # on Windows, os.kill would skip the handler
 
 

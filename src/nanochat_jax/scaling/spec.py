@@ -230,6 +230,17 @@ def with_flags(spec: SweepSpec, grid: Sequence[str], variants: Sequence[str]) ->
     return _extended(spec, new_grid, new_variants)
 
 
+def parse_changes(base: PretrainConfig, texts: Sequence[str]) -> Changes:
+    """Reads changes that are written as KEY=VALUE, or as several of those with commas."""
+    changes: Changes = {}
+    for text in texts:
+        for change in _split_at_commas(text):
+            key, value = _split_assignment(change, "--changes model.smear=false")
+            require(key not in changes, f"--changes sets {key} twice. Keep one.")
+            changes[key] = _checked(base, key, _parse_value(key, value))
+    return changes
+
+
 def quick_spec() -> SweepSpec:
     """Returns what `sweep --quick` starts from."""
     spec = SweepSpec(Axes(kind="scale_c", budgets=QUICK_BUDGETS, bracket=1))

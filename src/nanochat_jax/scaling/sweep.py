@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax.config.limits import MOST_WORKERS
 from nanochat_jax.errors import require
 from nanochat_jax.files.storage import differences
 from nanochat_jax.runtime.console import aligned, duration, ranges, say
@@ -18,7 +17,7 @@ from nanochat_jax.scaling.folder import PLAN, Point, Sweep
 from nanochat_jax.scaling.planner import FEWEST_STEPS, Planner
 from nanochat_jax.scaling.spec import SweepSpec
 from nanochat_jax.scaling.timing import Clock
-from nanochat_jax.scaling.workers import ChildProcess, Slot, is_cpu, run_points, worker_slots
+from nanochat_jax.scaling.workers import InProcess, Worker, hired, is_cpu, run_points
 
 # A dearer step isn't timed: a plan must not take long, or the machine's memory.
 MOST_TIMED_FLOPS = {"cpu": 3e10, "accelerator": 3e15}
@@ -38,16 +37,15 @@ def sweep(
     workers: int | None = None,
 ) -> dict[str, Any]:
     """Runs the points that `out` doesn't have yet, or only `point`, and returns those asked for."""
-    require(
-        workers is None or workers <= MOST_WORKERS,
-        f"--workers must be {MOST_WORKERS:,} or less, not {workers}.",
-    )
-    if is_eager():
-        workers = 0  # a debugger needs the point in this process
-    elif point is not None and workers != 0:
+    if point is not None and workers != 0:
         workers = 1
-    slots = worker_slots(workers, spec.base.device)
+    with hired(workers, spec.base.device) as crew:
+        return _sweep(spec, out, dry_run, point, crew)
 
+
+def _sweep(
+    spec: SweepSpec, out: Path, dry_run: bool, point: int | None, workers: list[Worker]
+) -> dict[str, Any]:
     # Plan the points, and add them to the stored ones.
     stored_rule = Sweep.open(out).spec["rule"] if (out / PLAN).exists() else None
     planner = Planner(spec, stored_rule)
@@ -66,8 +64,8 @@ def sweep(
 
     # Show the plan, and how long it should take.
     clock = None
-    if pending and point is None and workers != 0:
-        clock = _time_points(planner, pending, slots)
+    if pending and point is None and not isinstance(workers[0], InProcess):
+        clock = _time_points(planner, pending, workers)
     estimates = _estimate_seconds(planner, pending, clock)
     planner.warnings += _length_warnings(selected)
     _show_plan(plan, selected, estimates)
@@ -75,19 +73,19 @@ def sweep(
         say(f"A budget whose best size is at an edge gets up to {spec.axes.bracket} more.")
     seconds = None
     if clock:
-        seconds = max(sum(estimates.values()) / len(slots), max(estimates.values()))
-        noun = "workers" if len(slots) > 1 else "worker"
+        seconds = max(sum(estimates.values()) / len(workers), max(estimates.values()))
+        noun = "workers" if len(workers) > 1 else "worker"
         say(
             f"The {len(estimates)} to run should take about {duration(seconds)}, "
-            f"with {len(slots)} {noun} on {clock.device}."
+            f"with {len(workers)} {noun} on {clock.device}."
         )
     _say_warnings(planner.warnings)
 
     # Train.
     if not dry_run:
-        run_points(plan, planner, estimates, slots)
+        run_points(plan, planner, estimates, workers)
         if point is None:
-            _bracket_minima(out, planner, clock, slots, tried=set(estimates))
+            _bracket_minima(out, planner, clock, workers, tried=set(estimates))
         plan = Sweep.open(out)
     return {
         "kind": planner.kind,
@@ -139,7 +137,7 @@ def _conflicts(stored: dict[str, Any], fixed: dict[str, Any]) -> list[str]:
 
 
 def _bracket_minima(
-    out: Path, planner: Planner, clock: Clock | None, slots: list[Slot], tried: set[int]
+    out: Path, planner: Planner, clock: Clock | None, workers: list[Worker], tried: set[int]
 ) -> None:
     """Adds sizes and trains them, until the planner has no more. No point is tried twice."""
     while True:
@@ -151,21 +149,21 @@ def _bracket_minima(
             _say_warnings(planner.warnings[warned:])
             return
         say(f"Adding {len(pending)} to bracket the minima.")
-        run_points(plan, planner, _estimate_seconds(planner, pending, clock), slots)
+        run_points(plan, planner, _estimate_seconds(planner, pending, clock), workers)
         tried = tried | {p.index for p in pending}
 
 
-def _time_points(planner: Planner, points: list[Point], slots: list[Slot]) -> Clock | None:
+def _time_points(planner: Planner, points: list[Point], workers: list[Worker]) -> Clock | None:
     """Times a few steps in child processes. Returns None, with a warning, if they all fail."""
     jobs = _jobs_to_time(planner, points)
     say("Timing a few steps.")
     outcomes = []
     with tempfile.TemporaryDirectory() as folder:
-        for first in range(0, len(jobs), len(slots)):
-            children = []
-            for index, slot in zip(range(first, len(jobs)), slots, strict=False):
-                children.append(ChildProcess(jobs[index], slot, Path(folder, f"{index}.log")))
-            outcomes += [child.outcome() for child in children]
+        for first in range(0, len(jobs), len(workers)):
+            turn = list(zip(range(first, len(jobs)), workers, strict=False))
+            for index, worker in turn:
+                worker.start(jobs[index], Path(folder, f"{index}.log"))
+            outcomes += [worker.outcome() for _, worker in turn]
     if timings := [outcome["value"] for outcome in outcomes if "value" in outcome]:
         return Clock(timings)
     planner.warnings.append(f"There is no estimate of the time. {outcomes[0].get('message', '')}")

@@ -13,6 +13,7 @@ from nanochat_jax.training.dry_run import DryRun
 
 FEWEST_TIMED_STEPS = 3
 TIMED_SECONDS = 1.0
+FEWEST_TURNS, SECONDS_IN_TURNS = 10, 5.0
 # Starting Python and JAX, compiling and saving, as measured for small models on one core.
 SETUP_SECONDS = 20.0
 FORWARD_SHARE = 0.3  # of a training step's time, for each token
@@ -53,3 +54,16 @@ def time_steps(config: PretrainConfig) -> dict[str, Any]:
     speed = run.schedule.batch_tokens * cost / statistics.median(times)
     device = run.plan.placement.device.device_kind
     return {"flops_per_token": cost, "flops_per_second": speed, "device": device}
+
+
+def seconds_per_token(configs: list[PretrainConfig]) -> list[float]:
+    """Times the steps of several models in turns, since a machine's speed drifts."""
+    runs = [DryRun(config) for config in configs]
+    turns: list[list[float]] = []
+    while len(turns) < FEWEST_TURNS or np.sum(turns) < SECONDS_IN_TURNS:
+        turns.append([run.step() for run in runs])
+    seconds = np.array(turns[1:])  # the first turn warms up
+    shares = np.median(seconds / seconds[:, :1], axis=0)
+    return (
+        np.median(seconds[:, 0]) * shares / [run.schedule.batch_tokens for run in runs]
+    ).tolist()

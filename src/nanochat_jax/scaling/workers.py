@@ -1,7 +1,7 @@
 """Hands a sweep's points to workers, and records how each ends.
 
 A worker is a child process (point.py) with its own cores or GPU, so a point that crashes takes
-only itself down. With `--workers 0`, points run in the sweep's own process instead. A lock file
+only itself down. It stays for the next point, which then needs no new start. With `--workers 0`, points run in the sweep's own process instead. A lock file
 for each point lets several sweeps share a folder.
 """
 
@@ -16,13 +16,15 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
 
 from nanochat_jax.config import Device
+from nanochat_jax.config.limits import MOST_WORKERS
 from nanochat_jax.errors import Diverged, Interrupted, UserError, is_out_of_memory, require
 from nanochat_jax.runs.folder import steps_logged
 from nanochat_jax.runs.loggers import refuse_one_wandb_id
@@ -36,7 +38,8 @@ from nanochat_jax.scaling.planner import Planner
 from nanochat_jax.scaling.point import outcome_of, run_job
 
 MOST_CPU_WORKERS = 4  # by default. Each holds its own JAX, of about 1 GB.
-POLL_SECONDS = 0.1
+MOST_JOBS = 50  # of one process, which keeps the programs that it has compiled
+POLL_SECONDS = 0.05
 STOPPED = "The sweep is stopped and saved. The same command goes on with it."
 
 
@@ -49,59 +52,76 @@ class Slot(NamedTuple):
 
 
 class ChildProcess:
-    """Runs a job in point.py. Its output goes to `log`, and the last line is its outcome."""
+    """Runs one job after another in point.py. A job that goes wrong gets the next a new process."""
 
-    def __init__(self, job: dict[str, Any], slot: Slot, log: Path) -> None:
-        self.log = log
-        with log.open("ab") as file:
-            self._log_start = file.tell()
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "nanochat_jax.scaling.point"],
-                stdin=subprocess.PIPE,
-                stdout=file,
-                stderr=file,
-                env=os.environ | slot.environment,
-                start_new_session=True,  # Ctrl-C reaches the sweep, which then closes the input
-                bufsize=0,
-            )
-        assert self._process.stdin
-        self._input = self._process.stdin
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._process: subprocess.Popen[bytes] | None = None
+        self._jobs = 0
+        self._reader = ThreadPoolExecutor(1, "worker")
+
+    def start(self, job: dict[str, Any], log: Path) -> None:
+        """The job's output goes to `log`."""
+        if not self._process or self._process.poll() is not None:
+            with log.open("ab") as file:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "nanochat_jax.scaling.point"],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=file,
+                    env=os.environ | self._slot.environment,
+                    start_new_session=True,  # Ctrl-C reaches the sweep, which then closes the input
+                    bufsize=0,
+                )
+        assert self._process.stdin and self._process.stdout
+        self._jobs += 1
+        line = json.dumps(job | {"cores": self._slot.cores, "log": str(log)}, default=str)
         with suppress(BrokenPipeError):  # it has died already, as `outcome` will say
-            self._input.write(json.dumps(job | {"cores": slot.cores}).encode() + b"\n")
+            self._process.stdin.write(line.encode() + b"\n")
+        self._answer = self._reader.submit(self._process.stdout.readline)
 
     def is_running(self) -> bool:
-        return self._process.poll() is None
+        return not self._answer.done()
 
     def stop(self) -> None:
-        """Asks the child to save and stop, without waiting for it."""
-        self._input.close()
+        """Asks the child to save and end, without waiting for it."""
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
+
+    def close(self) -> int:
+        """Ends the child, and returns its exit status."""
+        self.stop()
+        process, self._process, self._jobs = self._process, None, 0
+        return process.wait() if process else 0
 
     def outcome(self) -> dict[str, Any]:
-        """Waits for the end. The keys are `status`, and `value` or `message`."""
-        code = self._process.wait()
-        self.stop()
+        """Waits for the job's end. The keys are `status`, and `value` or `message`."""
+        if answer := self._answer.result():
+            outcome = json.loads(answer)
+            if outcome["status"] not in ("finished", "diverged") or self._jobs >= MOST_JOBS:
+                self.close()
+            return outcome
+        code = self.close()
         if -code in STOP_SIGNALS:
             return {"status": "waiting"}
         if hasattr(signal, "SIGKILL") and code == -signal.SIGKILL:  # Windows has none
             return {"status": "out_of_memory", "message": "Killed, most likely for its memory."}
-        output = self.log.read_bytes()[self._log_start :].decode(errors="replace")
-        for line in reversed(output.strip().splitlines()):
-            if line.startswith('{"status"'):
-                return json.loads(line)
         return {"status": "failed", "message": f"It ended with exit status {code}."}
+
+    def result_of(self, job: dict[str, Any], log: Path) -> Any:
+        """Runs a job that has to succeed, and returns its value."""
+        self.start(job, log)
+        outcome = self.outcome()
+        require("value" in outcome, outcome.get("message", "The worker was stopped."))
+        return outcome["value"]
 
 
 class InProcess:
-    """Runs a job at once in this process, which may hold the accelerator, or the terminal.
+    """Runs each job at once in this process, which may hold the accelerator, or the terminal."""
 
-    Afterwards it looks like a `ChildProcess` that has ended.
-    """
-
-    def __init__(self, job: dict[str, Any], log: Path) -> None:
-        self.log = log
-        self._outcome = {"status": "finished"}
+    def start(self, job: dict[str, Any], log: Path) -> None:
         try:
-            run_job(job)
+            self._outcome = {"status": "finished", "value": run_job(job)}
         except Exception as error:
             if is_eager() or not (isinstance(error, Diverged) or is_out_of_memory(error)):
                 raise
@@ -114,15 +134,41 @@ class InProcess:
     def stop(self) -> None:
         pass
 
+    close = stop
+
     def outcome(self) -> dict[str, Any]:
         return self._outcome
+
+    def result_of(self, job: dict[str, Any], log: Path) -> Any:
+        return run_job(job)
+
+
+Worker = ChildProcess | InProcess
+
+
+@contextmanager
+def hired(count: int | None, device: Device) -> Iterator[list[Worker]]:
+    """Yields a worker for each slot, and ends them afterwards. None starts before its first job."""
+    require(
+        count is None or count <= MOST_WORKERS,
+        f"--workers must be {MOST_WORKERS:,} or less, not {count}.",
+    )
+    slots = worker_slots(0 if is_eager() else count, device)  # a debugger needs this process
+    workers = [InProcess() if slot.in_process else ChildProcess(slot) for slot in slots]
+    try:
+        yield workers
+    finally:
+        for worker in workers:
+            worker.stop()
+        for worker in workers:
+            worker.close()
 
 
 class Attempt(NamedTuple):
     """A point that a worker has begun."""
 
     point: Point
-    worker: ChildProcess | InProcess
+    worker: Worker
     lock: filelock.BaseFileLock  # keeps other sweeps off the point
     started: float
 
@@ -145,21 +191,21 @@ def _signals_interrupt() -> Iterator[None]:
 
 @_signals_interrupt()
 def run_points(
-    sweep: Sweep, planner: Planner, estimates: dict[int, float], slots: list[Slot]
+    sweep: Sweep, planner: Planner, estimates: dict[int, float], workers: list[Worker]
 ) -> None:
     """Runs the points in `estimates`, which has the seconds that each should take, or 0."""
     if len(estimates) > 1:
         refuse_one_wandb_id(planner.spec.base.monitor.log)
     queue = deque(sweep.points[index] for index in estimates)
-    running: dict[int, Attempt] = {}  # by slot
+    running: dict[int, Attempt] = {}  # by worker
     # How long the finished points were expected to take, and took, corrects the other estimates.
     expected_seconds = actual_seconds = 0.0
     try:
         with Progress() as progress:
             while queue or running:
-                for number, slot in enumerate(slots):
+                for number, worker in enumerate(workers):
                     if queue and number not in running:
-                        attempt = _start(sweep, planner, queue.popleft(), slot)
+                        attempt = _start(sweep, planner, queue.popleft(), worker)
                         if attempt:
                             running[number] = attempt
 
@@ -173,7 +219,9 @@ def run_points(
 
                 correction = actual_seconds / expected_seconds if expected_seconds else 1.0
                 begun = [attempt.point for attempt in running.values()]
-                progress.show(_status_line(sweep, estimates, queue, begun, correction / len(slots)))
+                progress.show(
+                    _status_line(sweep, estimates, queue, begun, correction / len(workers))
+                )
                 time.sleep(POLL_SECONDS)
     finally:
         # All are told to stop before any is waited for, so that they save side by side.
@@ -235,15 +283,16 @@ def is_cpu(device: Device) -> bool:
 @functools.cache
 def _ask_a_child(device: Device) -> tuple[str, list[int]]:
     """Returns the platform and the devices' numbers. Here, JAX would keep them from the workers."""
-    slot = Slot([], {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
-    with tempfile.TemporaryDirectory() as folder:
-        outcome = ChildProcess({"device": device}, slot, Path(folder, "devices.log")).outcome()
+    child = ChildProcess(Slot([], {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}))
+    with tempfile.TemporaryDirectory() as folder, closing(child):
+        child.start({"device": device}, Path(folder, "devices.log"))
+        outcome = child.outcome()
     reason = outcome.get("message", "It was stopped.")
     require("value" in outcome, f"A worker couldn't list the devices. {reason}")
     return outcome["value"]["platform"], outcome["value"]["ids"]
 
 
-def _start(sweep: Sweep, planner: Planner, point: Point, slot: Slot) -> Attempt | None:
+def _start(sweep: Sweep, planner: Planner, point: Point, worker: Worker) -> Attempt | None:
     """Locks a point and starts it. Returns None if another process has it, or has done it."""
     log = sweep.log_path(point)
     log.parent.mkdir(exist_ok=True)
@@ -261,7 +310,7 @@ def _start(sweep: Sweep, planner: Planner, point: Point, slot: Slot) -> Attempt 
     job = planner.job(point) | {"out": str(sweep.run_folder(point))}
     started = time.monotonic()
     try:
-        worker = InProcess(job, log) if slot.in_process else ChildProcess(job, slot, log)
+        worker.start(job, log)
     except BaseException:
         lock.release()
         raise
@@ -279,7 +328,7 @@ def _finish(sweep: Sweep, attempt: Attempt) -> str:
     elif status != "finished":
         message = outcome["message"]
         sweep.record_failure(point, status, message)
-        say(f"{name}: {status.replace('_', ' ')}. {message} Its log is {attempt.worker.log}.")
+        say(f"{name}: {status.replace('_', ' ')}. {message} Its log is {sweep.log_path(point)}.")
         if status == "diverged":
             say(f"To step through it, repeat the command with --point {point.index} --debug.")
     elif result := sweep.result(point):

@@ -8,6 +8,7 @@ Scheduled values are arguments of `update`, not constants inside it, so runs tha
 their length or their learning rates share one compiled step.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -48,6 +49,7 @@ PLAIN_ADAM = AdamGroup(0.003, 0.9, 0.95, 0.0)  # the baseline, --train.optimizer
 ADAPTER_ADAM = AdamGroup(0.003, 0.9, 0.95, 0.0)  # for LoRA
 
 
+@functools.cache  # so that the same optimizer is known as such
 def build_optimizer(
     name: OptimizerName, dtype: DTypeLike, adapter: bool = False, model: ModelConfig | None = None
 ) -> optax.GradientTransformationExtraArgs:

@@ -5,7 +5,7 @@ may fit in a device's memory. None of the choices changes what is learned, beyon
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -81,6 +81,12 @@ class DevicePlan:
         is_repeated = self.placement.level == "full" and self.micro_batches > 1
         return is_repeated and memory.has_room_for_whole_gradients(self)
 
+    @property
+    def key(self) -> Hashable:
+        """All that a compiled program can depend on."""
+        sizes = self.rows, self.row_length, self.micro_batch_rows, self.remat, self.memory_limit
+        return self.model, self.optimizer, self.placement, self.compute, sizes
+
     def trained(self, params: Params) -> Params:
         """These weights without an experiment's buffers, which get no gradient."""
         by_role = roles(self.model)
@@ -88,16 +94,17 @@ class DevicePlan:
 
     def new_state(self, make_weights: Callable[[Any], Params], source: Any) -> TrainState:
         """A state with the weights `make_weights(source)`. Each device makes only its own shard."""
+        return self.state_maker(make_weights)(source)
 
+    def state_maker(self, make_weights: Callable[[Any], Params]) -> Callable[[Any], TrainState]:
         def state_of(source: Any) -> TrainState:
             params = make_weights(source)
             return TrainState(params, self.optimizer.init(params))
 
         options = run_once_options(self.placement.device)
-        compiled = jax.jit(
+        return jax.jit(
             state_of, out_shardings=shardings(self.state_layout), compiler_options=options
         )
-        return compiled(source)
 
     def inference_model(self, weights: Params, tokenizer: Tokenizer) -> TrainedModel:
         """The model for validation and sampling, with any LoRA adapter merged and no FP8."""

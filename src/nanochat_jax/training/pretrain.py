@@ -18,6 +18,7 @@ from nanochat_jax.model.params import Params, init_params
 from nanochat_jax.model.unread import unread_losses
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runs.start import finished_result
+from nanochat_jax.runtime import compilation
 from nanochat_jax.runtime.console import say
 from nanochat_jax.runtime.devices import select_devices
 from nanochat_jax.training.branching import Branch
@@ -59,6 +60,8 @@ def pretrain(
     held_out = {
         name: part.data.val for name, part in zip(mixture.names, mixture.parts, strict=True)
     }
+    if (half := config.monitor.val_half) != "both":
+        held_out = {name: text.half(half == "second") for name, text in held_out.items()}
 
     warnings = list(branch.parent.warnings) if branch else []
     passes = mixture.passes(
@@ -93,12 +96,13 @@ def pretrain(
             return result
         announce(run)
 
+        new_weights = functools.partial(init_params, model_config)
+        new_state = compilation.kept(("new state", plan.key), lambda: plan.state_maker(new_weights))
+
         def initial_state() -> TrainState:
             if branch:
                 return branch.parent.initial_state(run, plan)
-            return plan.new_state(
-                functools.partial(init_params, model_config), np.uint32(config.seed)
-            )
+            return new_state(np.uint32(config.seed))
 
         prompt = [tokenizer.control.bos]
         validation = TextValidation(run, plan, tokenizer, held_out, prompt, config.monitor)

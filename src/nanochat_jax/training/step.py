@@ -258,8 +258,10 @@ class CompiledStep:
             say(f"Running the step one operation at a time: {self.plan.sentence()}")
         else:
             hyperparameters = self._schedule.at(steps_done)
-            self.plan, self._step = compile_step(
-                self.plan, self._loss, batch, hyperparameters, self._frozen
+            inputs = compilation.signature(batch=batch, frozen=self._frozen)
+            self.plan, self._step = compilation.kept(
+                (self.plan.key, self._loss, str(inputs), jax.tree.structure(hyperparameters)),
+                lambda: compile_step(self.plan, self._loss, batch, hyperparameters, self._frozen),
             )
             seconds = time.perf_counter() - started
             say(f"Compiled the training step in {seconds:.1f} s: {self.plan.sentence()}")

@@ -45,13 +45,15 @@ def compare(table: Table, baseline: str, loss_column: str) -> dict[str, Any]:
     }
 
 
-def mean_and_interval(values: Values) -> tuple[float, list[float] | None]:
+def mean_and_interval(
+    values: Values, confidence: float = CONFIDENCE
+) -> tuple[float, list[float] | None]:
     """Returns the mean and Student's t interval. A bootstrap of three seeds would be too narrow."""
     mean = float(np.mean(values))
     if len(values) < 2:
         return mean, None
     standard_error = np.std(values, ddof=1) / math.sqrt(len(values))
-    margin = float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2) * standard_error)
+    margin = float(stdtrit(len(values) - 1, (1 + confidence) / 2) * standard_error)
     return mean, [mean - margin, mean + margin]
 
 

@@ -26,6 +26,7 @@ from nanochat_jax.model.cache_check import (
     Tokens,
     check_decoding,
     full_logits,
+    narrowed,
     random_weights,
 )
 from nanochat_jax.model.gpt import Ids
@@ -41,6 +42,8 @@ from nanochat_jax.training.recipe import pretraining_schedule
 LEAK_TOLERANCE = 1e-5
 # A unit behind a ReLU is idle for some tokens, but hardly ever for all of them.
 MOST_DEAD_SHARE = 0.2
+EVERY_START = 64
+MOST_CONTEXT = 512
 SCHEDULE_STEPS = 1000
 UPDATES = 3  # an optimizer's own warmup may make its first update 0
 
@@ -87,13 +90,21 @@ def check(model: ModelConfig) -> dict[str, Finding]:
         }
 
 
+def check_narrow(model: ModelConfig) -> dict[str, Finding]:
+    """Checks a run's own model at a small width. A leak may show only in a long context."""
+    try:
+        return check(narrowed(replace(model, context=min(model.context, MOST_CONTEXT))))
+    except UserError:  # the file may be written for its own sizes alone
+        return check(model)
+
+
 def _causality(config: ModelConfig, params: Params, ids: Tokens) -> Finding:
     """Changes the first row from each position on. Nothing earlier, and no other row, may move."""
     for when, logits in (("", full_logits), ("in training, ", _training_logits)):
         before = np.asarray(logits(config, params, ids))
         if not np.isfinite(before).all():
             return Finding(False, f"{when}the logits aren't finite")
-        for start in range(ids.shape[1]):
+        for start in _starts(ids.shape[1]):
             changed = ids.copy()
             changed[0, start:] = (ids[0, start:] + 1) % config.vocab_size
             moved = np.abs(np.asarray(logits(config, params, changed)) - before).max(-1)
@@ -104,6 +115,12 @@ def _causality(config: ModelConfig, params: Params, ids: Tokens) -> Finding:
             if leaks[1:].any():
                 return Finding(False, f"{when}a row sees the other rows of its batch")
     return Finding(True, f"none of {ids.shape[1]} positions sees a later token or another row")
+
+
+def _starts(length: int) -> list[int]:
+    """Every position of a short row. A longer one gets a sample of the rest."""
+    later = np.random.default_rng(0).permutation(np.arange(EVERY_START, length))[:EVERY_START]
+    return sorted({*range(min(length, EVERY_START)), *later.tolist(), length - 1})
 
 
 @jax.jit(static_argnums=0)
