@@ -1,6 +1,5 @@
 """The settings of the architecture, and the sizes that follow from them."""
 
-import json
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -23,7 +22,7 @@ class OptionValues(dict[str, Any]):
     """An experiment's options by name. It has a hash, since compiled functions go by settings."""
 
     def __hash__(self) -> int:  # type: ignore[override]
-        return hash(json.dumps(self, sort_keys=True, default=str))
+        return hash(frozenset(self))  # of the names alone, since each decoding step takes it
 
 
 @dataclass(frozen=True)
