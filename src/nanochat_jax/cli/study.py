@@ -145,7 +145,7 @@ class CompareFlags(DebugFlags, PresetFlags):
     """A folder that `nanochat prepare` wrote, or a mixture of them, each as DIR=WEIGHT."""
     out: Path
     """The folder of the ledger, and of all its runs."""
-    how: Inline[CompareOptions] = CompareOptions()
+    how: Inline[CompareOptions] = field(default_factory=CompareOptions)
     json: Switch = False
     """Print the trial as JSON."""
 

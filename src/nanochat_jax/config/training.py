@@ -184,7 +184,7 @@ class MonitorConfig(Monitoring):
     val_tokens: int | None = None
     """Tokens in a mid-run validation. None: 16 batches. The final validation covers everything."""
     val_half: Literal["both", "first", "second"] = "both"
-    """Which half of the held-out text pretraining validates on. `compare` keeps the second sealed."""
+    """Which half of the held-out text to validate on. `compare` keeps the second sealed."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

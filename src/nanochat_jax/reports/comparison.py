@@ -14,7 +14,7 @@ from nanochat_jax.scaling.fit.sequential import judge
 
 SIDES = {"baseline": style.COLOURS[0], "idea": style.COLOURS[1]}
 CAPTION = (
-    "Left: the search for each side's learning rate, with a line at the one that was taken. Middle: "
+    "Left: the search for each side's learning rate, with a line at the one taken. Middle: "
     "each pair's difference, and the interval after it. Right: the compute that the baseline needs "
     "for the idea's loss."
 )

@@ -37,7 +37,7 @@ def compare(
     out: Path,
     options: CompareOptions,
 ) -> dict[str, Any]:
-    """Compares `base` with the experiment in `file` and the `changes`. Returns the ledger's entry."""
+    """Compares `base` with the experiment in `file` and the `changes`. Returns its entry."""
     require(bool(file or changes), "Name an experiment's file, or some --changes, or both.")
     for key in changes:
         require(

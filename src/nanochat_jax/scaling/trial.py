@@ -102,7 +102,7 @@ class Trial:
         return replace(config, model=model)
 
     def _sides(self, changes: Changes) -> tuple[Side, Side]:
-        """Gives the idea as many tokens as cost what the baseline's do, and by default its batch."""
+        """Gives the idea as many tokens as cost what the baseline's do, and the same batch."""
         changes = dict(changes)
         seed_offset = int(changes.pop("seed", self._base.seed)) - self._base.seed
         ours, theirs = self.configured({}), self.configured(changes)
@@ -121,7 +121,7 @@ class Trial:
         )
 
     def _time_ratio(self, name: str, sides: list[Changes], tokens: int) -> float:
-        """Measures the idea's time for a token over the baseline's, once, so that a trial resumes."""
+        """Measures the idea's time for a token over the baseline's. Once, so that trials resume."""
         path = self.folder.with_name(f"{self.folder.name}-times") / f"{name.split()[-1]}.json"
         if not path.exists():
             say("Timing both sides' steps, in turns.")
@@ -182,7 +182,7 @@ class Trial:
         return pairs
 
     def _curves(self, baseline: Side, rate: float, losses: list[float]) -> list[dict[float, float]]:
-        """Returns the baseline's loss by its multiple of the compute, for the first few seeds."""
+        """Returns the baseline's loss by its multiple of the compute, for the first seeds."""
         is_sealed = self._options.confirm
         first = FIRST_SEALED_PAIR if is_sealed else FIRST_PAIR
         _, batch = horizon_and_batch(self.configured({}).model, self._base.train)
@@ -215,9 +215,7 @@ class Trial:
         self.new_runs += len(pending)
         run_points(sweep, planner, pending, self._workers)
         if (epochs := max(point.epochs for point in points)) > 1:
-            self.warnings.append(
-                f"Some runs read the data {math.ceil(epochs)} times. Prepare more text."
-            )
+            self.warnings.append(f"Some runs read the data over {int(epochs)} times.")
         return [_loss_of(sweep, point) for point in points]
 
     def _changes(self, job: Job) -> Changes:

@@ -1,8 +1,9 @@
 """Hands a sweep's points to workers, and records how each ends.
 
 A worker is a child process (point.py) with its own cores or GPU, so a point that crashes takes
-only itself down. It stays for the next point, which then needs no new start. With `--workers 0`, points run in the sweep's own process instead. A lock file
-for each point lets several sweeps share a folder.
+only itself down. It stays for the next point, which then needs no new start. With `--workers 0`,
+points run in the sweep's own process instead. A lock file for each point lets several sweeps share
+a folder.
 """
 
 import functools
