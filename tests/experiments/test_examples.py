@@ -68,6 +68,7 @@ def test_four_devices_give_the_same_losses(trained, data, tmp_path, on_four):
     np.testing.assert_allclose(values(tmp_path), values(out), rtol=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_the_engine_decodes_it_from_a_cache_as_its_full_pass(name):
     engine = decodes_as_its_full_pass(model_of(example(name)))
