@@ -117,6 +117,7 @@ def next_token_stage(
     """Next-token prediction on an endless sequence of packed rows. SFT uses this too."""
     own_rows = plan.placement.own_rows(plan.rows)
     rows_before = Position(**run.description.get("position", {})).rows
+    unread = unread_losses(plan.model, teacher_configs(plan.model))
 
     def get_batch(steps_done: int, _: Params) -> tuple[Batch | KeyedBatch, Metrics]:
         # A batch depends on the seed and the step alone, so a checkpoint needs no loader state.
@@ -133,9 +134,7 @@ def next_token_stage(
         initial_state=initial_state,
         epochs=lambda steps_done: rows.epochs(steps_done * plan.rows),
         progress="loss {loss:.3f} | {tokens_per_second:,.0f} tokens/s | epoch {epoch:.2f}",
-        warnings=warnings
-        + validation.warnings
-        + unread_losses(plan.model, teacher_configs(plan.model)),
+        warnings=warnings + validation.warnings + unread,
         frozen=teacher_weights(plan.model, plan.placement),
     )
 

@@ -236,7 +236,8 @@ def as_begun(model: ModelConfig, out: Path, bucket: str | None) -> ModelConfig:
         if address := buckets.address(bucket, out):
             buckets.recover(address, out)
         stored = Run.open(out).description if (out / DESCRIPTION).exists() else {"defines": []}
-        return "defines" not in stored and stored["model"]["architecture"] is not None
+        file = None if "defines" in stored else stored["model"]["architecture"]
+        return file == model.architecture or (file is not None and is_eager())  # it may be edited
 
     return (
         replace(model, untied=True)
