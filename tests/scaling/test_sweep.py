@@ -18,12 +18,14 @@ from nanochat_jax.training.pretrain import pretrain
 
 # Fails only when it is trained: planning builds the model, and never calls it.
 FAILING = """
-import os, signal
+import os, signal, sys
 from nanochat_jax.model.gpt import GPT
 
 class Model(GPT):
     def __call__(self, *arguments):
-        ACTION
+        if "nanochat_jax.scaling.point" in sys.orig_argv:  # the plan traces it too, for its FLOPs
+            ACTION
+        return super().__call__(*arguments)
 """
 
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax.errors import NO_VALUES, UserError, first_line, is_tracer_error
+from nanochat_jax.errors import NO_VALUES, UserError, first_line, is_out_of_memory, is_tracer_error
 
 
 def run_source(source: bytes, path: Path) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def blamed_on(path: Path, only_its_lines: bool = False) -> Iterator[None]:
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(path)]
-        if only_its_lines and not lines:
+        if is_out_of_memory(error) or (only_its_lines and not lines):
             raise
         place = f"{path}, line {lines[-1]}" if lines else str(path)
         cure = f"\n{NO_VALUES}" if is_tracer_error(error) else ""
