@@ -1,12 +1,16 @@
 import csv
 import itertools
 import json
+import multiprocessing
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 from nanochat_jax.config import ModelConfig, MonitorConfig, PretrainConfig, TrainConfig
 from nanochat_jax.data.mixture import MixedRows
@@ -74,6 +78,17 @@ def random_model(config=TINY, vocab_size=256):
 ENDLESS = random_model(replace(TINY, context=160, short_window=16))
 # The control tokens get the logit 0, so that greedy text never ends by itself.
 ENDLESS.params["head.kernel"] = ENDLESS.params["head.kernel"].at[:, -CONTROL_COUNT:].set(0)
+
+
+@contextmanager
+def child_with_devices(count):
+    """JAX fixes their number as it starts, so this yields a way to call a function in a child."""
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child,
+    ):
+        patch.setenv("JAX_NUM_CPU_DEVICES", str(count))
+        yield lambda function, *arguments: child.submit(function, *arguments).result(600)
 
 
 def one_device():

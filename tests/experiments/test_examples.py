@@ -1,15 +1,13 @@
 """Each example passes `check`, shards, resumes to the same bits and decodes as its full pass."""
 
-import multiprocessing
 import signal
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from experimenting import config_of, decodes_as_its_full_pass, example, model_of
-from helpers import TINY, assert_same_bits, at_batch, values
+from helpers import TINY, assert_same_bits, at_batch, child_with_devices, values
 
 from nanochat_jax.config import SystemConfig
 from nanochat_jax.errors import Interrupted
@@ -19,8 +17,7 @@ from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.params import parameter_counts
 from nanochat_jax.training.pretrain import pretrain
 
-MODELS = ["moe", "convolution", "linear_attention", "tied_dropout"]
-EXAMPLES = [*MODELS, "lion", "distillation"]
+EXAMPLES = ["moe", "convolution", "linear_attention", "tied_dropout", "lion", "distillation"]
 STEPS = 8
 
 
@@ -38,12 +35,8 @@ def trained(request, data, base, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_four():
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child,
-    ):
-        patch.setenv("JAX_NUM_CPU_DEVICES", "4")
-        yield lambda *arguments: child.submit(pretrain, *arguments).result(600)
+    with child_with_devices(4) as call:
+        yield call
 
 
 @pytest.mark.slow
@@ -63,13 +56,13 @@ def test_four_devices_give_the_same_losses(trained, data, tmp_path, on_four):
     """With all that could tell them apart: FSDP, remat and gradient accumulation."""
     out, config = trained
     system = SystemConfig(devices=4, sharding="full", micro_batch_rows=1)
-    result = on_four(data, tmp_path, replace(config, system=system))
+    result = on_four(pretrain, data, tmp_path, replace(config, system=system))
     assert (result["devices"], result["remat"]) == (4, True)
     np.testing.assert_allclose(values(tmp_path), values(out), rtol=2e-4)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_the_engine_decodes_it_from_a_cache_as_its_full_pass(name):
     engine = decodes_as_its_full_pass(model_of(example(name)))
     assert not isinstance(engine._runner, FullPassRunner)

@@ -10,7 +10,7 @@ from helpers import full_logits, log_softmax, random_params
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.model.gpt import NO_TOKEN
 from nanochat_jax.model.kernels import Compute
-from nanochat_jax.model.kv_cache import PADDING, private_cache
+from nanochat_jax.model.kv_cache import PADDING, LayerCache, empty_pages
 from nanochat_jax.model.loss import token_nats
 from nanochat_jax.model.params import bind, init_params
 
@@ -140,7 +140,9 @@ def cached_logits(config, params, ids, chunk):
 
     columns = np.stack([ids, [NO_TOKEN, *ids[:-1]], np.arange(len(ids))])
     columns = np.pad(columns, ((0, 0), (0, -len(ids) % chunk)), constant_values=PADDING)
-    cache, pieces = private_cache(config, 1, len(ids), 8), []
+    table = jnp.arange(1, -(-len(ids) // 8) + 1)[None]  # after the scratch page
+    layers = empty_pages(config, table.size + 1, 8, jnp.float32)
+    cache, pieces = [LayerCache(pages, table, jnp.zeros(1, jnp.int32)) for pages in layers], []
     for start in range(0, len(ids), chunk):
         logits, cache = feed(params, cache, *columns[:, start : start + chunk])
         pieces.append(logits)

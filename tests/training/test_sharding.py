@@ -1,16 +1,14 @@
 """Many devices in one process. JAX fixes their number as it starts, so a child does the work."""
 
-import multiprocessing
 import re
 import shutil
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
 import jax
 import numpy as np
 import pytest
-from helpers import QUIET, TINY, final_state, relative_error, tiny, values
+from helpers import QUIET, TINY, child_with_devices, final_state, relative_error, tiny, values
 
 from nanochat_jax.config import (
     FinetuneConfig,
@@ -37,12 +35,8 @@ UNEVEN = replace(tiny(steps=10, batch_tokens=640), model=replace(TINY, depth=3))
 
 @pytest.fixture(scope="module")
 def on_eight():
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child,
-    ):
-        patch.setenv("JAX_NUM_CPU_DEVICES", "8")
-        yield lambda function, *arguments: child.submit(function, *arguments).result(600)
+    with child_with_devices(8) as call:
+        yield call
 
 
 @pytest.fixture(scope="module")

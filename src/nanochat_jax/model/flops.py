@@ -24,6 +24,7 @@ from nanochat_jax.model.loss import total_nats
 from nanochat_jax.model.objective import (
     KeyedBatch,
     next_token_loss,
+    row_shapes,
     teacher_shapes,
     with_auxiliary_losses,
 )
@@ -85,9 +86,7 @@ def _traced_flops(config: ModelConfig, with_own_loss: bool) -> float:
     trained = {name: frozen.pop(name) for name in trained_names(config)}
     if with_own_loss:
         frozen |= teacher_shapes(experiments.teacher_configs(config))
-    ids: Any = jax.ShapeDtypeStruct((1, config.context), jnp.int32)
-    keys: Any = jax.ShapeDtypeStruct((1, 2), jnp.uint32)
-    jaxpr = jax.make_jaxpr(objective)(trained, frozen, KeyedBatch(ids, ids, keys)).jaxpr
+    jaxpr = jax.make_jaxpr(objective)(trained, frozen, row_shapes(config)).jaxpr
     return _count(jaxpr, [index < len(trained) for index in range(len(jaxpr.invars))])
 
 

@@ -56,15 +56,6 @@ def empty_pages(config: ModelConfig, pages: int, page_size: int, dtype: DTypeLik
     return [Pages(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.depth)]
 
 
-def private_cache(config: ModelConfig, rows: int, tokens: int, page_size: int) -> list[LayerCache]:
-    """Returns a KV cache in which every row has its own pages, for checks without a scheduler."""
-    pages_per_row = -(-tokens // page_size)
-    page_count = rows * pages_per_row + 1  # with the scratch page
-    table = jnp.arange(1, page_count).reshape(rows, pages_per_row)
-    layers = empty_pages(config, page_count, page_size, jnp.float32)
-    return [LayerCache(pages, table, jnp.zeros(rows, jnp.int32)) for pages in layers]
-
-
 def store(
     cache: LayerCache,
     k: Float[Array, "batch kv_heads seq head_dim"],

@@ -16,6 +16,7 @@ from nanochat_jax.errors import require
 from nanochat_jax.files.usercode import blamed_on
 from nanochat_jax.model import experiments
 from nanochat_jax.model.gpt import GPT, Ids, Stream
+from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.loss import total_nats
 from nanochat_jax.model.params import TEACHER, Params, bind, buffers_of, param_shapes
 from nanochat_jax.model.training_pass import (
@@ -44,6 +45,13 @@ def with_keys(batch: Any, seed: int, first_row: int) -> KeyedBatch:
     rows = first_row + np.arange(len(batch.inputs))
     keys: Any = np.stack([np.full_like(rows, seed), rows], axis=1).astype(np.uint32)
     return KeyedBatch(batch.inputs, batch.targets, keys)
+
+
+def row_shapes(config: ModelConfig) -> KeyedBatch:
+    """Returns the shapes of a batch of one whole row, to trace a loss with."""
+    ids: Any = jax.ShapeDtypeStruct((1, config.context), jnp.int32)
+    keys: Any = jax.ShapeDtypeStruct((1, 2), jnp.uint32)
+    return KeyedBatch(ids, ids, keys)
 
 
 class Teacher:
@@ -128,5 +136,5 @@ def _teacher(name: str, config: ModelConfig, student: GPT) -> Teacher:
     weights: Params = {key: student.teacher_weights[prefix + key] for key in param_shapes(config)}
     compute = student.compute
     if compute.attention != "counted":  # the student's kernels may not suit its shape
-        compute = type(compute)(compute.dtype, compute.platform)
+        compute = Compute(compute.dtype, compute.platform)
     return Teacher(bind(config, weights, compute))

@@ -14,7 +14,7 @@ from nanochat_jax.config import ModelConfig
 from nanochat_jax.model import experiments
 from nanochat_jax.model.flops import COUNTED, live_equations
 from nanochat_jax.model.gpt import GPT
-from nanochat_jax.model.objective import KeyedBatch, loss_with_teachers, teacher_shapes
+from nanochat_jax.model.objective import KeyedBatch, loss_with_teachers, row_shapes, teacher_shapes
 from nanochat_jax.model.params import Params, arrays_of, bind, param_shapes
 from nanochat_jax.runtime.eager import is_eager
 
@@ -77,9 +77,8 @@ def _unused_values(config: ModelConfig, teachers: dict[str, ModelConfig]) -> lis
                     stored.append(array)
         return objective, stored
 
-    ids: Any = jax.ShapeDtypeStruct((1, config.context), jnp.int32)
-    batch = KeyedBatch(ids, ids, jax.ShapeDtypeStruct((1, 2), jnp.uint32))  # type: ignore[arg-type]
-    jaxpr = jax.make_jaxpr(traced)(param_shapes(config) | teacher_shapes(teachers), batch).jaxpr
+    shapes = param_shapes(config) | teacher_shapes(teachers)
+    jaxpr = jax.make_jaxpr(traced)(shapes, row_shapes(config)).jaxpr
     objective, *stored = jaxpr.outvars
     read = {
         value

@@ -104,10 +104,10 @@ def own_groups(model: ModelConfig, adapter: bool) -> set[str]:
 
 
 def _require_matching_groups(used: set[str], ours: set[str], own: set[str]) -> None:
-    for group in sorted(used - ours - own):
+    if (group := min(used - ours - own, default=None)) is not None:
         hint = suggestion(group, sorted({*ours, VECTORS, BUFFERS}))
         raise UserError(f"No optimizer trains the role {group!r}. Let `optimizer` give one. {hint}")
-    for group in sorted(own - used - {ADAPTER}):
+    if (group := min(own - used - {ADAPTER}, default=None)) is not None:
         hint = suggestion(group, sorted(used))
         raise UserError(f"`optimizer` has the group {group!r}, which no weight is in. {hint}")
 
