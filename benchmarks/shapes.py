@@ -1,12 +1,12 @@
 """The models that generation is timed on. Their weights are random, and they never end a text."""
 
 import numpy as np
-from nanochat_jax.debug.check import random_weights
 
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.data.tokenizer import CONTROL_COUNT, Tokenizer
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.params import Params
+from nanochat_jax.training.checking import random_weights
 
 # Layers, width, heads and vocabulary.
 SHAPES = {"small": (4, 128, 4, 256), "middle": (4, 256, 4, 4096), "large": (6, 384, 6, 32768)}

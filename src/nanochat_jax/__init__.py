@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         Reply,
         activations,
         chat,
+        compare,
         export,
         fit,
         generate,
@@ -31,9 +32,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Diverged", "Interrupted", "Model", "Reply", "UserError", "activations", "chat", "eager",
-    "export", "fit", "generate", "import_run", "load", "prepare", "probe", "report", "reported",
-    "score", "sweep", "train",
+    "Diverged", "Interrupted", "Model", "Reply", "UserError", "activations", "chat", "compare",
+    "eager", "export", "fit", "generate", "import_run", "load", "prepare", "probe", "report",
+    "reported", "score", "sweep", "train",
 ]  # fmt: skip
 
 # The module that defines each name that api.py doesn't.

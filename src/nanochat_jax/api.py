@@ -222,6 +222,33 @@ def sweep(
     return sweep.sweep(sweep_spec, Path(out), workers=workers)
 
 
+def compare(
+    file: AnyPath | None,
+    data: AnyPath | Sequence[AnyPath],
+    out: AnyPath,
+    *,
+    changes: Mapping[str, Any] | None = None,
+    preset: str | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Tries an idea against the baseline, and returns its entry in the ledger that `out` holds.
+
+    The settings are the command's own flags, and those of pretraining, which hold for both sides.
+    """
+    from nanochat_jax.config.commands import CompareOptions
+    from nanochat_jax.reports.comparison import write_comparison
+    from nanochat_jax.scaling import compare, spec
+
+    own = {key: settings.pop(key) for key in vars(CompareOptions()) if key in settings}
+    base = override(with_preset(PretrainConfig(monitor=spec.POINT_MONITOR), preset), settings)
+    how = override(CompareOptions(), own)
+    entry = compare.compare(
+        _path(file), spec.dotted(changes or {}), base, _listed(data), Path(out), how
+    )
+    write_comparison(Path(out), entry)
+    return entry
+
+
 def fit(source: AnyPath, **options: Any) -> dict[str, Any]:
     """Fits scaling laws to a sweep's folder or a CSV. The options are the command's flags."""
     from nanochat_jax.config.commands import FitOptions

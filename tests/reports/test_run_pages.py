@@ -11,7 +11,7 @@ from planting import plant, plant_sweep
 
 from nanochat_jax.reports import live
 from nanochat_jax.reports.curves import loss_figure
-from nanochat_jax.reports.report import RELOAD
+from nanochat_jax.reports.page import RELOAD
 from nanochat_jax.reports.series import experiment_figure, score_figure
 from nanochat_jax.reports.snapshots import open_runs
 from nanochat_jax.runs import scores

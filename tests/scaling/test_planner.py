@@ -17,7 +17,7 @@ from nanochat_jax.scaling.fit.table import load_table
 from nanochat_jax.scaling.ladder import RUNGS
 from nanochat_jax.scaling.planner import Planner, count_all_ways
 from nanochat_jax.scaling.sweep import extend
-from nanochat_jax.scaling.timing import SETUP_SECONDS, Clock
+from nanochat_jax.scaling.timing import START_SECONDS, Clock
 
 
 @pytest.fixture
@@ -186,7 +186,7 @@ def test_bracketing_stops_short_of_repeating_the_data(plan, tmp_path):
 def test_the_estimate_follows_the_timed_speeds(plan):
     point = replace(plan("--sizes 2x16 --tokens 1e5").points[0], tokens=10**6, flops=10**12)
     timed = [{"flops_per_token": c, "flops_per_second": s} for c, s in ((1e7, 4e10), (1e5, 1e10))]
-    assert Clock(timed).seconds(point, 0) == pytest.approx(SETUP_SECONDS + 50)
+    assert Clock(timed).seconds(point, 0) == pytest.approx(START_SECONDS + 50)
 
 
 def test_a_repeated_flag_adds_to_its_list(plan):

@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 
 from nanochat_jax.config.commands import MOST_SEEDS, CompareOptions
-from nanochat_jax.scaling.fit.sequential import Evidence, best_rate, judge, rates_to_try, speedup
+from nanochat_jax.scaling.fit.sequential import (
+    Evidence,
+    best_rate,
+    judge,
+    rates_to_try,
+    speedup,
+    tuning_seeds,
+)
 
 
 def search(loss_at):
@@ -23,16 +30,16 @@ def verdicts(gain, budget, bend, count):
     for _ in range(count):
         best, sides = rng.uniform(-1, 1), []
         for mean in (0, -gain):
-            rate = best_rate(
-                search(lambda rate, best=best: bend * (rate - best) ** 2 + rng.normal())
-            )
+            noise = tuning_seeds(budget) ** -0.5
+            losses = search(lambda r, b=best, s=noise: bend * (r - b) ** 2 + rng.normal(0, s))
+            rate = best_rate(losses)
             sides.append(mean + bend * (rate - best) ** 2 + rng.normal(size=budget))
         looks = (judge(sides[0][:n], sides[1][:n]).verdict for n in range(2, budget + 1))
         found[next((verdict for verdict in looks if verdict != "undecided"), "undecided")] += 1
     return {verdict: found[verdict] / count for verdict in ("better", "worse", "same", "undecided")}
 
 
-@pytest.mark.parametrize(("budget", "bend"), [(12, 0.3), (12, 1), (12, 5), (MOST_SEEDS, 5)])
+@pytest.mark.parametrize(("budget", "bend"), [(12, 0.3), (12, 1), (12, 5), (MOST_SEEDS, 1)])
 def test_an_idle_idea_is_rarely_called_better_or_worse(budget, bend):
     shares = verdicts(0, budget, bend, 2000)
     assert 0.01 < shares["better"] + shares["worse"] <= 0.05

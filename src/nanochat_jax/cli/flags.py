@@ -66,7 +66,7 @@ class RunFlags(ExperimentFlags, DebugFlags):
 class PresetFlags:
     preset: str | None = None
     """Settings to start from: nano, small, medium, large, xlarge or speedrun.
-    2025 gives that year's architecture."""
+    fast is our best recipe for small models, and 2025 gives that year's architecture."""
     config: Path | None = None
     """A TOML file of settings. It overrides the preset, and flags override it."""
 
@@ -119,8 +119,15 @@ def parse_pretraining(
     flags_class: type[T], command: str, arguments: list[str], defaults: PretrainConfig | None = None
 ) -> tuple[T, PretrainConfig]:
     """Returns the flags and pretraining's settings: --preset, then --config, then the flags."""
-    defaults = settings.with_preset(defaults or PretrainConfig(), peek("--preset", arguments))
-    return parse_layered(flags_class, command, arguments, defaults)
+    defaults = layered(defaults or PretrainConfig(), arguments)
+    return parse_with_settings(flags_class, command, arguments, defaults)
+
+
+def layered(defaults: PretrainConfig, arguments: list[str]) -> PretrainConfig:
+    """Returns `defaults` under --preset and --config, and before the other flags."""
+    defaults = settings.with_preset(defaults, peek("--preset", arguments))
+    path = peek("--config", arguments)
+    return settings.override_from_file(defaults, Path(path)) if path else defaults
 
 
 def parse_layered(

@@ -14,6 +14,7 @@ from nanochat_jax.cli.flags import (
     PresetFlags,
     Switch,
     experiment_named,
+    layered,
     parse,
     parse_pretraining,
     parse_with_settings,
@@ -22,7 +23,7 @@ from nanochat_jax.cli.flags import (
     print_result,
     typed_keys,
 )
-from nanochat_jax.config import PretrainConfig, settings
+from nanochat_jax.config import PretrainConfig
 from nanochat_jax.config.commands import CompareOptions, FitOptions
 from nanochat_jax.errors import UserError
 from nanochat_jax.runtime.console import printable, say
@@ -140,7 +141,7 @@ class CompareFlags(DebugFlags, PresetFlags):
     file: tyro.conf.Positional[Path | None] = None
     """The idea, as an experiment's Python file. Its code is run."""
     changes: tuple[str, ...] = ()
-    """Settings that only the idea gets, such as model.smear=false or options.experts=8."""
+    """Settings that only the idea gets, such as model.smear=false or preset=fast."""
     data: list[str]
     """A folder that `nanochat prepare` wrote, or a mixture of them, each as DIR=WEIGHT."""
     out: Path
@@ -152,11 +153,10 @@ class CompareFlags(DebugFlags, PresetFlags):
 
 def run_compare(arguments: list[str]) -> None:
     defaults = PretrainConfig(monitor=POINT_MONITOR)
-    if path := peek("--config", arguments):
-        defaults_file = settings.override_from_file(defaults, Path(path)).model.architecture
     # Unless the baseline has an experiment too, the flags --options.NAME are those of the idea.
     file = next((word for word in arguments if word.endswith(".py") and "=" not in word), None)
-    is_only_file = bool(file) and not experiment_named(arguments) and not (path and defaults_file)
+    baseline_file = experiment_named(arguments) or layered(defaults, arguments).model.architecture
+    is_only_file = bool(file) and not baseline_file
     if is_only_file:
         arguments = [*arguments, "--experiment", str(file)]
     flags, base = parse_pretraining(CompareFlags, "compare", arguments, defaults)

@@ -16,6 +16,7 @@ from nanochat_jax.config.finetuning import (
 )
 from nanochat_jax.config.inference import MOST_LOGPROBS, SCRATCH_PAGE, EngineConfig, Sampling
 from nanochat_jax.config.model import (
+    BUILT_IN,
     HASH_PREFIX,
     WIDTH_PER_LAYER,
     WINDOW_MULTIPLE,

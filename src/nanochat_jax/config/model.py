@@ -11,6 +11,9 @@ WIDTH_PER_LAYER = 64
 HEAD_SIZE = 128
 WINDOW_MULTIPLE = 128
 HASH_PREFIX = "sha256:"  # of `architecture`, once its file has been run
+# The experiments that come with the package. A run stores the name, so each must go on computing
+# what it does today. A better recipe takes a new name.
+BUILT_IN = {"builtin:fast": "fast.py"}
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -136,6 +139,12 @@ class ModelConfig:
             value_gate_channels=min(self.value_gate_channels, width),
             smear_channels=min(self.smear_channels, width),
         )
+
+    @property
+    def names_a_path(self) -> bool:
+        """Whether `architecture` would run a user's file, as stored settings never may."""
+        name = self.architecture
+        return bool(name) and name not in BUILT_IN and not str(name).startswith(HASH_PREFIX)
 
     @property
     def head_dim(self) -> int:

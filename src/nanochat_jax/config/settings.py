@@ -89,6 +89,11 @@ def with_preset(config: PretrainConfig, name: str | None) -> PretrainConfig:
     return override(config, _look_up(name, PRESETS)) if name else config
 
 
+def preset_changes(name: str) -> dict[str, Any]:
+    """Returns what one of pretraining's presets changes, nested by section."""
+    return _look_up(name, PRESETS)
+
+
 def rl_preset(name: str) -> RlConfig:
     """Returns the settings of one of RL's presets."""
     return override(RlConfig(), _look_up(name, RL_PRESETS))

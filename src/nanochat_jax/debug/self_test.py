@@ -25,7 +25,6 @@ from nanochat_jax.config import (
     settings,
 )
 from nanochat_jax.data.tokenizer import CONTROL_COUNT, Tokenizer
-from nanochat_jax.debug.check import random_weights
 from nanochat_jax.errors import first_line
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import complete
@@ -38,6 +37,7 @@ from nanochat_jax.runtime.console import say
 from nanochat_jax.runtime.devices import BFLOAT16_CAPABILITY, capability, compute_dtype
 from nanochat_jax.runtime.sharding import Placement, shardings
 from nanochat_jax.training import muon
+from nanochat_jax.training.checking import random_weights
 from nanochat_jax.training.dry_run import DryRun
 from nanochat_jax.training.step import COMPILER_OPTIONS
 

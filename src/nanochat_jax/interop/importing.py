@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanochat_jax.config import TrainConfig
+from nanochat_jax.config import BUILT_IN, TrainConfig
 from nanochat_jax.config.commands import ImportOptions
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.data.upstream_tokenizer import named_tokenizer
@@ -108,7 +108,7 @@ def _read_model(folder: Folder, options: ImportOptions) -> IncomingModel:
 
 def _check_architecture(incoming: IncomingModel, file: Path | None) -> None:
     """Loads a model's own architecture, but only from a file that the user has named."""
-    if not incoming.model.architecture:
+    if incoming.model.architecture in (None, *BUILT_IN):
         require(not file, "Leave out --experiment.")
         return
     require(

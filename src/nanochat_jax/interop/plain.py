@@ -14,7 +14,7 @@ import ml_dtypes  # noqa: F401 (it gives NumPy bfloat16)
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from nanochat_jax.config import HASH_PREFIX, ModelConfig, settings
+from nanochat_jax.config import ModelConfig, settings
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.files.storage import TOKENIZER_NAME, read_versioned, write_versioned
@@ -80,9 +80,7 @@ def stored_model(fields: Any, path: Path) -> ModelConfig:
     try:
         require(isinstance(fields, dict) and bool(fields.get("vocab_size")), "it has no model.")
         model = settings.override(ModelConfig(), settings.as_first_stored(fields), "model.")
-        if model.architecture:  # a path here would be run as code
-            is_hash = model.architecture.startswith(HASH_PREFIX)
-            require(is_hash, "its architecture is no hash.")
+        require(not model.names_a_path, "its architecture is no hash.")
         return model.resolve(model.vocab_size)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None

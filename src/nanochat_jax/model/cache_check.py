@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from nanochat_jax.config import ModelConfig
+from nanochat_jax.config import BUILT_IN, ModelConfig
 from nanochat_jax.errors import first_line
 from nanochat_jax.files.usercode import blamed_on
 from nanochat_jax.model import experiments
@@ -53,6 +53,8 @@ def how_it_decodes(config: ModelConfig, platform: str) -> Decoding:
     """Under --debug any model decodes from the cache, so that it can be looked into."""
     experiment = experiments.find(config)
     if experiment is None or experiment.model is None or is_eager():
+        return Decoding()
+    if config.architecture in BUILT_IN:  # the project's own tests check those
         return Decoding()
     with blamed_on(experiment.path):
         (passed, detail), slides = _check_cheaply(config, platform)

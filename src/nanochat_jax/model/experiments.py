@@ -2,7 +2,7 @@
 
 A stored run holds only the hash of that file, as `model.architecture`. The hash leads to code only
 once the user has named a file with that content in this process, so opening a run can't run
-anything.
+anything. A built-in experiment, such as that of `--preset fast`, is stored by its name instead.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanochat_jax.config import HASH_PREFIX, ModelConfig, OptionValues, settings
+from nanochat_jax.config import BUILT_IN, HASH_PREFIX, ModelConfig, OptionValues, settings
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.files.usercode import blamed_on, run_source
 from nanochat_jax.model.gpt import GPT
@@ -30,6 +30,7 @@ FUNCTIONS = {
     "loss": ["model", "batch", "options"],
     "teachers": ["options"],
 }
+RECIPES = Path(__file__).parents[1] / "recipes"  # the built-in experiments
 REFERENCE = "See docs/experiments.md."
 
 
@@ -72,9 +73,9 @@ def load_experiment(config: ModelConfig) -> ModelConfig:
 
 def load_file(config: ModelConfig) -> ModelConfig:
     """The same, but it leaves the options as they are."""
-    if config.architecture is None or config.architecture.startswith(HASH_PREFIX):
+    if not config.names_a_path:
         return config
-    return replace(config, architecture=_load(Path(config.architecture)))
+    return replace(config, architecture=_load(Path(str(config.architecture))))
 
 
 def load_run_experiment(run: Run, file: Path | None) -> None:
@@ -84,6 +85,14 @@ def load_run_experiment(run: Run, file: Path | None) -> None:
     whose file has no `Model` needs no file, and `run.model` is then nanochat's.
     """
     trained_hash = run.model.architecture
+    if trained_hash in BUILT_IN:
+        require(
+            not file or str(file) == trained_hash or is_eager(),
+            f"{run.folder} has the model {trained_hash}, which needs no file. "
+            "Leave out --experiment.",
+        )
+        if not file or str(file) == trained_hash:
+            return
     if file:
         require(trained_hash is not None, f"{run.folder} is a plain GPT. Leave out --experiment.")
         edited = f"{file} is not the file that {run.folder} was trained with."
@@ -105,6 +114,8 @@ def find(config: ModelConfig) -> Experiment | None:
     """Returns the loaded experiment that the settings' hash names, or None if they name none."""
     if config.architecture is None:
         return None
+    if config.architecture in BUILT_IN and config.architecture not in _loaded:
+        _load(RECIPES / BUILT_IN[config.architecture], config.architecture)
     require(
         config.architecture in _loaded,
         f"No file that was named holds the experiment {config.architecture}. Give its path.",
@@ -149,7 +160,7 @@ def teacher_runs(config: ModelConfig) -> dict[str, Run]:
         if not runs[name].has_own_model:
             load_run_experiment(runs[name], None)
         require(
-            runs[name].model.architecture in (None, *_loaded),
+            runs[name].model.architecture in (None, *BUILT_IN, *_loaded),
             f"The teacher {folder} has a model of its own. If you trust its file, call "
             f"nanochat_jax.load({str(folder)!r}, experiment=FILE) at the top of yours.",
         )
@@ -164,10 +175,10 @@ def teacher_configs(config: ModelConfig) -> dict[str, ModelConfig]:
     return {name: run.model for name, run in teacher_runs(config).items()}
 
 
-def _load(path: Path) -> str:
+def _load(path: Path, built_in: str | None = None) -> str:
     """Runs the file, unless one with the same content has been run, and returns its hash."""
     source = _read(path)
-    key = _hash(source)
+    key = built_in or _hash(source)
     if key not in _loaded:
         names = run_source(source, path)
         model = names.get("Model")

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from nanochat_jax.reports import style
-from nanochat_jax.reports.report import FORMATS, PAGE, Page
+from nanochat_jax.reports.page import FORMATS, Page, page_path
 from nanochat_jax.scaling import ledger
 from nanochat_jax.scaling.fit.sequential import judge
 
@@ -20,10 +20,15 @@ CAPTION = (
 )
 
 
-def write_comparison(out: Path, entry: ledger.Entry | None = None) -> Path:
+def write_comparison(
+    folder: Path,
+    entry: ledger.Entry | None = None,
+    out: Path | None = None,
+    formats: tuple[str, ...] = FORMATS,
+) -> Path:
     """Writes the page for one trial, by default the last, and returns its path."""
-    trials = ledger.entries(out)
-    page = Page(out.resolve().name)
+    trials, path = ledger.entries(folder), page_path(out or folder)
+    page = Page(folder.resolve().name)
     with style.styled():
         if entry := entry or (trials[-1] if trials else None):
             page.add("h2", f"Trial {entry['trial']}: {entry['name']}")
@@ -39,8 +44,8 @@ def write_comparison(out: Path, entry: ledger.Entry | None = None) -> Path:
         page.add("h2", "The ledger")
         page.table(ledger.table(trials))
         page.add("p", "A difference below 0 is a gain. The intervals hold 95% of the time.")
-        page.write(out / PAGE, FORMATS)
-    return out / PAGE
+        page.write(path, formats)
+    return path
 
 
 def _sides_table(found: dict[str, Any]) -> list[list[str]]:

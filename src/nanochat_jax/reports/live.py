@@ -7,7 +7,8 @@ from pathlib import Path
 from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.errors import Interrupted, require
 from nanochat_jax.reports.listing import Entry, entry_of, list_runs
-from nanochat_jax.reports.report import RELOAD_SECONDS, report, stop_reloading, study_of, write_runs
+from nanochat_jax.reports.page import RELOAD_SECONDS
+from nanochat_jax.reports.report import report, stop_reloading, study_of, write_runs
 from nanochat_jax.reports.snapshots import holds_runs
 from nanochat_jax.runs.folder import DESCRIPTION, split_step
 from nanochat_jax.runtime.console import say

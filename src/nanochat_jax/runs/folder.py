@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from nanochat_jax import __version__
-from nanochat_jax.config import HASH_PREFIX, LoraConfig, ModelConfig
+from nanochat_jax.config import LoraConfig, ModelConfig
 from nanochat_jax.config.settings import with_defaults
 from nanochat_jax.errors import Diverged, UserError, require
 from nanochat_jax.files.storage import (
@@ -98,7 +98,7 @@ class Run:
         # Every constant is stored, so a changed default can't change an old run.
         model = ModelConfig(**self.description["model"])
         require(
-            str(model.architecture or HASH_PREFIX).startswith(HASH_PREFIX),  # a path would be run
+            not model.names_a_path,
             f"{self.folder / DESCRIPTION} is damaged: model.architecture is no hash.",
         )
         return model

@@ -11,13 +11,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax.config import OptionValues, PretrainConfig
+from nanochat_jax.config import BUILT_IN, OptionValues, PretrainConfig
 from nanochat_jax.config.commands import CompareOptions
+from nanochat_jax.config.settings import preset_changes
 from nanochat_jax.errors import require
+from nanochat_jax.model.experiments import defined_names
 from nanochat_jax.runtime.console import say
 from nanochat_jax.scaling import ledger
 from nanochat_jax.scaling.ladder import Shape, parse_size
-from nanochat_jax.scaling.spec import HORIZON_KEYS, Changes, apply_changes
+from nanochat_jax.scaling.spec import HORIZON_KEYS, Changes, apply_changes, dotted
 from nanochat_jax.scaling.trial import Trial
 from nanochat_jax.scaling.workers import Worker, hired
 from nanochat_jax.training.recipe import horizon_and_batch
@@ -39,17 +41,18 @@ def compare(
 ) -> dict[str, Any]:
     """Compares `base` with the experiment in `file` and the `changes`. Returns its entry."""
     require(bool(file or changes), "Name an experiment's file, or some --changes, or both.")
+    name = options.name or ", ".join(
+        [*([file.name] if file else []), *(f"{k}={v}" for k, v in changes.items())]
+    )
+    described = {"name": name, "file": file and str(file), "changes": changes}
+    changes = _with_preset_spelled_out(changes)
     for key in changes:
         require(
             key not in ("data", *HORIZON_KEYS) and not key.startswith("monitor."),
             f"--changes can't set {key}. Both sides get the same data, compute and measure.",
         )
-    name = options.name or ", ".join(
-        [*([file.name] if file else []), *(f"{k}={v}" for k, v in changes.items())]
-    )
-    described = {"name": name, "file": file and str(file), "changes": changes}
     if file:
-        changes = {"experiment": str(file)} | changes
+        changes = changes | {"experiment": str(file)}
     if file and not base.model.architecture:  # so any options are the idea's
         changes = {f"options.{key}": value for key, value in base.model.options.items()} | changes
         base = replace(base, model=replace(base.model, options=OptionValues()))
@@ -81,13 +84,29 @@ def compare(
     return ledger.add(out, entry | {"new_runs": sum(trial.new_runs for trial in trials)})
 
 
+def _with_preset_spelled_out(changes: Changes) -> Changes:
+    """Replaces the change `preset` by that preset's settings, but for its horizon."""
+    if "preset" not in changes:
+        return changes
+    settings = dotted(preset_changes(str(changes["preset"])))
+    others = {key: value for key, value in changes.items() if key != "preset"}
+    return {key: value for key, value in settings.items() if key not in HORIZON_KEYS} | others
+
+
 def _check(
     trial: Trial, base: PretrainConfig, changes: Changes, worker: Worker, out: Path
 ) -> tuple[str | None, list[str]]:
     """Runs `check` on each side that has a file. Returns why it is invalid, and any warnings."""
     warnings = []
+    ours, theirs = (defined_names(trial.configured(each).model) for each in ({}, changes))
+    if lost := [name for name in ours if name not in theirs]:
+        warnings.append(
+            f"The idea's file takes the place of the baseline's, and has no {' or '.join(lost)}. "
+            "To keep what the baseline defines, import it there."
+        )
     for side, side_changes in (("idea", changes), ("baseline", {})):
-        if file := apply_changes(base, side_changes).model.architecture:
+        file = apply_changes(base, side_changes).model.architecture
+        if file and file not in BUILT_IN:  # the project's own tests check those
             say(f"Checking the {side}.")
             job = {"check": asdict(trial.configured(side_changes).model), "files": [file]}
             for name, (passed, detail) in worker.result_of(job, out / "check.log").items():

@@ -180,10 +180,10 @@ def with_settings(spec: SweepSpec, content: dict[str, Any], preset: str | None =
     )
 
     variants = {
-        name: _flatten(_section(section, f"variants.{name}"))
+        name: dotted(_section(section, f"variants.{name}"))
         for name, section in variants_section.items()
     }
-    grid = {key: _as_list(values) for key, values in _flatten(grid_section).items()}
+    grid = {key: _as_list(values) for key, values in dotted(grid_section).items()}
     for key, values in grid.items():
         require(bool(values), f"The grid has no values for {key}. Give it some, or remove it.")
         if len(values) == 1:
@@ -237,7 +237,8 @@ def parse_changes(base: PretrainConfig, texts: Sequence[str]) -> Changes:
         for change in _split_at_commas(text):
             key, value = _split_assignment(change, "--changes model.smear=false")
             require(key not in changes, f"--changes sets {key} twice. Keep one.")
-            changes[key] = _checked(base, key, _parse_value(key, value))
+            is_setting = key != "preset"
+            changes[key] = _checked(base, key, _parse_value(key, value)) if is_setting else value
     return changes
 
 
@@ -332,14 +333,14 @@ def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _flatten(section: Mapping[str, Any], prefix: str = "") -> Changes:
+def dotted(section: Mapping[str, Any], prefix: str = "") -> Changes:
     """Turns nested sections into dotted keys."""
     flat: Changes = {}
     for key, value in section.items():
         name = prefix + key.replace("-", "_").lower()
-        changes = _flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
-        for dotted in changes:
-            require(dotted not in flat, f"{dotted} is set twice. Keep one.")
+        changes = dotted(value, f"{name}.") if isinstance(value, dict) else {name: value}
+        for setting in changes:
+            require(setting not in flat, f"{setting} is set twice. Keep one.")
         flat |= changes
     return flat
 

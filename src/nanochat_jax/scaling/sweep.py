@@ -16,7 +16,7 @@ from nanochat_jax.runtime.eager import is_eager
 from nanochat_jax.scaling.folder import PLAN, Point, Sweep
 from nanochat_jax.scaling.planner import FEWEST_STEPS, Planner
 from nanochat_jax.scaling.spec import SweepSpec
-from nanochat_jax.scaling.timing import Clock
+from nanochat_jax.scaling.timing import COMPILE_SECONDS, Clock
 from nanochat_jax.scaling.workers import InProcess, Worker, hired, is_cpu, run_points
 
 # A dearer step isn't timed: a plan must not take long, or the machine's memory.
@@ -192,10 +192,15 @@ def _estimate_seconds(
     """Returns the seconds that each point should take, by its index. Without a clock they are 0."""
     estimates = {point.index: 0.0 for point in points}
     if clock:
+        programs = set()
         for point in points:
             parts = planner.variants[point.variant].mixture.parts
             val_tokens = sum(len(part.data.val.tokens) for part in parts)
             estimates[point.index] = clock.seconds(point, val_tokens)
+            program = str(point.config["model"]), point.tokens // point.steps
+            if program not in programs:
+                estimates[point.index] += COMPILE_SECONDS
+            programs.add(program)
     return estimates
 
 

@@ -14,8 +14,8 @@ from nanochat_jax.training.dry_run import DryRun
 FEWEST_TIMED_STEPS = 3
 TIMED_SECONDS = 1.0
 FEWEST_TURNS, SECONDS_IN_TURNS = 10, 5.0
-# Starting Python and JAX, compiling and saving, as measured for small models on one core.
-SETUP_SECONDS = 20.0
+# As measured for small models on one core: to compile a new program, and to start and save a point.
+COMPILE_SECONDS, START_SECONDS = 18.0, 2.0
 FORWARD_SHARE = 0.3  # of a training step's time, for each token
 
 
@@ -38,7 +38,7 @@ class Clock:
         log_costs, log_speeds = np.log(pairs).T
         cost = point.flops / point.tokens
         speed = np.exp(np.interp(np.log(cost), log_costs, log_speeds))
-        return float(SETUP_SECONDS + (point.tokens + FORWARD_SHARE * val_tokens) * cost / speed)
+        return float(START_SECONDS + (point.tokens + FORWARD_SHARE * val_tokens) * cost / speed)
 
 
 def time_steps(config: PretrainConfig) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from nanochat_jax.config import PretrainConfig
@@ -29,8 +30,8 @@ from nanochat_jax.scaling.sweep import extend
 from nanochat_jax.scaling.workers import Worker, run_points
 from nanochat_jax.training.recipe import horizon_and_batch, pretraining_schedule
 
-# Added to --seed. The rates are tuned on the seed itself, which then judges nothing.
-FIRST_PAIR, FIRST_SEALED_PAIR = 1, 1001
+# Added to --seed. The seeds that the rates are tuned on judge nothing.
+FIRST_PAIR, FIRST_TUNING, FIRST_SEALED_PAIR = 1, 501, 1001
 OTHER_SCALES = (0.5, 2.0)  # of the compute, at which the baseline also runs, for the speed-up
 CURVE_SEEDS = 2
 
@@ -71,6 +72,7 @@ class Trial:
     def run(self, changes: Changes) -> dict[str, Any]:
         """Tunes both sides, adds pairs of seeds until they tell, and returns what was found."""
         baseline, idea = self._sides(changes)
+        say(f"The baseline gets {baseline.tokens:,} tokens, and the idea {idea.tokens:,}.")
         searches = self._search([baseline, idea])
         rates = [sequential.best_rate(search) for search in searches]
         pairs = self._pairs(baseline, idea, rates) if all(map(_has_finished, searches)) else []
@@ -140,15 +142,16 @@ class Trial:
         searches: list[dict[int, float]] = [{} for _ in sides]
         if not self._options.tune:
             return [{0: 0.0} for _ in sides]
+        say("Searching for each side's learning rate.")
+        seeds = range(FIRST_TUNING, FIRST_TUNING + sequential.tuning_seeds(self._options.seeds))
         while wanted := [
-            (search, Job(side, 0, rate))
+            (side, search, rate)
             for side, search in zip(sides, searches, strict=True)
             for rate in sequential.rates_to_try(search)
         ]:
-            for (search, job), loss in zip(
-                wanted, self._losses([job for _, job in wanted]), strict=True
-            ):
-                search[int(job.rate)] = loss
+            losses = self._losses([Job(side, s, rate) for side, _, rate in wanted for s in seeds])
+            for index, (_, search, rate) in enumerate(wanted):
+                search[rate] = fmean(losses[index * len(seeds) : (index + 1) * len(seeds)])
         for side, search in zip(sides, searches, strict=True):
             if abs(sequential.best_rate(search)) >= sequential.FURTHEST_RATE:
                 self.warnings.append(
@@ -173,11 +176,9 @@ class Trial:
                 pairs.append(pair)
                 if not _is_finite(pair):
                     return pairs
-                evidence = sequential.judge(*zip(*pairs, strict=True))
-                say(
-                    f"Pair {len(pairs)}: {pair[1] - pair[0]:+.4f} bits per byte, {evidence.verdict}."
-                )
-                if evidence.verdict != "undecided":
+                verdict = sequential.judge(*zip(*pairs, strict=True)).verdict
+                say(f"Pair {len(pairs)}: {pair[1] - pair[0]:+.4f} bits per byte, {verdict}.")
+                if verdict != "undecided":
                     return pairs
         return pairs
 
@@ -187,6 +188,7 @@ class Trial:
         first = FIRST_SEALED_PAIR if is_sealed else FIRST_PAIR
         _, batch = horizon_and_batch(self.configured({}).model, self._base.train)
         scales = [scale for scale in OTHER_SCALES if scale * baseline.tokens >= 2 * batch]
+        say("Running the baseline at other horizons, for the speed-up.")
         curves = [{1.0: loss} for loss in losses[:CURVE_SEEDS]]
         jobs = [
             Job(baseline, first + i, rate, scale, is_sealed)

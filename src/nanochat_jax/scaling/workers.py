@@ -30,6 +30,7 @@ from nanochat_jax.errors import Diverged, Interrupted, UserError, is_out_of_memo
 from nanochat_jax.runs.folder import steps_logged
 from nanochat_jax.runs.loggers import refuse_one_wandb_id
 from nanochat_jax.runtime import nvidia
+from nanochat_jax.runtime.compilation import keeping_programs
 from nanochat_jax.runtime.console import Progress, duration, say
 from nanochat_jax.runtime.eager import is_eager
 from nanochat_jax.runtime.hardware import core_count, pinned_cores
@@ -120,9 +121,13 @@ class ChildProcess:
 class InProcess:
     """Runs each job at once in this process, which may hold the accelerator, or the terminal."""
 
+    def __init__(self) -> None:
+        self._programs: dict[Any, Any] = {}
+
     def start(self, job: dict[str, Any], log: Path) -> None:
         try:
-            self._outcome = {"status": "finished", "value": run_job(job)}
+            with keeping_programs(self._programs):
+                self._outcome = {"status": "finished", "value": run_job(job)}
         except Exception as error:
             if is_eager() or not (isinstance(error, Diverged) or is_out_of_memory(error)):
                 raise

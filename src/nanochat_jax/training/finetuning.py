@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import jax
 
-from nanochat_jax.config import JobConfig, LoraConfig, ModelConfig, OptionValues
+from nanochat_jax.config import BUILT_IN, JobConfig, LoraConfig, ModelConfig, OptionValues
 from nanochat_jax.errors import require
 from nanochat_jax.files.storage import TOKENIZER_NAME
 from nanochat_jax.inference.trained import restore_frozen, restore_weights
@@ -60,6 +60,8 @@ class InitCheckpoint:
         """`file` is the new run's experiment. `model` has any other changed settings."""
         run = Run.open(path)
         step, stored = checkpoints.latest_step(run), run.model
+        if not file and stored.architecture in BUILT_IN:
+            file = Path(stored.architecture)
         defined = set(run.description.get("defines", ["model"] if stored.architecture else []))
         model = load_file(replace(model or stored, architecture=str(file) if file else None))
         is_same_file = model.architecture == stored.architecture

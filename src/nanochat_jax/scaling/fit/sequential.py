@@ -18,7 +18,7 @@ from nanochat_jax.scaling.fit.ablation import mean_and_interval
 Verdict = Literal["better", "worse", "same", "undecided", "invalid"]
 
 # Pocock's constant level, for looks at 2 to MOST_SEEDS pairs. A simulation in the tests checks it.
-CONFIDENCE_OF_A_LOOK = 0.995
+CONFIDENCE_OF_A_LOOK = 0.997
 FIRST_RATES = (-1, 0, 1)  # as powers of 2, of the recipe's learning rates
 FURTHEST_RATE = 4
 
@@ -45,6 +45,11 @@ def judge(baseline: Sequence[float], idea: Sequence[float]) -> Evidence:
     elif -noise <= low and high <= noise:
         verdict = "same"
     return Evidence(verdict, difference, interval, noise)
+
+
+def tuning_seeds(budget: int) -> int:
+    """Many pairs would detect the luck of a search on one seed, and take it for an effect."""
+    return math.ceil((budget / 12) ** 2)
 
 
 def rates_to_try(losses: Mapping[int, float]) -> list[int]:
