@@ -79,7 +79,7 @@ def compare(
     warnings += [warning for trial in trials for warning in trial.warnings]
     entry = described | found | {"by": options.by, "sealed": options.confirm, "repeats": repeats}
     if options.confirm and (earlier := ledger.other_confirmations(out, entry)):
-        warnings.append(f"The sealed text has judged {earlier} other ideas, and each wears it out.")
+        warnings.append(f"The sealed text has judged other ideas ({earlier}). Each wears it out.")
     entry |= {"warnings": list(dict.fromkeys(warnings)), "time": time.time()}
     return ledger.add(out, entry | {"new_runs": sum(trial.new_runs for trial in trials)})
 

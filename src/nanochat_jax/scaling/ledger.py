@@ -49,9 +49,9 @@ def add(out: Path, entry: Entry) -> Entry:
 
 
 def other_confirmations(out: Path, entry: Entry) -> int:
-    return len(
-        {str(e["pairs"][:1]) for e in entries(out) if e["sealed"]} - {str(entry["pairs"][:1])}
-    )
+    """Counts the other ideas that the sealed text has judged."""
+    judged = {e["idea"]["id"] for e in [*entries(out), entry] if e["sealed"] and e["idea"]}
+    return len(judged) - bool(entry["idea"])
 
 
 def table(trials: list[Entry]) -> list[list[str]]:

@@ -235,6 +235,7 @@ class Trial:
         tokens = schedule.steps * schedule.batch_tokens
         tried = sorted(search.items()) if self._options.tune else []
         return {
+            "id": self._fingerprint(side.changes),
             "shape": f"{config.model.depth}x{config.model.width}",
             "parameters": parameter_counts(config.model).total(),
             "tokens": tokens,
