@@ -134,6 +134,9 @@ class SystemConfig:
     """A bucket for the checkpoints, such as gs://my-bucket/runs. They go under --out's name."""
     skip_bad_steps: int = 0
     """How many steps with a NaN or an infinity the run may skip. One more ends it."""
+    matmuls: Literal["auto", "float32", "bfloat16"] = "auto"
+    """On a CPU, the operands of training's large matmuls, whose results stay float32.
+    auto: bfloat16 from a width of 256 if the CPU is faster at it, unless dtype is float32."""
 
     def __post_init__(self) -> None:
         require_at_least(1, "system.", self, "micro_batch_rows", "devices")

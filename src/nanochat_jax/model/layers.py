@@ -44,6 +44,8 @@ class Linear(nnx.Module):
         multiply: Callable[[Array, Array], Array]
         if self.compute.fp8 and fp8.suits(kernel.shape):
             multiply = fp8.matmul
+        elif self.compute.bfloat16_matmuls and min(kernel.shape) >= cpu.BFLOAT16_SIDE:
+            multiply = cpu.bfloat16_matmul
         elif self.compute.platform == "cpu":
             multiply = cpu.weights_first if self.weights_first else cpu.cpu_matmul
         else:

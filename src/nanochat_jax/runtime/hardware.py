@@ -149,6 +149,13 @@ def pinned_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
+def cpu_has_bfloat16() -> bool:
+    """Says whether Linux lists bfloat16 instructions: AMX's, AVX-512's or Arm's."""
+    with suppress(OSError):
+        return bool(re.search(r"\b(amx_|avx512_)?bf16\b", Path("/proc/cpuinfo").read_text()))
+    return False
+
+
 def host_memory() -> int | None:
     """The machine's memory in bytes, or the container's if that is less."""
     limits = []

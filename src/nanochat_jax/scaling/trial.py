@@ -248,7 +248,7 @@ class Trial:
     def _fingerprint(self, changes: Changes) -> str:
         """Hashes all that decides what a side learns, so an edited file is another idea."""
         config = self.configured(changes)
-        system = config.system.dtype, config.system.fp8
+        system = config.system.dtype, config.system.fp8, config.system.matmuls
         as_typed = asdict(replace(self._base.model, architecture=None)), sorted(changes)
         facts = (
             asdict(config.model),

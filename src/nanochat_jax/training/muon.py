@@ -22,6 +22,8 @@ import optax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from nanochat_jax.model.kernels import cpu
+
 Matrices = Float[Array, "stack inputs outputs"]
 
 # The coefficients of each Newton–Schulz step, from Polar Express (Amsel et al. 2025). A step
@@ -41,7 +43,9 @@ class MuonState(NamedTuple):
     variance: Any  # NorMuon's: a value for each row or each column, whichever there are more of
 
 
-def scale_by_muon(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
+def scale_by_muon(
+    dtype: DTypeLike, bfloat16_matmuls: bool = False
+) -> optax.GradientTransformationExtraArgs:
     """Turns gradients into the direction to subtract, weight decay included.
 
     `update` takes `momentum` and `weight_decay` as keywords, since both change at each step. It
@@ -76,7 +80,9 @@ def scale_by_muon(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
             # A weight with more axes, as experts have, is a stack of matrices itself.
             stack = jnp.stack([nesterov[i] for i in indices]).reshape(-1, inputs, outputs)
             variance = jnp.stack([variances[i] for i in indices]).reshape(len(stack), -1)
-            x = map_matrices(lambda matrices: newton_schulz(matrices, dtype), stack)
+            x = map_matrices(
+                lambda matrices: newton_schulz(matrices, dtype, bfloat16_matmuls), stack
+            )
             x, variance = _normalise_variance(x, variance)
             x = x.reshape(len(indices), *experts, inputs, outputs)
             variance = variance.reshape(len(indices), *experts, -1)
@@ -91,7 +97,7 @@ def scale_by_muon(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def newton_schulz(x: Matrices, dtype: DTypeLike) -> Matrices:
+def newton_schulz(x: Matrices, dtype: DTypeLike, bfloat16_matmuls: bool = False) -> Matrices:
     """Orthogonalises each matrix, nearly, and gives it an orthogonal matrix's Frobenius norm."""
     inputs, outputs = x.shape[1:]
     # Give every output the same norm, and then scale the singular values to below 1.
@@ -100,7 +106,12 @@ def newton_schulz(x: Matrices, dtype: DTypeLike) -> Matrices:
     x = (x / (1.01 * _frobenius(x) + 1e-6)).astype(dtype)
     wide = x.mT if inputs > outputs else x  # so that the Gram matrix is the smaller one
     is_long = max(inputs, outputs) >= 2 * min(inputs, outputs)
-    if is_long and x.dtype == jnp.float32:
+    if bfloat16_matmuls and min(inputs, outputs) >= cpu.BFLOAT16_SIDE:
+        for a, b, c in POLAR_EXPRESS:
+            gram = cpu.rounded_matmul(wide, wide, cpu.ROW_BY_ROW)
+            polynomial = b * gram + c * cpu.rounded_matmul(gram, gram)
+            wide = a * wide + cpu.rounded_matmul(polynomial, wide)
+    elif is_long and x.dtype == jnp.float32:
         # Rounding errors grow in the Gram matrix. So it is made afresh once, and an accelerator
         # may not round the operands to TF32 or bfloat16, as it does by default.
         with jax.default_matmul_precision("highest"):

@@ -51,7 +51,11 @@ ADAPTER_ADAM = AdamGroup(0.003, 0.9, 0.95, 0.0)  # for LoRA
 
 @functools.cache  # so that the same optimizer is known as such
 def build_optimizer(
-    name: OptimizerName, dtype: DTypeLike, adapter: bool = False, model: ModelConfig | None = None
+    name: OptimizerName,
+    dtype: DTypeLike,
+    adapter: bool = False,
+    model: ModelConfig | None = None,
+    bfloat16_matmuls: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """An optax transformation whose `update` takes the hyperparameters of `Schedule.at`.
 
@@ -71,7 +75,7 @@ def build_optimizer(
         used = set(by_role.values()) - {BUFFERS}
         if name == "muon":
             directions = {group: _adamw(adam) for group, adam in ADAM_GROUPS.items()}
-            directions["matrices"] = scale_by_muon(dtype)
+            directions["matrices"] = scale_by_muon(dtype, bfloat16_matmuls)
         else:
             directions = {group: _adamw(PLAIN_ADAM) for group in (*GROUPS, VECTORS)}
             directions["matrices"] = optax.chain(directions["matrices"], _add_scheduled_decay())

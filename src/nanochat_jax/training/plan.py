@@ -107,8 +107,8 @@ class DevicePlan:
         )
 
     def inference_model(self, weights: Params, tokenizer: Tokenizer) -> TrainedModel:
-        """The model for validation and sampling, with any LoRA adapter merged and no FP8."""
-        compute = replace(self.compute, fp8=False)
+        """The model for validation and sampling, with any LoRA adapter merged and exact matmuls."""
+        compute = replace(self.compute, fp8=False, bfloat16_matmuls=False)
         model = TrainedModel(self.model, {}, tokenizer, compute).with_weights(
             merge_adapter({name: x for name, x in weights.items() if not name.startswith(TEACHER)})
         )
@@ -163,6 +163,7 @@ class DevicePlan:
             **self.choices(),
             "hosts": jax.process_count(),
             "fp8_layers": selection.fp8_layers(self.model) if self.compute.fp8 else 0,
+            "bfloat16_matmuls": self.compute.bfloat16_matmuls,
             "peak_flops": self.peak_flops,
         }
 
@@ -179,6 +180,8 @@ class DevicePlan:
         if self.remat:
             phrases.append("remat")
         phrases.append(f"{facts['attention']} attention")
+        if self.compute.bfloat16_matmuls:
+            phrases.append("bfloat16 matmuls")
         if self.compute.fp8:
             phrases.append(f"FP8 in {facts['fp8_layers']} layers")
         return ", ".join(phrases) + "."
@@ -206,7 +209,9 @@ def plan_devices(
     placement = Placement.over(select_devices(device, devices_per_host))
     compute, warnings = selection.choose(model, system, placement.device)
     limit = min(hosts.gather(memory_limit(placement.mesh.local_devices[0]) or 0))
-    optimizer = build_optimizer(optimizer_name, compute.dtype, lora_rank > 0, model)
+    optimizer = build_optimizer(
+        optimizer_name, compute.dtype, lora_rank > 0, model, compute.bfloat16_matmuls
+    )
     draft = DevicePlan(
         model=model,
         optimizer=optimizer,

@@ -27,7 +27,14 @@ from typing import Any
 
 import jax
 
-from nanochat_jax.config import ModelConfig, Monitoring, PretrainConfig, RlConfig, SftConfig
+from nanochat_jax.config import (
+    ModelConfig,
+    Monitoring,
+    PretrainConfig,
+    RlConfig,
+    SftConfig,
+    SystemConfig,
+)
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import Interrupted
 from nanochat_jax.inference.trained import restore_weights
@@ -91,13 +98,13 @@ def set_up(
     and it keeps the `record` that it began with. The last three arguments go to `plan_devices`.
     """
 
-    def plan_for(run: Run) -> DevicePlan:
+    def plan_for(run: Run, system: SystemConfig = config.system) -> DevicePlan:
         schedule, context = Schedule.of(run), run.model.context
         return plan_devices(
             run.model,
             schedule.optimizer,
             batch_shape or (schedule.batch_tokens // context, context),
-            config.system,
+            system,
             config.device,
             lora_rank=run.lora.rank,
             reserved_bytes=reserved_bytes,
@@ -110,9 +117,26 @@ def set_up(
     with open_run(out, settings, record, config.system.bucket, config.monitor.log) as run:
         if not run.result():
             results.store_model_files(run, tokenizer)
-            if run.description["recipe"] != record["recipe"]:
-                plan = plan_for(run)  # another release began the run, with another schedule
+            system = _with_earlier_matmuls(config.system, run, plan)
+            # Another release may have begun the run, with another schedule.
+            if run.description["recipe"] != record["recipe"] or system != config.system:
+                plan = plan_for(run, system)
         yield run, plan
+
+
+def _with_earlier_matmuls(system: SystemConfig, run: Run, plan: DevicePlan) -> SystemConfig:
+    """The choice of a CPU's matmuls rests on a timing. A resumed run must round as it began."""
+    if system.matmuls != "auto" or system.dtype == "float32" or plan.compute.platform != "cpu":
+        return system
+
+    def earlier_choices() -> list[bool]:
+        compiled = (record for record in run.metrics() if record["kind"] == "compile")
+        return [record["system"].get("bfloat16_matmuls", False) for record in compiled]
+
+    earlier = hosts.on_first(earlier_choices)
+    if not earlier or earlier[-1] == plan.compute.bfloat16_matmuls:
+        return system
+    return replace(system, matmuls="bfloat16" if earlier[-1] else "float32")
 
 
 def train(

@@ -15,6 +15,7 @@ class Compute:
     attention: str = "xla"  # over whole rows: xla, cudnn or splash. counted is only traced
     decoding: str = "xla"  # of one token over the KV cache: xla or paged
     fp8: bool = False
+    bfloat16_matmuls: bool = False  # on a CPU: bfloat16 operands, with float32 results
 
 
 PLAIN = Compute()

@@ -17,16 +17,18 @@ import numpy as np
 from nanochat_jax.config import ModelConfig, SystemConfig
 from nanochat_jax.errors import UserError, first_line, require
 from nanochat_jax.model.attention import attend
-from nanochat_jax.model.kernels import Compute, fp8
+from nanochat_jax.model.kernels import Compute, cpu, fp8
 from nanochat_jax.model.kv_cache import PADDING, LayerCache, Pages
 from nanochat_jax.model.params import param_shapes
-from nanochat_jax.runtime import hosts
+from nanochat_jax.runtime import hardware, hosts
 from nanochat_jax.runtime.devices import capability, compute_dtype
+from nanochat_jax.runtime.eager import is_eager
 
 # What "auto" means on each platform. On the others it is "xla".
 ATTENTION = {"gpu": "cudnn", "tpu": "splash"}
 DECODING = {"gpu": "paged", "tpu": "paged"}
 FP8_CAPABILITY = 8.9
+LEAST_BFLOAT16_SPEEDUP = 1.25  # of a CPU's matmuls, to be worth their rounding
 
 # The relative error that a self-test allows. Accelerators round a float32 matmul's operands too.
 TOLERANCE = 0.03
@@ -40,6 +42,8 @@ Chosen = tuple[Compute, list[str]]  # with a warning for each fallback
 def choose(config: ModelConfig, system: SystemConfig, device: jax.Device) -> Chosen:
     """Chooses the dtype and the kernels for training and scoring. Every host gets the same."""
     compute = intended(config, system, device)
+    if system.matmuls == "auto" and system.dtype != "float32" and _suits_bfloat16(config, compute):
+        compute = replace(compute, bfloat16_matmuls=True)
     fault = _incompatibility(config, compute)
     if not fault and compute.attention != "xla":
         faults = hosts.gather(_self_test(attention_error, config, compute))
@@ -85,7 +89,20 @@ def intended(config: ModelConfig, system: SystemConfig, device: jax.Device) -> C
     auto = ATTENTION.get(device.platform, "xla")
     attention = auto if system.attention == "auto" else system.attention
     dtype = compute_dtype(device, system.dtype)
-    return Compute(dtype, device.platform, attention, fp8=system.fp8)
+    is_rounded = system.matmuls == "bfloat16" and device.platform == "cpu"
+    require(
+        not is_rounded or config.width >= cpu.BFLOAT16_SIDE,
+        f"bfloat16 matmuls need a width of {cpu.BFLOAT16_SIDE} or more. Drop --system.matmuls.",
+    )
+    return Compute(dtype, device.platform, attention, fp8=system.fp8, bfloat16_matmuls=is_rounded)
+
+
+def _suits_bfloat16(config: ModelConfig, compute: Compute) -> bool:
+    """Says whether every host's CPU has bfloat16 instructions, and is faster with them."""
+    if compute.platform != "cpu" or config.width < cpu.BFLOAT16_SIDE or is_eager():
+        return False
+    is_faster = hardware.cpu_has_bfloat16() and cpu.bfloat16_speedup() >= LEAST_BFLOAT16_SPEEDUP
+    return all(hosts.gather(is_faster))
 
 
 def fp8_layers(config: ModelConfig) -> int:
