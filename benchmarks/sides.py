@@ -86,12 +86,15 @@ class Upstream:
         seed: int = 0,
         device: str = "cpu",
         fp8: bool = False,
+        dtype: str | None = None,
     ) -> None:
         sys.path.insert(0, str(checkout))
         sys.stdout = sys.stderr
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
         if device == "cpu":
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or upstream would choose a GPU's dtype
+        if dtype:
+            os.environ["NANOCHAT_DTYPE"] = dtype
         import torch
         from nanochat import flash_attention
         from nanochat.gpt import GPT, GPTConfig

@@ -1,11 +1,13 @@
-"""The training step beside upstream's, in float32 on the CPU: two processes that take turns.
+"""The training step beside upstream's, on the CPU: processes that take turns.
 
 python benchmarks/training.py --upstream PATH_OF_A_NANOCHAT_CHECKOUT    (needs torch)
+python benchmarks/training.py --upstream PATH --bfloat16    (adds each side's use of bfloat16)
 python benchmarks/training.py --growth    (ours alone, at a larger batch and a longer context)
 """
 
 import argparse
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
@@ -13,7 +15,7 @@ from typing import Any
 import numpy as np
 from sides import Ours, Side, Upstream
 
-from nanochat_jax.config import ModelConfig, PretrainConfig, TrainConfig
+from nanochat_jax.config import ModelConfig, PretrainConfig, SystemConfig, TrainConfig
 from nanochat_jax.data.packing import Batch
 from nanochat_jax.runtime.console import aligned, say
 
@@ -32,7 +34,8 @@ def config_of(shape: str, rows_times: float = 1, context_times: int = 1) -> Pret
     context *= context_times
     model = ModelConfig(depth, width, heads, context=context, window_pattern=windows)
     train = TrainConfig(steps=1000, batch_tokens=int(rows * rows_times) * context)
-    return PretrainConfig(device="cpu", model=model.resolve(vocab), train=train)
+    system = SystemConfig(matmuls="float32")
+    return PretrainConfig(device="cpu", system=system, model=model.resolve(vocab), train=train)
 
 
 def random_step(config: PretrainConfig, step: int) -> list[tuple[Batch, dict[str, Any]]]:
@@ -87,6 +90,18 @@ def compare(shape: str, checkout: Path, rounds: int) -> list[str]:
     ]
 
 
+def with_bfloat16(shape: str, checkout: Path, rounds: int) -> list[str]:
+    exact, rows = config_of(shape), SHAPES[shape][5]
+    rounded = replace(exact, system=SystemConfig(matmuls="bfloat16"))
+    theirs = Upstream, checkout, exact.model, rows, 0, "cpu", False
+    kinds = (Ours, rounded), (Ours, exact), (*theirs, "float32"), (*theirs, "bfloat16")
+    with ExitStack() as stack:
+        sides = [(stack.enter_context(closing(Side(*kind))), exact) for kind in kinds]
+        ours, *others = in_turns(sides, rounds)
+    speed = f"{exact.train.batch_tokens / median(ours):,.0f}"
+    return [shape, speed, *(ratio(other, ours) for other in others)]
+
+
 def growth(shape: str, rounds: int) -> list[list[str]]:
     configs = {
         "as it is": config_of(shape),
@@ -109,11 +124,14 @@ if __name__ == "__main__":
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("--upstream", type=Path)
     what.add_argument("--growth", action="store_true")
+    parser.add_argument("--bfloat16", action="store_true", help="for shapes of width 256 or more")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--rounds", type=int, default=15)
     flags = parser.parse_args()
     if flags.growth:
         table = [["shape", "case", "FLOPs, ratio", "time, ratio (quartiles)", "GB"]]
+    elif flags.bfloat16:
+        table = [["shape", "tokens/s", "× our float32", "× upstream's float32", "× its bfloat16"]]
     else:
         speeds = ["ours, tokens/s", "upstream", "ratio (quartiles)"]
         ceilings = ["our GFLOP/s", "of XLA's product", "of PyTorch's"]
@@ -122,6 +140,7 @@ if __name__ == "__main__":
         if flags.growth:
             table += growth(name, flags.rounds)
         else:
-            table.append(compare(name, flags.upstream, flags.rounds))
+            measure = with_bfloat16 if flags.bfloat16 else compare
+            table.append(measure(name, flags.upstream, flags.rounds))
         say("  ".join(table[-1]))
     print(aligned(table))

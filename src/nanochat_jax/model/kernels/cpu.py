@@ -80,8 +80,15 @@ bfloat16_matmul.defvjp(_bfloat16_forward, _bfloat16_backward)
 def rounded_matmul(
     a: Float[Array, "*lead m k"], b: Float[Array, "*lead _ _"], axes: str = "...mk,...kn->...mn"
 ) -> Float[Array, "*lead m n"]:
-    """Multiplies in bfloat16. Without barriers, XLA widens an operand that has been transposed."""
-    a, b = (jax.lax.optimization_barrier(x.astype(jnp.bfloat16)) for x in (a, b))
+    """Multiplies in bfloat16.
+
+    XLA would fold an operand's transpose into the matmul, and then widen both operands again. It
+    doesn't if they pass a barrier as flat arrays.
+    """
+    a, b = (
+        jax.lax.optimization_barrier(x.astype(jnp.bfloat16).ravel()).reshape(x.shape)
+        for x in (a, b)
+    )
     return jnp.einsum(axes, a, b, preferred_element_type=jnp.float32)
 
 
