@@ -23,10 +23,12 @@ STEPS = 8
 
 def config_for(name, teacher):
     options = {"teacher": str(teacher)} if name == "distillation" else {}
+    if name == "fast":
+        return config_of("builtin:fast", STEPS, options={"ngram_rows": 512, "ngram_channels": 8})
     return config_of(example(name), STEPS, options=options)
 
 
-@pytest.fixture(scope="module", params=EXAMPLES)
+@pytest.fixture(scope="module", params=[*EXAMPLES, "fast"])
 def trained(request, data, base, tmp_path_factory):
     out, config = tmp_path_factory.mktemp(request.param), config_for(request.param, base)
     pretrain(data, out, config)

@@ -72,6 +72,7 @@ def test_the_demo_offline_is_labelled_synthetic_and_repeats_itself(cli, tmp_path
     assert not re.search("^you: (Count|Spell)", output, re.MULTILINE)
     base, chat = (Run.open(tmp_path / name).result() for name in ("base", "chat"))
     assert base["synthetic"] and chat["synthetic"] and base["val_loss"] < np.log(300) - 1
+    assert Run.open(tmp_path / "chat").model.architecture == "builtin:fast"
     assert json.loads((tmp_path / "demo.json").read_text())["synthetic"]
     assert cli("demo", "--out", tmp_path, "--no-serve", "--scale", 0.02)[:2] == (0, output)
 
@@ -80,9 +81,12 @@ def test_the_demo_on_text_without_names_or_things(cli, tmp_path, small_demo):
     text = "".join(random.Random(0).choices("山川日月火水木金土。", k=3000))
     (tmp_path / "own.txt").write_text(text, encoding="utf-8")
     flags = ["--out", tmp_path / "demo", "--no-serve", "--scale", 0.01]
-    status, output, messages = cli("demo", "--data", tmp_path / "own.txt", *flags)
+    status, output, messages = cli("demo", "--data", tmp_path / "own.txt", *flags, "--no-fast")
     assert status == 0 and "too few recurring names" in output and "synthetic" not in messages
     assert "Repeat its --data" in cli("demo", *flags)[2]
+    # As a demo that release 0.1 began, it keeps nanochat's model.
+    assert cli("demo", "--data", tmp_path / "own.txt", *flags)[:2] == (0, output)
+    assert Run.open(tmp_path / "demo/chat").model.architecture is None
 
 
 def test_the_demo_leaves_a_folder_of_other_files_alone(cli, tmp_path):

@@ -37,13 +37,13 @@ def compare(data, tmp_path, cli):
 def plant(monkeypatch):
     """Losses fall as tokens^-0.2, and a model without backout gets `worth(config)` times those."""
 
-    def planting(worth, noise=1e-3, best_rate=0.5):
+    def planting(worth, noise=1e-3, best_rate=1.0):
         def run_points(sweep, planner, pending, workers):
             for point in (sweep.points[index] for index in pending):
                 config = planner.job(point)["config"]
                 is_idea = not config["model"]["backout"]
                 tokens = point.tokens / TOKENS * (worth(config) if is_idea else 1)
-                mistuned = math.log2((config["train"]["lr_scale"] or 0.5) / best_rate)
+                mistuned = math.log2(config["train"]["group_lr"]["all"] / best_rate)
                 luck = np.random.default_rng([point.seed, is_idea]).normal(0, noise)
                 bpb = 2 * tokens**-0.2 + 0.05 * mistuned**2 + luck
                 plant_result(sweep, point, bpb * math.log(2))
@@ -58,7 +58,7 @@ def plant(monkeypatch):
 
 
 def test_a_planted_gain_is_found_with_its_speedup_at_the_best_rate(compare, plant):
-    plant(lambda _: 1.5, best_rate=2.0)
+    plant(lambda _: 1.5, best_rate=4.0)
     found = compare(*NO_BACKOUT)
     truth = 2 * 1.5**-0.2 - 2
     assert found["verdict"] == "better" and found["seeds"] < 6
@@ -66,7 +66,7 @@ def test_a_planted_gain_is_found_with_its_speedup_at_the_best_rate(compare, plan
     assert found["speedup"] == pytest.approx(1.5, rel=0.01)
     assert found["speedup_interval"][0] < 1.5 < found["speedup_interval"][1]
     for side in (found["baseline"], found["idea"]):
-        assert side["lr_scale"] == 2.0 and [rate for rate, _ in side["search"]] == [0.5, 1, 2, 4, 8]
+        assert side["rate"] == 4.0 and [rate for rate, _ in side["search"]] == [0.5, 1, 2, 4, 8]
 
 
 def test_the_ledger_keeps_losers_and_reuses_the_baseline(compare, plant, tmp_path):

@@ -185,6 +185,8 @@ class DemoFlags(DebugFlags):
     """Multiplies the training steps. More gives better stories."""
     device: Device = "auto"
     """The kind of device to compute on. auto: a GPU or TPU if JAX finds one."""
+    fast: bool = True
+    """Train with --preset fast. --no-fast trains nanochat's model, which other programs load."""
 
 
 def run_demo(arguments: list[str]) -> None:
@@ -192,7 +194,7 @@ def run_demo(arguments: list[str]) -> None:
 
     from nanochat_jax.pipelines.demo import demo, describe
 
-    result = demo(flags.out, flags.data, flags.scale, flags.device)
+    result = demo(flags.out, flags.data, flags.scale, flags.device, flags.fast)
     print(describe(result), flush=True)
     chat_run = flags.out / "chat"
     if flags.serve:

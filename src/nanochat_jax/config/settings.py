@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from nanochat_jax.config import (
+    GroupRates,
     LoraConfig,
     ModelConfig,
     Optimization,
@@ -62,6 +63,17 @@ PRESETS: dict[str, dict[str, Any]] = {
     "xlarge": {"model": {"width": 4096, "depth": 32, "heads": 32, "kv_heads": 8, "context": 4096}},
     "speedrun": {"model": {"depth": 24}, "train": {"tokens_per_parameter": 8.0}},
     "2025": {"model": ARCHITECTURE_2025},
+    "fast": {
+        "model": {
+            "architecture": "builtin:fast",
+            "mlp_ratio": 2,
+            "qk_scale": 1.0,
+            "value_embeddings": "shared",
+            "smear": False,
+            "backout": False,
+        },
+        "train": {"batch_scale": 2.0, "group_lr": {"matrices": 1.5}},
+    },
 }
 RL_PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
@@ -152,6 +164,7 @@ def with_defaults(description: dict[str, Any]) -> dict[str, Any]:
             if hasattr(defaults, section):
                 default = dataclasses.asdict(getattr(defaults, section))
                 filled[section] = default | description.get(section, {})
+        filled["train"]["group_lr"] = vars(GroupRates()) | filled["train"]["group_lr"]
     return filled
 
 

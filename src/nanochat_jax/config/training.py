@@ -35,6 +35,8 @@ class GroupRates:
     """The weights of smear and backout."""
     vectors: float = 1.0
     """An experiment's other small weights."""
+    all: float = 1.0
+    """Every group, on top of its own factor. Unlike lr_scale, it keeps what the rule derives."""
 
     def __post_init__(self) -> None:
         require_at_least(0, "train.group_lr.", self, *vars(self))
@@ -87,6 +89,8 @@ class TrainConfig(Optimization):
     """The last share of the steps, over which the learning rate falls linearly."""
     final_lr: float = 0.05
     """The learning rate at the end, as a share of its peak."""
+    batch_scale: float = 1.0
+    """Multiplies the batch size that the rule derives, unless batch_tokens is given."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -96,6 +100,7 @@ class TrainConfig(Optimization):
         require(
             0 < self.tokens_per_parameter < math.inf, "train.tokens_per_parameter must be above 0."
         )
+        require(0.01 <= self.batch_scale <= 100, "train.batch_scale must be from 0.01 to 100.")
         for name in ("decay_fraction", "final_lr"):
             require(0 <= getattr(self, name) <= 1, f"train.{name} must be between 0 and 1.")
         require(

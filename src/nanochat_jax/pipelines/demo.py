@@ -21,6 +21,7 @@ from nanochat_jax.config import (
     Sampling,
     SftConfig,
     TrainConfig,
+    settings,
 )
 from nanochat_jax.data import store
 from nanochat_jax.data.chat_format import Message, chat_prompt, render
@@ -38,6 +39,7 @@ from nanochat_jax.files.storage import (
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import Completion, complete
 from nanochat_jax.inference.trained import TrainedModel, load
+from nanochat_jax.runs.folder import DESCRIPTION, Run
 from nanochat_jax.runtime.console import duration, printable, say
 from nanochat_jax.tasks import generated, rewards, skills
 from nanochat_jax.tasks.stories import StoryTask, Subject, mention_rates, passages
@@ -49,7 +51,7 @@ FORMAT_VERSION = 1
 REPORT = "demo.json"
 DEFAULT_TEXT = "tinystories:valid"
 VOCAB_SIZE = 2048
-# Two layers learn the most in these few minutes. Embedding tables hold two thirds of the weights.
+# Two layers learn the most in these few minutes.
 MODEL = ModelConfig(depth=2, width=128, heads=2, context=256, window_pattern="L")
 BATCH_TOKENS = 2048
 PRETRAIN_STEPS = 400
@@ -62,22 +64,29 @@ REQUEST_TOKENS = 26  # room in a row for the request and the control tokens
 
 
 def demo(
-    out: Path, data: str | None = None, scale: float = 1.0, device: Device = "auto"
+    out: Path,
+    data: str | None = None,
+    scale: float = 1.0,
+    device: Device = "auto",
+    fast: bool = True,
 ) -> dict[str, Any]:
     """Leaves the runs `out`/base and `out`/chat, and returns the transcript and the figures.
 
-    `scale` multiplies the training steps. The same call again resumes.
+    `scale` multiplies the training steps. The same call again resumes. Without `fast`, the model is
+    nanochat's own, which every format of `export` can hold.
     """
     require(0 < scale <= 100, f"--scale must be above 0 and at most 100, not {scale}.")
     if data:
         open_source(data)  # refuse before the folder exists
     with claim_for_stages(out, REPORT, FORMAT_VERSION):
-        report = _run_stages(out, data, scale, device)
+        report = _run_stages(out, data, scale, device, fast)
         write_versioned(out / REPORT, FORMAT_VERSION, report)
     return read_versioned(out / REPORT, FORMAT_VERSION)
 
 
-def _run_stages(out: Path, data: str | None, scale: float, device: Device) -> dict[str, Any]:
+def _run_stages(
+    out: Path, data: str | None, scale: float, device: Device, fast: bool
+) -> dict[str, Any]:
     started = time.monotonic()
     pretrain_steps = max(1, round(scale * PRETRAIN_STEPS))
     sft_steps = max(1, round(scale * SFT_STEPS))
@@ -91,6 +100,10 @@ def _run_stages(out: Path, data: str | None, scale: float, device: Device) -> di
     train = TrainConfig(steps=pretrain_steps, batch_tokens=BATCH_TOKENS)
     monitor = MonitorConfig(val_every=200, val_tokens=8192, checkpoint_seconds=60)
     base_config = PretrainConfig(model=MODEL, train=train, monitor=monitor, device=device)
+    if fast and (out / "base" / DESCRIPTION).exists() and not Run.open(out / "base").has_own_model:
+        say(f"{out} began with nanochat's own model, and keeps it. Another --out gets `fast`.")
+    elif fast:
+        base_config = settings.with_preset(base_config, "fast")
     pretrain(out / "data", out / "base", base_config)
 
     say("\n== 3 of 4: fine-tuning on conversations made from the text")

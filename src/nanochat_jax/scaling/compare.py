@@ -74,8 +74,9 @@ def compare(
             repeats.append({"setting": what} | trials[-1].run(changes))
 
     found |= _with_repeats(found, repeats)
-    if options.tune and "train.lr_scale" in changes:
-        warnings.append("The search for the learning rate undoes train.lr_scale. Add --no-tune.")
+    for key in ("train.lr_scale", "train.group_lr.all"):
+        if options.tune and key in changes:
+            warnings.append(f"The search for the learning rate undoes {key}. Add --no-tune.")
     warnings += [warning for trial in trials for warning in trial.warnings]
     entry = described | found | {"by": options.by, "sealed": options.confirm, "repeats": repeats}
     if options.confirm and (earlier := ledger.other_confirmations(out, entry)):

@@ -104,7 +104,10 @@ class Trial:
         return replace(config, model=model)
 
     def _sides(self, changes: Changes) -> tuple[Side, Side]:
-        """Gives the idea as many tokens as cost what the baseline's do, and the same batch."""
+        """Gives the idea as many tokens as cost what the baseline's do, and the same batch.
+
+        Only an idea that is about the batch gets another.
+        """
         changes = dict(changes)
         seed_offset = int(changes.pop("seed", self._base.seed)) - self._base.seed
         ours, theirs = self.configured({}), self.configured(changes)
@@ -112,7 +115,11 @@ class Trial:
         tokens = horizon // batch * batch
         idea_name = f"idea {self._fingerprint(changes)}"
         batch_changes = {"train.batch_tokens": batch}
-        if batch % theirs.model.context == 0:
+        if theirs.train.batch_scale != ours.train.batch_scale:
+            changes = {
+                "train.batch_tokens": horizon_and_batch(theirs.model, theirs.train)[1]
+            } | changes
+        elif batch % theirs.model.context == 0:
             changes = batch_changes | changes
         if self._options.by == "time":
             cost = self._time_ratio(idea_name, [batch_changes, changes], tokens)
@@ -222,12 +229,12 @@ class Trial:
 
     def _changes(self, job: Job) -> Changes:
         changes = job.side.changes | {"train.tokens": round(job.scale * job.side.tokens)}
-        config = self.configured(changes)
-        schedule = pretraining_schedule(config.model, config.train)
-        is_all_own = set(parameter_counts(config.model)) <= set(schedule.own_groups)
-        usual = 1.0 if is_all_own and config.train.lr_scale is None else schedule.lr_scale
         changes["monitor.val_half"] = "second" if job.is_sealed else "first"
-        return changes | {"train.lr_scale": usual * 2**job.rate} if job.rate else changes
+        if job.rate:
+            changes["train.group_lr.all"] = (
+                self.configured(changes).train.group_lr.all * 2**job.rate
+            )
+        return changes
 
     def _described(self, side: Side, search: dict[int, float], rate: float) -> dict[str, Any]:
         config = self.configured(self._changes(Job(side, 0, rate)))
@@ -241,7 +248,6 @@ class Trial:
             "tokens": tokens,
             "flops": tokens * flops_per_token(config.model),
             "rate": 2**rate,
-            "lr_scale": config.train.lr_scale,
             "search": [[2.0**power, loss if loss < math.inf else None] for power, loss in tried],
         }
 

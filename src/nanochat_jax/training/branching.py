@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from nanochat_jax.config import PretrainConfig, TrainConfig, round_up, settings
+from nanochat_jax.config import BUILT_IN, PretrainConfig, TrainConfig, round_up, settings
 from nanochat_jax.data.mixture import Mixture, Position
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import UserError, require
@@ -64,9 +64,11 @@ class Branch:
 
 
 def parent_settings(init: Path) -> PretrainConfig:
-    """Returns the settings that a branch starts from. Its experiment has to be named again."""
+    """Returns the settings that a branch starts from. A file has to be named again."""
     run = Run.open(init)
-    model = replace(run.model, architecture=None, options={})  # type: ignore[arg-type]
+    model = run.model
+    if model.architecture not in BUILT_IN:
+        model = replace(model, architecture=None, options={})  # type: ignore[arg-type]
     return PretrainConfig(model=model, train=_train_settings(run), seed=run.description["seed"])
 
 

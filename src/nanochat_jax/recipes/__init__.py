@@ -1,0 +1,1 @@
+"""The experiments that come with the package. Each is written as a user would write it."""
