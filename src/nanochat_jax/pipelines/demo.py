@@ -54,11 +54,15 @@ VOCAB_SIZE = 2048
 # Two layers learn the most in these few minutes.
 MODEL = ModelConfig(depth=2, width=128, heads=2, context=256, window_pattern="L")
 BATCH_TOKENS = 2048
-PRETRAIN_STEPS = 400
-SFT_STEPS = 900
-STORY_SHARE = 0.4  # of the conversations
+STEPS = {"fast": (250, 800), "plain": (400, 900)}  # of pretraining and of SFT, in like times
+# Heeding a request takes attention in both layers, and so short a run fills only a small table.
+FAST_CHANGES = {
+    "model": {"qk_scale": 1.2},
+    "options": {"attention_every": 1, "ngram_channels": 32, "ngram_rows": 16_384},
+}
+STORY_SHARE = 0.25  # of the conversations
 # The model is too small to learn counting or spelling beside these.
-SHORT_EXCHANGE_WEIGHTS = {"sentence": 12, "sum": 36, "small talk": 3}
+SHORT_EXCHANGE_WEIGHTS = {"sentence": 20, "sum": 10, "small talk": 1}
 HELD_OUT_SUMS = 200
 REQUEST_TOKENS = 26  # room in a row for the request and the control tokens
 
@@ -88,8 +92,12 @@ def _run_stages(
     out: Path, data: str | None, scale: float, device: Device, fast: bool
 ) -> dict[str, Any]:
     started = time.monotonic()
-    pretrain_steps = max(1, round(scale * PRETRAIN_STEPS))
-    sft_steps = max(1, round(scale * SFT_STEPS))
+    if fast and (out / "base" / DESCRIPTION).exists() and not Run.open(out / "base").has_own_model:
+        say(f"{out} began with nanochat's own model, and keeps it. Another --out gets `fast`.")
+        fast = False
+    pretrain_steps, sft_steps = (
+        max(1, round(scale * n)) for n in STEPS["fast" if fast else "plain"]
+    )
 
     say("== 1 of 4: preparing the text")
     source = data or choose_text(out / "data", DEFAULT_TEXT)
@@ -100,10 +108,8 @@ def _run_stages(
     train = TrainConfig(steps=pretrain_steps, batch_tokens=BATCH_TOKENS)
     monitor = MonitorConfig(val_every=200, val_tokens=8192, checkpoint_seconds=60)
     base_config = PretrainConfig(model=MODEL, train=train, monitor=monitor, device=device)
-    if fast and (out / "base" / DESCRIPTION).exists() and not Run.open(out / "base").has_own_model:
-        say(f"{out} began with nanochat's own model, and keeps it. Another --out gets `fast`.")
-    elif fast:
-        base_config = settings.with_preset(base_config, "fast")
+    if fast:
+        base_config = settings.override(settings.with_preset(base_config, "fast"), FAST_CHANGES)
     pretrain(out / "data", out / "base", base_config)
 
     say("\n== 3 of 4: fine-tuning on conversations made from the text")

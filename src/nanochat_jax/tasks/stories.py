@@ -70,15 +70,26 @@ class StoryTask:
         self.things = _central_things(texts)
         self._stand_ins = _names_by_pronoun(texts, self.names)
         self._stories = self._by_thing(texts)
-        self._sentences = self._by_thing(_opening_sentences(texts) or texts)
+        sentences = _opening_sentences(texts) or texts
+        self._sentences = self._by_thing(sentences)
+        self._things_between = _things_by_neighbours(sentences, self.things)
 
     def story(self, rng: random.Random) -> tuple[str, str]:
         """Draws a request for a story, and a story that answers it."""
-        return self._draw(self._stories, STORY_REQUESTS, rng)
+        return self._request_for(*rng.choice(rng.choice(self._stories)), STORY_REQUESTS, rng)
 
     def sentence(self, rng: random.Random) -> tuple[str, str]:
         """Draws a request for a sentence, and a sentence that answers it."""
-        return self._draw(self._sentences, SENTENCE_REQUESTS, rng)
+        subject, text = rng.choice(rng.choice(self._sentences))
+        # With its thing swapped too, a sentence can't be learned by heart.
+        words = ["", *_WORD.findall(text), ""]
+        if subject.thing and words.count(subject.thing) == 1:
+            place = words.index(subject.thing)
+            thing = rng.choice(self._things_between[words[place - 1], words[place + 1]])
+            if not mentions(text, thing):
+                text = re.sub(rf"\b{subject.thing}\b", thing, text)
+                subject = Subject(subject.name, thing)
+        return self._request_for(subject, text, SENTENCE_REQUESTS, rng)
 
     def held_out(self) -> list[Subject]:
         """Returns the pairs of a name and a thing that training never asks for."""
@@ -106,14 +117,10 @@ class StoryTask:
             groups.append(with_names if len(with_names) >= ENOUGH_WITH_NAMES else group)
         return groups
 
-    def _draw(
-        self,
-        groups: list[list[tuple[Subject, str]]],
-        requests: Sequence[str],
-        rng: random.Random,
+    def _request_for(
+        self, subject: Subject, text: str, requests: Sequence[str], rng: random.Random
     ) -> tuple[str, str]:
         # Drawing the thing first, and swapping the name, teaches rare ones as well as common ones.
-        subject, text = rng.choice(rng.choice(groups))
         name, thing = subject.name, subject.thing
         if name:
             new_name = rng.choice(self._stand_ins[name])
@@ -205,6 +212,20 @@ def _central_things(texts: Sequence[str]) -> list[str]:
     ending = Counter(re.findall(r" an? (?:[a-z]+ )?([a-z]+)[.!]", " ".join(texts)))
     nouns = [word for word, count in central.most_common() if ending[word] * 8 > count]
     return nouns[:MOST_THINGS]
+
+
+def _things_by_neighbours(
+    texts: Sequence[str], things: list[str]
+) -> dict[tuple[str, str], list[str]]:
+    """Returns the things that have stood between each two words, and so may replace each other."""
+    between: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+    known = set(things)
+    for text in texts:
+        words = ["", *_WORD.findall(text), ""]
+        for before, word, after in zip(words, words[1:], words[2:], strict=False):
+            if word in known:
+                between[before, after].add(word)
+    return {neighbours: sorted(group) for neighbours, group in between.items()}
 
 
 def _names_by_pronoun(texts: Sequence[str], names: list[str]) -> dict[str, list[str]]:
