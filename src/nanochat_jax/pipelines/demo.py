@@ -54,13 +54,14 @@ VOCAB_SIZE = 2048
 # Two layers learn the most in these few minutes.
 MODEL = ModelConfig(depth=2, width=128, heads=2, context=256, window_pattern="L")
 BATCH_TOKENS = 2048
-STEPS = {"fast": (250, 800), "plain": (400, 900)}  # of pretraining and of SFT, in like times
-# Heeding a request takes attention in both layers, and so short a run fills only a small table.
+STEPS = {"fast": (250, 600), "plain": (400, 900)}  # of pretraining and of SFT, in like times
+# The model heeds a request better with attention in both layers, and without copying. So short a
+# run fills only a small table.
 FAST_CHANGES = {
     "model": {"qk_scale": 1.2},
-    "options": {"attention_every": 1, "ngram_channels": 32, "ngram_rows": 16_384},
+    "options": {"attention_every": 1, "ngram_channels": 32, "ngram_rows": 16_384, "copy": False},
 }
-STORY_SHARE = 0.25  # of the conversations
+STORY_SHARE = 0.15  # of the conversations
 # The model is too small to learn counting or spelling beside these.
 SHORT_EXCHANGE_WEIGHTS = {"sentence": 20, "sum": 10, "small talk": 1}
 HELD_OUT_SUMS = 200

@@ -20,7 +20,7 @@ MOST_THINGS = 32
 MOST_PASSAGES = 30_000
 ENOUGH_WHOLE_DOCUMENTS = 500  # with fewer, long documents are cut into passages too
 OPENING_WORDS = 25  # a text's subject must appear within these
-ENOUGH_WITH_NAMES = 30  # with this many texts on a thing, those without a name are left out
+ENOUGH_WITH_NAMES = 8  # with this many texts on a thing, those without a name are left out
 HOLD_OUT_ONE_IN = 8  # pairs of a name and a thing, which are never asked for in training
 
 STORY_REQUESTS = (
