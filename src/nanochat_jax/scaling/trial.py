@@ -116,11 +116,9 @@ class Trial:
         idea_name = f"idea {self._fingerprint(changes)}"
         batch_changes = {"train.batch_tokens": batch}
         if theirs.train.batch_scale != ours.train.batch_scale:
-            changes = {
-                "train.batch_tokens": horizon_and_batch(theirs.model, theirs.train)[1]
-            } | changes
-        elif batch % theirs.model.context == 0:
-            changes = batch_changes | changes
+            _, batch = horizon_and_batch(theirs.model, theirs.train)
+        if batch % theirs.model.context == 0:
+            changes = {"train.batch_tokens": batch} | changes
         if self._options.by == "time":
             cost = self._time_ratio(idea_name, [batch_changes, changes], tokens)
         else:

@@ -186,10 +186,12 @@ def _as_asked(
         "LoRA trains only its adapter. Use train.lr_scale in place of train.group_lr.",
     )
     rates = schedule.rates | dict.fromkeys(sorted(groups), own_scale)
-    rates = {group: rate * train.group_lr.all for group, rate in rates.items()}
     return replace(
         schedule,
-        rates={group: rate * multipliers.get(group, 1) for group, rate in rates.items()},
+        rates={
+            group: rate * train.group_lr.all * multipliers.get(group, 1)
+            for group, rate in rates.items()
+        },
         shape="own" if own else train.schedule,
         own=own,
         own_groups=sorted(groups),
