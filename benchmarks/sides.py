@@ -8,7 +8,7 @@ import os
 import resource
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,19 +32,25 @@ class Ours:
         return float(self.run.metrics["loss"])
 
     def turn(self, batch: Batch, schedule: dict[str, Any], steps: int) -> float:
-        """Returns the seconds of a step, when each is sent ahead, as the trainer sends them."""
+        """Returns the seconds of a step, when each is sent ahead, as the trainer sends them.
+
+        Sending a long step to a GPU takes most of its time, so another thread notes the ends.
+        """
         from nanochat_jax.training.parallel import shard_batch
 
+        def end_of(loss: Any) -> float:
+            assert np.isfinite(loss), "training diverged"
+            return time.perf_counter()
+
         run, rows = self.run, shard_batch(self.run.plan, batch)
-        losses, ends = [], []
-        for step in range(steps + 1):  # the first takes the memory, and is not timed
-            run.state, metrics = run.compiled(run.state, rows, schedule, {})
-            losses.append(metrics["loss"])
-            if step:
-                losses[-2].block_until_ready()
-                ends.append(time.perf_counter())
-        assert np.isfinite(losses[-1]), "training diverged"
-        return (time.perf_counter() - ends[0]) / steps
+        ends = []
+        with ThreadPoolExecutor(1) as waiter:
+            for step in range(steps + 1):  # the first takes the memory, and is not timed
+                run.state, metrics = run.compiled(run.state, rows, schedule, {})
+                ends.append(waiter.submit(end_of, metrics["loss"]))
+                if step:
+                    ends[-2].result()
+        return (ends[-1].result() - ends[0].result()) / steps
 
     def facts(self) -> dict[str, Any]:
         from nanochat_jax.training.memory import peak_bytes

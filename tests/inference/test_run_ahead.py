@@ -195,7 +195,7 @@ def test_a_gpus_engine_gives_the_same_replies_in_narrow_tables_and_wide_ones(mon
     for reply, plain in zip(complete(engine, prompts, sampling), expected, strict=True):
         assert_same(reply.outputs, plain.outputs)
     assert len(engine._runner._weights.joined) == ENDLESS.config.depth
-    assert shapes == {(1, 32, 2), (4, 32, 11), (2, 1, 2), (2, 1, 11)}
+    assert shapes == {(1, 32, 2), (4, 32, 11), (1, 1, 2), (1, 1, 11)}
 
 
 def test_only_three_matrices_of_one_height_are_joined():
@@ -206,5 +206,5 @@ def test_only_three_matrices_of_one_height_are_joined():
         for name, height in zip(step.QKV, heights[layer], strict=False)
     }
     weights = step.Weights.of(params, Compute(platform="gpu"))
-    assert (list(weights.joined), weights.joined["a."].shape) == (["a."], (4, 9))
-    assert list(weights.plain) == list(params)[3:]
+    assert (list(weights.joined), weights.joined["a."].shape) == (["a."], (9, 4))
+    assert list(weights.transposed) == list(params)[3:]

@@ -23,7 +23,7 @@ from nanochat_jax.config import ModelConfig
 from nanochat_jax.debug import hlo
 from nanochat_jax.debug import plan as planning
 from nanochat_jax.debug.absent_devices import absent_devices
-from nanochat_jax.inference.step import FEWEST_ROWS, lower_decoding
+from nanochat_jax.inference.step import lower_decoding
 from nanochat_jax.model.kernels import Compute, fp8
 from nanochat_jax.model.kernels.selection import DECODING, fp8_layers
 from nanochat_jax.model.params import param_shapes
@@ -190,7 +190,7 @@ def test_a_product_that_the_compiler_widens_is_missed_in_the_share(training_step
     assert 0.5 < counts["flops_share"] < 1
 
 
-@pytest.mark.parametrize(("kernel", "rows"), [(DECODING["gpu"], 32), ("xla", 1)])
+@pytest.mark.parametrize(("kernel", "rows"), [(DECODING["gpu"], 32), ("xla", 4)])
 def test_decoding_has_no_loop_or_branch_and_takes_one_product_for_qkv(kernel, rows):
     """With the kernel that a GPU takes by default, and with the XLA path that it falls back on."""
     step = program_of(decoding_programs(kernel, rows)["step"], options=None)
@@ -200,7 +200,7 @@ def test_decoding_has_no_loop_or_branch_and_takes_one_product_for_qkv(kernel, ro
 
     qkv = [p for p in hlo.products(step) if re.search(r"\.(query|key|value)/", p.source)]
     columns = (DECODER.heads + 2 * DECODER.kv_heads) * DECODER.head_dim
-    flops = 2 * max(rows, FEWEST_ROWS["gpu"]) * DECODER.width * columns
+    flops = 2 * rows * DECODER.width * columns
     assert [product.flops for product in qkv] == [flops] * DECODER.depth
 
 

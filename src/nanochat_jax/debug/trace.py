@@ -25,6 +25,7 @@ _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _COLLECTIVE = re.compile(r"all-(reduce|gather|to-all)|reduce-scatter|collective-|^(send|recv)")
 _MATMUL_KERNEL = re.compile(r"gemm|matmul|fmha|tpu_custom_call")
+_WORKSPACE = re.compile(r"^\((\S+), s8\[\d+\]\S*\)$")  # cuBLAS returns its scratch space too
 _HOLDERS = ("while", "call", "conditional")  # their time is that of the operations inside
 _SLICES = ("slice", "dynamic-slice", "gather")
 
@@ -155,7 +156,7 @@ class Operation:
     primitive: str
     is_backward: bool
     is_collective: bool
-    is_matmul_kernel: bool  # a library's, whose FLOPs the text doesn't give
+    is_matmul_kernel: bool  # a library's, whose FLOPs the text may not give
     shape: str
     flops: int  # of its matmuls
     bytes: int  # read and written
@@ -177,6 +178,10 @@ class Instruction(NamedTuple):
     rest: str
 
     @property
+    def is_matmul(self) -> bool:
+        return self.opcode == "dot" or 'custom_call_target="__cublas$' in self.rest
+
+    @property
     def path(self) -> str:
         """The scopes and transformations under which JAX traced it, joined by slashes."""
         match = re.search(r'op_name="([^"]*)"', self.rest)
@@ -195,6 +200,7 @@ class Program:
                 body = self._bodies[match[1]] = []
             elif match := _INSTRUCTION.match(line):
                 name, shape, opcode, rest = match.groups()
+                shape = _WORKSPACE.sub(r"\1", shape)
                 uses = re.findall(r"%([\w.\-]+)", rest.partition(", metadata=")[0])
                 self._all[name] = Instruction(shape, opcode, uses, rest)
                 body.append(name)
@@ -208,7 +214,7 @@ class Program:
         if outer is None or outer.opcode in _HOLDERS:
             return None
         fused = [outer, *(self._all[inner] for inner in self._inside(outer))]
-        matmuls = [instruction for instruction in fused if instruction.opcode == "dot"]
+        matmuls = [instruction for instruction in fused if instruction.is_matmul]
         paths = self._paths(name, matmuls + fused)
         path = next((path for path in paths if self._scope(path)), outer.path)
         is_custom_call = outer.opcode == "custom-call"
@@ -247,7 +253,7 @@ class Program:
 
     def _flops(self, dot: Instruction) -> int:
         left = _sides(self._all[dot.uses[0]].shape)
-        contracting = re.search(r"lhs_contracting_dims=\{(.*?)\}", dot.rest)
+        contracting = re.search(r"lhs_contracting_dim\w+\W+?[{\[](.*?)[}\]]", dot.rest)
         axes = re.findall(r"\d+", contracting[1]) if contracting else []
         return 2 * math.prod(_sides(dot.shape)) * math.prod(left[int(axis)] for axis in axes)
 

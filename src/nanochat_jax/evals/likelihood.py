@@ -9,7 +9,6 @@ at the head, which takes every position of a document, but just the scored ones 
 A negative log-likelihood is called `nats`, after its unit.
 """
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -27,7 +26,7 @@ from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.loss import cross_entropy, token_nats
 from nanochat_jax.model.params import Params, bind
-from nanochat_jax.runtime.compilation import reported
+from nanochat_jax.runtime.compilation import model_program, reported
 from nanochat_jax.runtime.console import Progress
 
 SHORTEST_ROW = 128  # tokens
@@ -289,7 +288,7 @@ def _sample(documents: Documents, most_tokens: int | None) -> Iterator[Continuat
             return
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@model_program()
 @reported("scoring", planned=("inputs", "targets"))
 def _nats(
     config: ModelConfig,
@@ -301,7 +300,7 @@ def _nats(
     return token_nats(bind(config, params, compute), inputs, targets)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@model_program()
 @reported("scoring", planned=("ids",))
 def _hidden(
     config: ModelConfig, compute: Compute, params: Params, ids: Int[Array, "batch seq"]
@@ -310,7 +309,7 @@ def _hidden(
     return hidden.reshape(ids.size, -1)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@model_program()
 @reported("the scores' logits", planned=("hidden",))
 def _pick(
     config: ModelConfig,

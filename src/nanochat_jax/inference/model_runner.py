@@ -21,7 +21,7 @@ from nanochat_jax.inference import sampling
 from nanochat_jax.inference.kv_cache import Layout
 from nanochat_jax.inference.reply import Logprobs
 from nanochat_jax.inference.scheduler import Piece
-from nanochat_jax.inference.step import FEWEST_ROWS, HEADER, Weights, step_for
+from nanochat_jax.inference.step import HEADER, Weights, step_for
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.decoding_state import Pools, empty_pools, page_bytes, pool_shapes
 from nanochat_jax.model.gpt import NO_TOKEN
@@ -87,10 +87,9 @@ class ModelRunner:
     def __init__(self, model: TrainedModel, layout: Layout) -> None:
         self._layout = layout
         # For each length of piece, the numbers of rows that a batch may be padded to.
-        fewest = FEWEST_ROWS.get(model.compute.platform, 1)
         decode_rows = layout.decode_rows + (layout.prefill_rows if layout.chunk == 1 else [])
         self._batch_sizes = {layout.chunk: layout.prefill_rows}
-        self._batch_sizes[1] = sorted({max(rows, fewest) for rows in decode_rows})
+        self._batch_sizes[1] = sorted(set(decode_rows))
         # And the widths of its page table. A GPU's attention gathers every page in the table,
         # unless the paged kernel reads them. Other devices read only the pages in use.
         self._widths = {length: [layout.pages_per_request] for length in self._batch_sizes}
@@ -196,7 +195,7 @@ class ModelRunner:
         last_tokens = None  # a CPU never runs ahead
         if compute.platform != "cpu":
             last_tokens = last.tokens if last else self._zero_tokens(shape.rows)
-        tokens, batch, self._pages = step_for(compute.platform)(
+        tokens, batch, self._pages = step_for(compute.platform, shape.length > 1)(
             config,
             compute,
             shape.length,

@@ -21,19 +21,13 @@ from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.kv_cache import PADDING
 from nanochat_jax.model.layers import linears
 from nanochat_jax.model.params import Params, bind, param_shapes
-from nanochat_jax.runtime.compilation import reported
+from nanochat_jax.runtime.compilation import CUBLAS_MATMULS, reported
 
 FEW_TOKENS = 64  # up to this many, a CPU's matmul is faster with the weights first
 QKV = "query.kernel", "key.kernel", "value.kernel"
 
-# For a single row, a GPU's compiler replaces a matmul by a multiplication and a sum, and may write
-# all the products to memory in between. So decoding is padded to this many.
-FEWEST_ROWS = {"gpu": 2}
-
-COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
-    # To merge the matmuls of one input, XLA would join their matrices anew at every step.
-    "gpu": {"xla_gpu_dot_merger_threshold_mb": 0},
-}
+# To merge the matmuls of one input, XLA would join their matrices anew at every step.
+GPU_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0}
 
 # All that changes from step to step goes to the device in one array, the feed, since each transfer
 # takes time. Each row of it holds:
@@ -48,8 +42,10 @@ class Weights(NamedTuple):
     """A model's weights, in the dtype and the layout that a step of the engine reads fastest."""
 
     plain: Params
-    transposed: Params  # on a CPU, for `Linear.weights_first`
-    joined: Params  # on a GPU, a layer's QKV side by side, by the start of their names
+    # Matrices as [outputs, inputs]. A CPU needs that for `Linear.weights_first`, and on a GPU a
+    # single row's matmul is then one pass along each of the matrix's rows.
+    transposed: Params
+    joined: Params  # on a GPU, a layer's transposed QKV in one matrix, by the start of their names
 
     @classmethod
     def of(cls, params: Params, compute: Compute) -> Self:
@@ -57,14 +53,14 @@ class Weights(NamedTuple):
         for name, value in params.items():
             if name.endswith((".kernel", ".table")):
                 value = value.astype(compute.dtype)
-            if name.endswith(".kernel") and compute.platform == "cpu":
+            if name.endswith(".kernel") and compute.platform != "tpu":
                 weights.transposed[name] = value.T
             else:
                 weights.plain[name] = value
         if compute.platform == "gpu":
             for layer in _layers_with_qkv(params):
-                kernels = [weights.plain.pop(layer + name) for name in QKV]
-                weights.joined[layer] = jnp.concatenate(kernels, axis=1)
+                kernels = [weights.transposed.pop(layer + name) for name in QKV]
+                weights.joined[layer] = jnp.concatenate(kernels)
         return weights
 
     def bound(self, config: ModelConfig, compute: Compute, tokens: int) -> GPT:
@@ -74,8 +70,8 @@ class Weights(NamedTuple):
         """
         kernels = {name: kernel.T for name, kernel in self.transposed.items()}
         parts = {}
-        for layer, matrix in self.joined.items():
-            start = 0
+        for layer, transposed in self.joined.items():
+            matrix, start = transposed.T, 0
             for name in (layer + name for name in QKV):
                 columns = slice(start, start + param_shapes(config)[name].shape[1])
                 kernels[name], parts[name] = matrix[:, columns], (matrix, columns)
@@ -84,7 +80,7 @@ class Weights(NamedTuple):
         if parts:
             for name, linear in linears(model).items():
                 linear.joined = nnx.data(parts.get(name + ".kernel"))
-        if self.transposed and 1 < tokens <= FEW_TOKENS:  # one token's matmul repacks nothing
+        if compute.platform == "cpu" and 1 < tokens <= FEW_TOKENS:  # one token needs no repacking
             model.set_attributes(weights_first=True)
         return model
 
@@ -100,9 +96,11 @@ def _layers_with_qkv(params: Params) -> list[str]:
 
 
 @functools.cache
-def step_for(platform: str) -> Any:
+def step_for(platform: str, is_prefill: bool) -> Any:
     """Returns `step` under `jax.jit`. Its `pages` are donated, so they are updated in place."""
-    options = COMPILER_OPTIONS.get(platform)
+    options = None
+    if platform == "gpu":
+        options = GPU_OPTIONS | CUBLAS_MATMULS if is_prefill else GPU_OPTIONS
     return jax.jit(step, static_argnums=(0, 1, 2), donate_argnums=4, compiler_options=options)
 
 
@@ -147,7 +145,6 @@ def lower_decoding(
     options, and has pages for every row at the whole context.
     """
     page_size, platform = EngineConfig.page_size, compute.platform
-    rows = max(rows, FEWEST_ROWS.get(platform, 1))
     width = Layout(config.context, rows, 0, page_size, 1, 1).pages_per_request
     page_count = rows * (width + 1) + 1
 
@@ -163,7 +160,7 @@ def lower_decoding(
     counts = placed(jax.ShapeDtypeStruct((rows, config.vocab_size), jnp.float32))
     tokens = placed(jax.ShapeDtypeStruct((rows,), jnp.int32))
     inputs = *placed((weights, pages, feed)), counts, tokens
-    lowered = step_for(platform).lower(config, compute, 1, *inputs)
+    lowered = step_for(platform, False).lower(config, compute, 1, *inputs)
     batch = placed(lowered.out_info[1])
     return {
         "step": lowered,

@@ -69,7 +69,10 @@ def store(
     pages = look_up(cache, jnp.arange(len(k)), numbers)
     pages = jnp.where(positions == PADDING, SCRATCH_PAGE, pages)
     index = (*_by_head(pages, keys), slots[:, None])
-    return cache._replace(pages=Pages(keys.at[index].set(k), values.at[index].set(v)))
+    # Only padding shares a place, and any of its values will do. A GPU then needs no atomics.
+    keys = keys.at[index].set(k, unique_indices=True)
+    values = values.at[index].set(v, unique_indices=True)
+    return cache._replace(pages=Pages(keys, values))
 
 
 class BlockList:

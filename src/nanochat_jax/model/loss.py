@@ -18,7 +18,7 @@ from nanochat_jax.model.gpt import GPT, Ids
 from nanochat_jax.runtime.eager import is_eager
 
 # An accelerator needs long chunks to be busy with more than adding up the head's gradient.
-CHUNK_TOKENS = {"cpu": 1024, "gpu": 8192, "tpu": 4096}
+CHUNK_TOKENS = {"cpu": 1024, "gpu": 16_384, "tpu": 4096}
 KEEP_MATMULS_AND_TOTALS = policies.save_from_both_policies(
     policies.dots_saveable, policies.save_only_these_names("log_total")
 )

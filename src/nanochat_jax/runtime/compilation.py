@@ -30,6 +30,10 @@ ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 MOST_CHANGES = 3  # in a message
 MOST_KEPT = 16  # programs
 
+# Leaves a GPU's matmuls to cuBLASLt. XLA would build and time many Triton kernels for each shape,
+# which can take ten times as long as the rest of compiling. Only a few rows gain by them.
+CUBLAS_MATMULS = {"xla_gpu_enable_triton_gemm": False}
+
 _kept: ContextVar[dict[Any, Any] | None] = ContextVar("kept", default=None)
 
 
@@ -108,6 +112,25 @@ def kept(key: Hashable, make: Callable[[], Program]) -> Program:
     if len(programs) > MOST_KEPT:
         del programs[next(iter(programs))]  # the least recently used
     return programs[key]
+
+
+def model_program(static_argnums: tuple[int, ...] = (0, 1)) -> Callable[[Function], Function]:
+    """Returns `jax.jit` for a function of (config, compute, ...) that runs a model on whole rows.
+
+    It differs only on a GPU, where it compiles with CUBLAS_MATMULS.
+    """
+
+    def decorate(function: Function) -> Function:
+        plain = jax.jit(function, static_argnums=static_argnums)
+        on_gpu = jax.jit(function, static_argnums=static_argnums, compiler_options=CUBLAS_MATMULS)
+
+        @functools.wraps(function)
+        def call(config: Any, compute: Any, *rest: Any) -> Any:
+            return (on_gpu if compute.platform == "gpu" else plain)(config, compute, *rest)
+
+        return cast(Function, call)
+
+    return decorate
 
 
 def reported(what: str, planned: tuple[str, ...] = ()) -> Callable[[Function], Function]:

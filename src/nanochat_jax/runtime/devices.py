@@ -15,7 +15,7 @@ from nanochat_jax.config import Device, Dtype
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.runtime import compilation, nvidia
 from nanochat_jax.runtime.eager import is_eager
-from nanochat_jax.runtime.hardware import core_count
+from nanochat_jax.runtime.hardware import core_count, identify
 
 BFLOAT16_CAPABILITY = 8.0  # NVIDIA's first compute capability with bfloat16
 MOST_CPU_DEVICES = 8
@@ -113,8 +113,14 @@ def capability(device: jax.Device) -> float:
 
 
 def memory_limit(device: jax.Device) -> int | None:
-    """Returns the bytes that JAX may use on an accelerator."""
-    return (device.memory_stats() or {}).get("bytes_limit")
+    """Returns the bytes that JAX may use on an accelerator.
+
+    Only JAX's default allocator reports them. With another, a known device's usual share counts.
+    """
+    if limit := (device.memory_stats() or {}).get("bytes_limit"):
+        return limit
+    known = identify(device.device_kind)
+    return known.usable_bytes if known else None
 
 
 def run_once_options(device: jax.Device) -> dict[str, int]:

@@ -73,8 +73,10 @@ def on_each_device(
     full_shapes = {name: weight.shape for name, weight in (frozen | params).items()}
 
     def on_one(params: Params, frozen: Params, rows: Any) -> Any:
+        shards = _with_matrices_rounded(plan, frozen | params)
+
         def build_model(handles: Params) -> GPT:
-            return _build_model(plan, frozen | params, frozen | params | handles, full_shapes)
+            return _build_model(plan, shards, frozen | params | handles, full_shapes)
 
         return function(build_model, params, into_micro_batches(rows, plan.micro_batch_rows))
 
@@ -133,6 +135,26 @@ def reduce_gradient(
     return _reduce_scatter(grad, axis)
 
 
+def _with_matrices_rounded(plan: DevicePlan, shards: Params) -> Params:
+    """Casts the blocks' matrices to the dtype of the computation, which a GPU does by a copy.
+
+    Done here, that happens once in a step, and not in every micro-batch.
+    """
+    if plan.compute.platform != "gpu":
+        return shards
+    matrices = [name for name in shards if name.startswith("blocks.") and name.endswith(".kernel")]
+    return shards | {name: shards[name].astype(plan.compute.dtype) for name in matrices}
+
+
+@jax.custom_jvp
+def _widened(rounded: Float[Array, "..."], handle: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Returns `rounded` in the dtype of `handle`, which gets its gradient. XLA copies nothing."""
+    return rounded.astype(handle.dtype)
+
+
+_widened.defjvp(lambda primals, tangents: (_widened(*primals), tangents[1]))
+
+
 def _build_model(
     plan: DevicePlan, shards: Params, handles: Params, full_shapes: dict[str, tuple[int, ...]]
 ) -> GPT:
@@ -141,7 +163,8 @@ def _build_model(
     def gather(name: str) -> Array:
         axis = plan.placement.weight_axis(full_shapes[name])
         if axis is None:
-            return handles[name]
+            is_rounded = shards[name].dtype != handles[name].dtype
+            return _widened(shards[name], handles[name]) if is_rounded else handles[name]
         dtype = plan.compute.dtype if name.endswith(".kernel") else "float32"
         return _all_gather(shards[name], handles[name], axis, dtype)
 

@@ -20,7 +20,7 @@ from nanochat_jax.model.lora import merge_adapter
 from nanochat_jax.model.loss import policy_logprobs
 from nanochat_jax.model.params import Params, bind, parameter_counts
 from nanochat_jax.runtime import hosts
-from nanochat_jax.runtime.compilation import reported
+from nanochat_jax.runtime.compilation import model_program, reported
 from nanochat_jax.runtime.console import say
 from nanochat_jax.training.parallel import into_micro_batches, pad_rows
 from nanochat_jax.training.plan import DevicePlan
@@ -192,7 +192,7 @@ def as_rows(prompts: list[list[int]], replies: list[Completion], length: int) ->
     return Batch(inputs, targets)
 
 
-@jax.jit(static_argnums=(0, 1, 2))
+@model_program(static_argnums=(0, 1, 2))
 @reported("the scoring of replies")
 def score_rows(
     config: ModelConfig,

@@ -50,13 +50,13 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # buffers alive. A step has the cores busy anyway, and pays for every page that it touches.
     "cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
     "gpu": {
-        # Leaves matmuls to cuBLASLt, whose FP8 calls can accumulate precisely, and spares the
-        # autotuning of a Triton kernel for each.
-        "xla_gpu_enable_triton_gemm": False,
+        **compilation.CUBLAS_MATMULS,  # and only cuBLASLt's FP8 calls can accumulate precisely
         # To merge the matmuls that share an input, XLA would copy their other operands together.
         "xla_gpu_dot_merger_threshold_mb": 0,
         # Moves computation between the start and the end of each collective.
         "xla_gpu_enable_latency_hiding_scheduler": True,
+        # A profiler would name every kernel after the CUDA graph that holds it.
+        "xla_enable_command_buffers_during_profiling": False,
     },
 }
 

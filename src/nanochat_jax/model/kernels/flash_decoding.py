@@ -19,9 +19,10 @@ from nanochat_jax.model.kv_cache import MASKED, LayerCache
 
 Queries = Float[Array, "batch heads 1 head_dim"]
 
-# These are reasoned, and not tuned on a card.
+# These were tuned on an H100, for 12 heads of 128 channels.
 KEYS_AT_ONCE = 64  # a block of keys and one of values fit in the registers of WARPS warps
-PARTS = 8  # with 12 heads, a single row has work for 96 of an H100's 132 multiprocessors
+PARTS, PARTS_OF_FEW_ROWS = 8, 16
+FEW_ROWS = 4
 WARPS = 4
 
 
@@ -35,7 +36,7 @@ def attend_pages(
 ) -> Queries:
     """Runs the kernel on a grid of rows, heads and parts. `head_dim` must be a power of two."""
     rows, heads, _, head_dim = q.shape
-    grid = rows, heads, PARTS
+    grid = rows, heads, PARTS_OF_FEW_ROWS if rows <= FEW_ROWS else PARTS
     call = functools.partial(
         pl.pallas_call, compiler_params=triton.CompilerParams(num_warps=WARPS), interpret=interpret
     )
@@ -50,14 +51,14 @@ def attend_pages(
 
 
 def _attend_part(*refs: Any, window: int, cap: float) -> None:
-    """Takes an online softmax over one part of a window: every PARTS-th block of its keys."""
+    """Takes an online softmax over one part of a window. The parts take its blocks in turn."""
     q, keys, values, table, dropped_pages, positions, *outputs = refs
     row, head, part = (pl.program_id(axis) for axis in range(3))
     _, kv_heads, page_size, head_dim = keys.shape
     kv_head = head // (q.shape[1] // kv_heads)
     query, position = q[row, head, 0].astype(jnp.float32), positions[row]
     first = jnp.maximum(position - window, 0) + part * KEYS_AT_ONCE
-    stride = PARTS * KEYS_AT_ONCE
+    stride = pl.num_programs(2) * KEYS_AT_ONCE
 
     def add_block(turn: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         old_peak, total, mixed = sums

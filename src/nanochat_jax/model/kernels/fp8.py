@@ -33,15 +33,17 @@ def matmul(
 
 
 def _forward(x: Matrix, kernel: Matrix) -> tuple[Matrix, tuple[Quantised, Quantised]]:
-    x_fp8 = _quantise(x, jnp.float8_e4m3fn)
-    kernel_fp8 = _quantise(kernel, jnp.float8_e4m3fn)
+    x_fp8 = _quantise(x, jnp.abs(x).max(), jnp.float8_e4m3fn)
+    kernel_fp8 = _quantise(kernel, jnp.abs(kernel).max(), jnp.float8_e4m3fn)
     return _product(x_fp8, kernel_fp8, (1, 0), x.dtype, FAST), (x_fp8, kernel_fp8)
 
 
 def _backward(residuals: tuple[Quantised, Quantised], cotangent: Matrix) -> tuple[Matrix, Matrix]:
     x_fp8, kernel_fp8 = residuals
-    # Quantising reads it twice. Without the barrier, XLA stores the logits' in float32 for that.
-    grad_fp8 = _quantise(jax.lax.optimization_barrier(cotangent), jnp.float8_e5m2)
+    # The kernel that writes the cotangent finds its largest magnitude on the way. Without the
+    # barrier, XLA would compute it twice, or store the logits' in float32.
+    cotangent, peak = jax.lax.optimization_barrier((cotangent, jnp.abs(cotangent).max()))
+    grad_fp8 = _quantise(cotangent, peak, jnp.float8_e5m2)
     d_x = _product(grad_fp8, kernel_fp8, (1, 1), cotangent.dtype, PRECISE)
     d_kernel = _product(x_fp8, grad_fp8, (0, 0), cotangent.dtype, PRECISE)
     return d_x, d_kernel
@@ -50,11 +52,14 @@ def _backward(residuals: tuple[Quantised, Quantised], cotangent: Matrix) -> tupl
 matmul.defvjp(_forward, _backward)
 
 
-def _quantise(x: Matrix, dtype: DTypeLike) -> Quantised:
+def _quantise(x: Matrix, peak: Float[Array, ""], dtype: DTypeLike) -> Quantised:
+    """Scales `x` so that `peak`, its largest magnitude, becomes the largest number of `dtype`."""
     largest = float(jnp.finfo(dtype).max)
-    scale = jnp.maximum(jnp.abs(x).max().astype(jnp.float32), 1e-12) / largest
+    scale = jnp.maximum(peak.astype(jnp.float32), 1e-12) / largest
     # Rounding may carry a value just past the range, which would cast to NaN.
-    return jnp.clip(x.astype(jnp.float32) / scale, -largest, largest).astype(dtype), scale
+    values = jnp.clip(x.astype(jnp.float32) * (1 / scale), -largest, largest).astype(dtype)
+    # cuBLASLt needs them transposed too. XLA's kernel for both at once is slower than two kernels.
+    return jax.lax.optimization_barrier(values), scale
 
 
 def _product(

@@ -21,6 +21,7 @@ from nanochat_jax.model.kernels import Compute, cpu, fp8
 from nanochat_jax.model.kv_cache import PADDING, LayerCache, Pages
 from nanochat_jax.model.params import param_shapes
 from nanochat_jax.runtime import hardware, hosts
+from nanochat_jax.runtime.compilation import CUBLAS_MATMULS
 from nanochat_jax.runtime.devices import capability, compute_dtype
 from nanochat_jax.runtime.eager import is_eager
 
@@ -210,7 +211,8 @@ def _fallback_warning(kernel: str, fault: str, setting: str, flag: str) -> str:
 
 def _worst_error(run: Callable[..., Any], compute: Compute, *inputs: Any) -> float:
     """Returns the largest relative error of any result of `run`, against the XLA path's."""
-    compiled = jax.jit(run, static_argnums=0)
+    options = CUBLAS_MATMULS if compute.platform == "gpu" else None
+    compiled = jax.jit(run, static_argnums=0, compiler_options=options)
     by_kernel = jax.tree.leaves(compiled(compute, *inputs))
     by_xla = jax.tree.leaves(compiled(replace(compute, attention="xla", decoding="xla"), *inputs))
     errors = []
