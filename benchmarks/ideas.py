@@ -56,7 +56,7 @@ if __name__ == "__main__":
     where = None, flags.data, flags.out
     for trial in range(1, flags.idle + 1):
         # Each has seeds of its own on both sides, so the trials are independent.
-        seeds = {"seed": 10_000 * trial, "changes": {"seed": 10_000 * trial + 5000}}
+        seeds = {"seed": 100_000 + 10_000 * trial, "changes": {"seed": 105_000 + 10_000 * trial}}
         nanochat_jax.compare(*where, name=f"itself, {trial}", speedup=False, **seeds, **IDLE)
     for name, changes in {} if flags.idle else IDEAS.items():
         nanochat_jax.compare(

@@ -4,6 +4,7 @@ python benchmarks/overheads.py TEXT.jsonl
 """
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -12,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
 
@@ -52,6 +53,31 @@ def start(text: Path, folder: Path) -> Figures:
     for cache in ("cold", "warm"):
         runs = ((folder / f"{cache}{turn}", folder / f"cache{turn}") for turn in range(3))
         yield f"nano's first step, {cache}, s", [seconds_of(first_step, *run) for run in runs]
+
+
+def points(text: Path, folder: Path) -> Figures:
+    """From a worker's getting a point to the end of its first step. Each seed is a point."""
+    from nanochat_jax.runs.folder import Run
+    from nanochat_jax.scaling.workers import Worker, hired
+
+    prepare(["synthetic:200"], data := folder / "few", tokenizer="bytes")  # quick to validate on
+    seeds = itertools.count()
+
+    def first_step(worker: Worker) -> float:
+        changes = {"seed": next(seeds), "train": {"steps": 2}, "monitor": {"samples": False}}
+        config = settings.override(settings.preset("nano"), changes)
+        out, started = folder / f"point{config.seed}", time.time()
+        job = {"config": asdict(config), "data": [str(data)], "files": [None], "out": str(out)}
+        worker.result_of(job, folder / "points.log")
+        first = next(record for record in Run.open(out).metrics() if record["kind"] == "train")
+        return first["unix_seconds"] - started
+
+    seconds = []
+    for _ in range(4):  # the first worker fills the compilation cache
+        with hired(1, "cpu") as [worker]:
+            seconds.append([first_step(worker) for _ in range(4)])
+    yield "a worker's first point, with a warm cache, s", [row[0] for row in seconds[1:]]
+    yield "its later points, s", [later for row in seconds[1:] for later in row[1:]]
 
 
 def deep(text: Path, folder: Path) -> Figures:
@@ -138,7 +164,7 @@ def encoding(text: Path, folder: Path) -> Figures:
     yield "prepare's speed over tiktoken's best, on texts in memory", ratios
 
 
-PARTS = {part.__name__: part for part in (start, loader, encoding, loop, deep)}
+PARTS = {part.__name__: part for part in (start, points, loader, encoding, loop, deep)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

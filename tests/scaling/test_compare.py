@@ -9,10 +9,12 @@ from experimenting import example, written
 from helpers import TINY_FLAGS, plant_result
 
 import nanochat_jax
+from nanochat_jax.config import PretrainConfig, settings
 from nanochat_jax.data.store import PreparedData
 from nanochat_jax.reports import comparison, report
 from nanochat_jax.scaling import ledger, trial
 from nanochat_jax.scaling.folder import Sweep
+from nanochat_jax.training.recipe import horizon_and_batch
 
 TOKENS = 40 * 512
 KEYS = {"verdict", "difference", "interval", "seeds", "speedup", "reason"}
@@ -117,6 +119,27 @@ def test_a_costlier_idea_gets_fewer_tokens_and_noise_spends_the_budget(compare, 
     assert found["verdict"] == "undecided" and found["seeds"] == 3 and found["speedup"] is None
     assert found["idea"]["tokens"] < 0.8 * TOKENS
     assert found["idea"]["flops"] == pytest.approx(found["baseline"]["flops"], rel=0.04)
+
+
+def test_an_idea_gets_the_baselines_batch_unless_it_is_about_the_batch(plant, data, tmp_path):
+    def batches(**changes):
+        ran = plant(lambda _: 1.5)
+        nanochat_jax.compare(
+            None, data, tmp_path / str(len(list(tmp_path.iterdir()))), workers=0, tune=False,
+            speedup=False, changes={"model": {"backout": False, "mlp_ratio": 32}} | changes,
+            model={"depth": 2, "width": 32, "context": 64}, train={"tokens": 1_000_000},
+        )  # fmt: skip
+        configs = [
+            (run["is_idea"], settings.override(PretrainConfig(), run_of(run))) for run in ran
+        ]
+        return {is_idea: horizon_and_batch(c.model, c.train)[1] for is_idea, c in configs}
+
+    def run_of(run):
+        return {"model": run["model"] | {"options": {}}, "train": run["train"]}
+
+    same, doubled = batches(), batches(train={"batch_scale": 4})
+    assert same[True] == same[False] == doubled[False]
+    assert doubled[True] == pytest.approx(4 * same[False], rel=0.3)
 
 
 def test_python_takes_the_commands_settings_and_a_preset_as_the_idea(plant, data, tmp_path):

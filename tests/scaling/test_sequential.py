@@ -1,14 +1,16 @@
 """The rule of `compare`, on simulated runs: the search for a rate, then pairs until it is clear."""
 
+import functools
 import math
 from collections import Counter
 
 import numpy as np
 import pytest
 
-from nanochat_jax.config.commands import MOST_SEEDS, CompareOptions
+from nanochat_jax.config.commands import FEWEST_SEEDS, MOST_SEEDS, CompareOptions
 from nanochat_jax.scaling.fit.sequential import (
     Evidence,
+    add_pairs,
     best_rate,
     judge,
     rates_to_try,
@@ -24,25 +26,45 @@ def search(loss_at):
     return losses
 
 
-def verdicts(gain, budget, bend, count):
-    """The seed noise is 1, and pairing removes none. Twice the best rate costs `bend`."""
+def verdicts(gain, budget, bend, count, blow_ups=0.0):
+    """The seed noise is 1, and pairing removes none. Twice the best rate costs `bend`.
+
+    A share `blow_ups` of the search's runs end far too high, which misleads it.
+    """
     rng, found = np.random.default_rng(0), Counter()
     for _ in range(count):
-        best, sides = rng.uniform(-1, 1), []
-        for mean in (0, -gain):
-            noise = tuning_seeds(budget) ** -0.5
-            losses = search(lambda r, b=best, s=noise: bend * (r - b) ** 2 + rng.normal(0, s))
-            rate = best_rate(losses)
-            sides.append(mean + bend * (rate - best) ** 2 + rng.normal(size=budget))
-        looks = (judge(sides[0][:n], sides[1][:n]).verdict for n in range(2, budget + 1))
-        found[next((verdict for verdict in looks if verdict != "undecided"), "undecided")] += 1
+        best, noise = rng.uniform(-1, 1), tuning_seeds(budget) ** -0.5
+
+        def tried(rate, best=best, noise=noise):
+            return bend * (rate - best) ** 2 + rng.normal(0, noise) + 30 * (rng.random() < blow_ups)
+
+        @functools.cache
+        def loss(side, pair, rate, best=best):
+            return bend * (rate - best) ** 2 - side * gain + rng.normal()
+
+        rates = [best_rate(search(tried)) for _ in range(2)]
+        pairs, _ = add_pairs(lambda runs: [loss(*run) for run in runs], rates, budget)
+        found[judge(*zip(*pairs, strict=True)).verdict] += 1
     return {verdict: found[verdict] / count for verdict in ("better", "worse", "same", "undecided")}
 
 
 @pytest.mark.parametrize(("budget", "bend"), [(12, 0.3), (12, 1), (12, 5), (MOST_SEEDS, 1)])
 def test_an_idle_idea_is_rarely_called_better_or_worse(budget, bend):
     shares = verdicts(0, budget, bend, 2000)
-    assert 0.01 < shares["better"] + shares["worse"] <= 0.05
+    assert 0 < shares["better"] + shares["worse"] <= 0.05
+
+
+def test_the_looks_of_the_largest_budget_use_up_nearly_all_of_the_five_percent():
+    """That is the worst case: at equal rates, no loser gets a second chance."""
+    draws = np.random.default_rng(0).normal(size=(50_000, MOST_SEEDS))
+    is_false = np.zeros(len(draws), bool)
+    for n in range(FEWEST_SEEDS, MOST_SEEDS + 1):
+        # The interval's reach for a standard deviation of 1 is the same for any runs.
+        runs = draws[0, :n] / draws[0, :n].std(ddof=1)
+        evidence = judge(np.zeros(n), runs)
+        reach = evidence.interval[1] - evidence.difference
+        is_false |= np.abs(draws[:, :n].mean(1)) > reach * draws[:, :n].std(1, ddof=1)
+    assert 0.04 < is_false.mean() <= 0.05
 
 
 @pytest.mark.parametrize("bend", [0.3, 1, 5])
@@ -50,8 +72,14 @@ def test_a_gain_of_twice_the_seed_noise_is_found(bend):
     assert verdicts(2, CompareOptions.seeds, bend, 1000)["better"] >= 0.8
 
 
-def test_equal_runs_are_the_same_after_two_pairs():
-    assert [judge(runs, runs).verdict for runs in ([1.0], [1.0, 1.1])] == ["undecided", "same"]
+def test_a_search_that_was_misled_does_not_pass_for_an_effect():
+    shares = verdicts(0, 12, 5, 1000, blow_ups=0.2)
+    assert shares["better"] + shares["worse"] <= 0.05
+
+
+def test_equal_runs_are_the_same_after_three_pairs():
+    runs = [1.0, 1.1, 1.2]
+    assert [judge(runs[:n], runs[:n]).verdict for n in (1, 2, 3)] == ["undecided"] * 2 + ["same"]
 
 
 def test_the_search_grows_until_its_best_is_inside():

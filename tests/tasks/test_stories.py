@@ -9,6 +9,7 @@ from nanochat_jax.tasks.stories import (
     StoryTask,
     Subject,
     _common_names,
+    _things_by_neighbours,
     mention_rates,
     mentions,
     passages,
@@ -41,6 +42,26 @@ def test_a_swapped_name_keeps_its_pronouns():
     stories = [TASK.story(chance)[1] for _ in range(500)]
     girls = {name for name in TASK.names for story in stories if f"girl named {name}" in story}
     assert len(girls) > 5 and girls <= set(synthetic.GIRLS)
+
+
+def test_a_sentences_thing_is_swapped_only_for_one_that_stood_between_the_same_words():
+    task = StoryTask(["Hello."])
+    task.things = ["owl", "cat"]
+    task._things_between = _things_by_neighbours(
+        ["The owl sang.", "The cat sang.", "Hi, an owl sat.", "Hi, a cat sat."], task.things
+    )
+    chance = random.Random(0)
+
+    def answers(text):
+        task._sentences = [[(Subject(None, "owl"), text)]]
+        pairs = [task.sentence(chance) for _ in range(50)]
+        for request, answer in pairs:
+            assert all(mentions(answer, t) for t in task.things if mentions(request, t))
+        return {answer for _, answer in pairs}
+
+    assert answers("The owl sang twice.") == {"The owl sang twice.", "The cat sang twice."}
+    assert answers("Then an owl sat.") == {"Then an owl sat."}
+    assert answers("The owl sang to a cat.") == {"The owl sang to a cat."}
 
 
 def test_mention_rates():

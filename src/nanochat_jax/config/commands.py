@@ -14,6 +14,7 @@ from nanochat_jax.errors import require, require_at_least
 KEY_VARIABLE = "NANOCHAT_API_KEY"
 ExportFormat = Literal["nanochat", "safetensors", "transformers"]
 FEWEST_DRAWS = 20  # of a bootstrap, for an interval
+FEWEST_SEEDS = 3
 MOST_SEEDS = 30  # of a comparison. Its intervals are made for no more looks than that
 
 
@@ -41,7 +42,10 @@ class CompareOptions:
     """How many runs to train at once, as in sweep."""
 
     def __post_init__(self) -> None:
-        require(2 <= self.seeds <= MOST_SEEDS, f"--seeds must be from 2 to {MOST_SEEDS}.")
+        require(
+            FEWEST_SEEDS <= self.seeds <= MOST_SEEDS,
+            f"--seeds must be from {FEWEST_SEEDS} to {MOST_SEEDS}.",
+        )
         require(self.longer is None or 1 < self.longer < math.inf, "--longer must be above 1.")
 
 

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from nanochat_jax.config import (
-    GroupRates,
     LoraConfig,
     ModelConfig,
     Optimization,
@@ -163,9 +162,17 @@ def with_defaults(description: dict[str, Any]) -> dict[str, Any]:
         for section in ("train", "grpo"):
             if hasattr(defaults, section):
                 default = dataclasses.asdict(getattr(defaults, section))
-                filled[section] = default | description.get(section, {})
-        filled["train"]["group_lr"] = vars(GroupRates()) | filled["train"]["group_lr"]
+                filled[section] = _merged(default, description.get(section, {}))
     return filled
+
+
+def _merged(defaults: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns `defaults | stored`, in every nested section too."""
+    merged = defaults | stored
+    for key, value in stored.items():
+        if isinstance(value, dict) and isinstance(defaults.get(key), dict):
+            merged[key] = _merged(defaults[key], value)
+    return merged
 
 
 def as_first_stored(model: dict[str, Any]) -> dict[str, Any]:

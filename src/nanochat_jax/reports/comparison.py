@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from nanochat_jax.config.commands import FEWEST_SEEDS
 from nanochat_jax.reports import style
 from nanochat_jax.reports.page import FORMATS, Page, page_path
 from nanochat_jax.scaling import ledger
@@ -86,9 +87,9 @@ def _draw_pairs(axes: Axes, found: dict[str, Any]) -> None:
     axes.plot(counts, idea - baseline, "o", color=SIDES["idea"], label="a pair")
     axes.axhline(0, color="black", linewidth=0.8)
     low, high = axes.get_ylim()
-    for count in counts[1:]:
+    for count in counts[FEWEST_SEEDS - 1 :]:
         _, _, interval, _ = judge(baseline[:count], idea[:count])
-        label = "the interval so far" if count == 2 else None
+        label = "the interval so far" if count == FEWEST_SEEDS else None
         axes.plot([count + 0.12] * 2, interval or [], color="#888888", label=label)
     last = found["interval"] or [low, high]  # the first intervals are too wide to show whole
     low, high = min(low, last[0]), max(high, last[1])

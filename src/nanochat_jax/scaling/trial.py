@@ -75,7 +75,9 @@ class Trial:
         say(f"The baseline gets {baseline.tokens:,} tokens, and the idea {idea.tokens:,}.")
         searches = self._search([baseline, idea])
         rates = [sequential.best_rate(search) for search in searches]
-        pairs = self._pairs(baseline, idea, rates) if all(map(_has_finished, searches)) else []
+        pairs: list[sequential.Pair] = []
+        if all(map(_has_finished, searches)):
+            pairs, rates = self._pairs([baseline, idea], rates)
         found = _judged(searches, pairs)
         curves: list[dict[float, float]] = []
         if found["difference"] is not None and self._options.speedup:
@@ -164,28 +166,20 @@ class Trial:
                 )
         return searches
 
-    def _pairs(self, baseline: Side, idea: Side, rates: list[float]) -> list[tuple[float, float]]:
+    def _pairs(
+        self, sides: list[Side], rates: list[float]
+    ) -> tuple[list[sequential.Pair], list[float]]:
         """Several workers train a few pairs at once. Each pair is still judged in its turn."""
-        is_sealed, most = self._options.confirm, self._options.seeds
+        is_sealed = self._options.confirm
         first = FIRST_SEALED_PAIR if is_sealed else FIRST_PAIR
-        pairs: list[tuple[float, float]] = []
-        while len(pairs) < most:
-            count = min(most - len(pairs), max(2, len(self._workers) // 2))
-            jobs = [
-                Job(side, first + len(pairs) + index, rate, is_sealed=is_sealed)
-                for index in range(count)
-                for side, rate in zip((baseline, idea), rates, strict=True)
-            ]
-            losses = self._losses(jobs)
-            for pair in zip(losses[::2], losses[1::2], strict=True):
-                pairs.append(pair)
-                if not _is_finite(pair):
-                    return pairs
-                verdict = sequential.judge(*zip(*pairs, strict=True)).verdict
-                say(f"Pair {len(pairs)}: {pair[1] - pair[0]:+.4f} bits per byte, {verdict}.")
-                if verdict != "undecided":
-                    return pairs
-        return pairs
+
+        def train(runs: list[sequential.Run]) -> list[float]:
+            return self._losses(
+                [Job(sides[side], first + pair, rate, 1.0, is_sealed) for side, pair, rate in runs]
+            )
+
+        at_once = max(2, len(self._workers) // 2)
+        return sequential.add_pairs(train, rates, self._options.seeds, at_once, say)
 
     def _curves(self, baseline: Side, rate: float, losses: list[float]) -> list[dict[float, float]]:
         """Returns the baseline's loss by its multiple of the compute, for the first seeds."""

@@ -97,7 +97,10 @@ class StoryTask:
         return [subject for subject in subjects if subject.is_held_out]
 
     def _by_thing(self, texts: Sequence[str]) -> list[list[tuple[Subject, str]]]:
-        """Groups texts by the thing that they are about, with a name where there are enough."""
+        """Groups texts by the thing that they are about, with a name where there are enough.
+
+        Drawing a group first teaches the rare things as well as the common ones.
+        """
         names, things = set(self.names), set(self.things)
         by_thing: defaultdict[str | None, list[tuple[Subject, str]]] = defaultdict(list)
         for text in texts:
@@ -120,7 +123,7 @@ class StoryTask:
     def _request_for(
         self, subject: Subject, text: str, requests: Sequence[str], rng: random.Random
     ) -> tuple[str, str]:
-        # Drawing the thing first, and swapping the name, teaches rare ones as well as common ones.
+        # Swapping the name teaches the rare names as well as the common ones.
         name, thing = subject.name, subject.thing
         if name:
             new_name = rng.choice(self._stand_ins[name])

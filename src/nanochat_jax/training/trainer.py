@@ -131,7 +131,7 @@ def _with_earlier_matmuls(system: SystemConfig, run: Run, plan: DevicePlan) -> S
 
     def earlier_choices() -> list[bool]:
         compiled = (record for record in run.metrics() if record["kind"] == "compile")
-        return [record["system"].get("bfloat16_matmuls", False) for record in compiled]
+        return [record.get("system", {}).get("bfloat16_matmuls", False) for record in compiled]
 
     earlier = hosts.on_first(earlier_choices)
     if not earlier or earlier[-1] == plan.compute.bfloat16_matmuls:

@@ -7,20 +7,25 @@ hold the truth 95% of the time, however early or late the looking ends.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy.interpolate import make_interp_spline
 
+from nanochat_jax.config.commands import FEWEST_SEEDS
 from nanochat_jax.scaling.fit.ablation import mean_and_interval
 
 Verdict = Literal["better", "worse", "same", "undecided", "invalid"]
 
-# Pocock's constant level, for looks at 2 to MOST_SEEDS pairs. A simulation in the tests checks it.
-CONFIDENCE_OF_A_LOOK = 0.997
+# Pocock's constant level, for looks at up to MOST_SEEDS pairs. The tests simulate it.
+CONFIDENCE_OF_A_LOOK = 0.9945
 FIRST_RATES = (-1, 0, 1)  # as powers of 2, of the recipe's learning rates
 FURTHEST_RATE = 4
+
+
+Pair = tuple[float, float]  # the baseline's loss and the idea's, at one seed
+Run = tuple[int, int, float]  # its side (1 is the idea), its pair's number, and its rate
 
 
 class Evidence(NamedTuple):
@@ -33,7 +38,7 @@ class Evidence(NamedTuple):
 def judge(baseline: Sequence[float], idea: Sequence[float]) -> Evidence:
     """Judges losses that are paired by seed. "same" means: within a change of seed."""
     difference, interval = mean_and_interval(np.subtract(idea, baseline), CONFIDENCE_OF_A_LOOK)
-    if interval is None:
+    if interval is None or len(baseline) < FEWEST_SEEDS:  # two differences can agree by luck
         return Evidence("undecided", difference, None, None)
     noise = float(np.std(baseline, ddof=1))
     low, high = interval
@@ -45,6 +50,40 @@ def judge(baseline: Sequence[float], idea: Sequence[float]) -> Evidence:
     elif -noise <= low and high <= noise:
         verdict = "same"
     return Evidence(verdict, difference, interval, noise)
+
+
+def add_pairs(
+    train: Callable[[list[Run]], list[float]],
+    rates: list[float],
+    most: int,
+    at_once: int = 1,
+    say: Callable[[str], None] = lambda _: None,
+) -> tuple[list[Pair], list[float]]:
+    """Adds pairs until the verdict is clear, or a run diverges. Returns them, and the sides' rates.
+
+    `train` gives each run's loss, and is asked for the same runs again. An unlucky search could
+    pass for an effect. So a side that is about to lose also tries the other's rate, and takes it
+    if it does better there.
+    """
+    rates, count = list(rates), 1
+    while True:
+        trained = min(most, -(-count // at_once) * at_once)
+        losses = train([(side, pair, rates[side]) for pair in range(trained) for side in (0, 1)])
+        pairs = list(zip(losses[::2], losses[1::2], strict=True))[:count]
+        if not np.isfinite(pairs[-1]).all():
+            return pairs, rates
+        evidence = judge(*zip(*pairs, strict=True))
+        say(f"At pair {count} the difference is {evidence.difference:+.4f}: {evidence.verdict}.")
+        if evidence.verdict in ("better", "worse") and rates[0] != rates[1]:
+            loser = 0 if evidence.verdict == "better" else 1
+            say(f"Trying the {('baseline', 'idea')[loser]} at the other side's learning rate.")
+            retried = train([(loser, pair, rates[1 - loser]) for pair in range(count)])
+            if sum(retried) < sum(pair[loser] for pair in pairs):
+                rates[loser] = rates[1 - loser]
+                continue
+        if evidence.verdict != "undecided" or count == most:
+            return pairs, rates
+        count += 1
 
 
 def tuning_seeds(budget: int) -> int:
