@@ -65,5 +65,6 @@ def test_the_doctor_finds_a_gpu_that_a_cpu_only_jax_leaves_unused(cli, tmp_path,
         "attention": "xla",
         "decoding": "xla",
         "fp8": False,
+        "bfloat16_matmuls": False,
     }
     assert "it needs an NVIDIA GPU" in cli("doctor", "--system.attention", "cudnn")[1]

@@ -2,12 +2,13 @@
 
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from nanochat_jax.errors import UserError
 from nanochat_jax.runtime import hardware, nvidia
-from nanochat_jax.runtime.devices import select_devices
+from nanochat_jax.runtime.devices import memory_limit, select_devices
 from nanochat_jax.runtime.nvidia import Card
 
 PROJECT = Path(__file__).parents[2] / "pyproject.toml"
@@ -91,3 +92,16 @@ def test_peak_memory_is_in_bytes_on_every_system(monkeypatch, system, size):
     with monkeypatch.context() as patch:
         patch.setattr("sys.platform", system)
         assert hardware.maxrss_bytes(5000) == size
+
+
+@pytest.mark.parametrize(
+    ("kind", "stats", "limit"),
+    [
+        ("NVIDIA H100 80GB HBM3", {"bytes_limit": 5}, 5),
+        ("NVIDIA H100 80GB HBM3", {"bytes_in_use": 0}, int(0.75 * 84.9e9)),  # as with cuda_async
+        ("cpu", None, None),
+    ],
+)
+def test_an_allocator_that_reports_no_limit_gets_the_cards_usual_share(kind, stats, limit):
+    device = SimpleNamespace(device_kind=kind, memory_stats=lambda: stats)
+    assert memory_limit(device) == limit

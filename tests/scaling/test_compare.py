@@ -167,6 +167,8 @@ def test_a_model_that_peeks_is_invalid_and_never_trains(compare, tmp_path):
         (["missing.py"], "missing.py is not a file"),
         (["--changes", "train.steps=9"], "can't set train.steps"),
         (["--changes", "model.smeer=false"], "model.smear"),
+        (["--changes", "model.smear=true"], "the baseline itself"),
+        (["--changes", "model.smear=false", "idea.py"], "before --changes"),
         (["--changes", "preset=fats"], "fast"),
         ([example("convolution"), "--options.tap", 2], "tap"),
     ],

@@ -77,6 +77,15 @@ def test_a_search_that_was_misled_does_not_pass_for_an_effect():
     assert shares["better"] + shares["worse"] <= 0.05
 
 
+def test_an_idea_that_diverges_at_its_own_rate_gets_the_baselines():
+    def train(runs):
+        return [math.inf if rate > 0 else 2 - side + pair / 100 for side, pair, rate in runs]
+
+    pairs, rates = add_pairs(train, [0, 1], 12)
+    assert rates == [0, 0] and judge(*zip(*pairs, strict=True)).verdict == "better"
+    assert add_pairs(train, [1, 1], 12) == ([(math.inf, math.inf)], [1, 1])
+
+
 def test_equal_runs_are_the_same_after_three_pairs():
     runs = [1.0, 1.1, 1.2]
     assert [judge(runs[:n], runs[:n]).verdict for n in (1, 2, 3)] == ["undecided"] * 2 + ["same"]

@@ -23,6 +23,7 @@ from nanochat_jax.config import ModelConfig
 from nanochat_jax.debug import hlo
 from nanochat_jax.debug import plan as planning
 from nanochat_jax.debug.absent_devices import absent_devices
+from nanochat_jax.debug.trace import Program
 from nanochat_jax.inference.step import lower_decoding
 from nanochat_jax.model.kernels import Compute, fp8
 from nanochat_jax.model.kernels.selection import DECODING, fp8_layers
@@ -202,6 +203,37 @@ def test_decoding_has_no_loop_or_branch_and_takes_one_product_for_qkv(kernel, ro
     columns = (DECODER.heads + 2 * DECODER.kv_heads) * DECODER.head_dim
     flops = 2 * rows * DECODER.width * columns
     assert [product.flops for product in qkv] == [flops] * DECODER.depth
+
+
+def test_a_single_row_reads_each_matrix_once_and_writes_no_copy_of_it():
+    step = program_of(decoding_programs(DECODING["gpu"], 1)["step"], options=None)
+    least = DECODER.width**2
+    written = [
+        launch for dtype in ("bf16", "f32") for launch in hlo.large_arrays(step, dtype, least)
+    ]
+    assert written and all(launch.source.endswith("scatter") for launch in written)  # the KV cache
+
+
+def test_the_blocks_matrices_are_rounded_once_in_a_step(training_step):
+    step = training_step(BFLOAT16)
+    assert step.plan.micro_batches == 2
+    width = step.plan.model.width
+    casts = [
+        launch
+        for launch in hlo.launches(step.program)
+        if hlo.Shape("bf16", (width, 4 * width)) in launch.results
+        and hlo.Shape("f32", (width, 4 * width)) in launch.operands
+    ]
+    assert [cast.runs for cast in casts] == [1]
+
+
+def test_profile_reads_the_flops_and_bytes_of_a_cublas_call(on_h100):
+    lowered = jax.jit(jnp.matmul).lower(*on_h100([bfloat16(512, 256), bfloat16(256, 384)]))
+    text = lowered.compile(COMPILER_OPTIONS["gpu"]).as_text()
+    [call] = [call for call in hlo.read(text) if call.target.startswith("__cublas")]
+    operation = Program(text, ()).operation(call.name)
+    assert operation.flops == 2 * 512 * 256 * 384
+    assert operation.bytes == 2 * (512 * 256 + 256 * 384 + 512 * 384)
 
 
 def test_sampling_beyond_the_step_has_no_loop_or_branch_either():

@@ -10,6 +10,7 @@ from nanochat_jax.config import ModelConfig, TrainConfig
 from nanochat_jax.data.packing import NO_TARGET, Batch
 from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.objective import next_token_loss
+from nanochat_jax.training import parallel
 from nanochat_jax.training.optim import build_optimizer
 from nanochat_jax.training.plan import TrainState
 from nanochat_jax.training.recipe import pretraining_schedule
@@ -47,6 +48,20 @@ def test_a_gpus_remat_changes_no_gradient_with_some_weights_frozen():
     assert frozen and grads.keys() == trained.keys()
     for name, grad in grads.items():
         np.testing.assert_allclose(grad, expected[name], atol=1e-5, err_msg=name)
+
+
+def test_rounding_a_gpus_matrices_once_changes_no_gradient(monkeypatch):
+    weights, batch = random_params(CONFIG), Batch(*rows_with(50, 100))
+    plan = plan_of(CONFIG, 1, Compute("bfloat16", "gpu"))
+
+    def gradients():
+        return jax.jit(lambda w: loss_and_grads(plan, next_token_loss, w, {}, batch)[1])(weights)
+
+    grads = gradients()
+    monkeypatch.setattr(parallel, "_with_matrices_rounded", lambda _, shards: shards)
+    for name, expected in gradients().items():
+        assert grads[name].dtype == "float32"
+        assert np.linalg.norm(grads[name] - expected) < 0.02 * np.linalg.norm(expected), name
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -25,7 +25,7 @@ from nanochat_jax.cli.flags import (
 )
 from nanochat_jax.config import PretrainConfig
 from nanochat_jax.config.commands import CompareOptions, FitOptions
-from nanochat_jax.errors import UserError
+from nanochat_jax.errors import UserError, require
 from nanochat_jax.runtime.console import printable, say
 from nanochat_jax.scaling.spec import (
     POINT_MONITOR,
@@ -167,6 +167,7 @@ def run_compare(arguments: list[str]) -> None:
     from nanochat_jax.scaling import ledger
     from nanochat_jax.scaling.compare import compare
 
+    require(file not in flags.changes, f"Put {file} before --changes.")
     changes = parse_changes(base, flags.changes)
     entry = compare(flags.file, changes, base, flags.data, flags.out, flags.how)
     page = write_comparison(flags.out, entry)

@@ -171,7 +171,7 @@ def run_merge(arguments: list[str]) -> None:
 
 @dataclass(frozen=True)
 class DemoFlags(DebugFlags):
-    """Prepare text, pretrain, fine-tune and chat, in four to six minutes on two cores."""
+    """Prepare text, pretrain, fine-tune and chat, in a few minutes on two cores."""
 
     data: str | None = None
     """Your own text, as `prepare` takes it. None: TinyStories, or offline, synthetic stories."""

@@ -98,7 +98,7 @@ def profile(
     model = load_experiment(config.model).resolve(vocab_size or DEFAULT_VOCAB_SIZE)
     say("Compiling the training step.")
     with _names_in_the_cache_key():
-        run = DryRun(replace(config, model=model))
+        run = DryRun(replace(config, model=model), is_profiled=True)
     say(run.plan.sentence())
     source = MixedRows(mixture, model.context, config.seed) if mixture else None
     plain_seconds, traces, steps = _take_steps(_step_function(run, source))

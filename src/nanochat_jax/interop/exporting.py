@@ -72,6 +72,11 @@ def export(
 
 def _require_same_computation(run: Run, format: ExportFormat) -> None:
     require(
+        format == "safetensors" or run.model.architecture != "builtin:fast",
+        f"{run.folder} has the model of --preset fast, which {format} can't compute. Use --format "
+        "safetensors, or train without that preset. For the demo, that is --no-fast.",
+    )
+    require(
         format == "safetensors" or not run.model.architecture,
         f"{run.folder} has a model.architecture of its own, which {format} can't compute. "
         "Use --format safetensors.",

@@ -114,13 +114,13 @@ def kept(key: Hashable, make: Callable[[], Program]) -> Program:
     return programs[key]
 
 
-def model_program(static_argnums: tuple[int, ...] = (0, 1)) -> Callable[[Function], Function]:
+def model_program(static_argnums: tuple[int, ...] = (0, 1)) -> Callable[[Any], Callable[..., Any]]:
     """Returns `jax.jit` for a function of (config, compute, ...) that runs a model on whole rows.
 
     It differs only on a GPU, where it compiles with CUBLAS_MATMULS.
     """
 
-    def decorate(function: Function) -> Function:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         plain = jax.jit(function, static_argnums=static_argnums)
         on_gpu = jax.jit(function, static_argnums=static_argnums, compiler_options=CUBLAS_MATMULS)
 
@@ -128,7 +128,7 @@ def model_program(static_argnums: tuple[int, ...] = (0, 1)) -> Callable[[Functio
         def call(config: Any, compute: Any, *rest: Any) -> Any:
             return (on_gpu if compute.platform == "gpu" else plain)(config, compute, *rest)
 
-        return cast(Function, call)
+        return call
 
     return decorate
 

@@ -61,7 +61,11 @@ def compare(
 
     with hired(options.workers, base.device) as workers:
         trial = Trial(base, data, out, options, workers)
-        trial.configured(changes)  # a mistake is refused before there is a folder
+        # A mistake is refused before there is a folder.
+        require(
+            trial.configured(changes) != trial.configured({}),
+            "The idea is the baseline itself. Give --changes values that the baseline lacks.",
+        )
         ledger.start(out)
         fault, warnings = _check(trial, base, changes, workers[0], out)
         found = INVALID | {"reason": fault} if fault else trial.run(changes)

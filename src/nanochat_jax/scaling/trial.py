@@ -72,7 +72,7 @@ class Trial:
     def run(self, changes: Changes) -> dict[str, Any]:
         """Tunes both sides, adds pairs of seeds until they tell, and returns what was found."""
         baseline, idea = self._sides(changes)
-        say(f"The baseline gets {baseline.tokens:,} tokens, and the idea {idea.tokens:,}.")
+        say(f"The baseline gets {baseline.tokens:,} tokens, and the idea about {idea.tokens:,}.")
         searches = self._search([baseline, idea])
         rates = [sequential.best_rate(search) for search in searches]
         pairs: list[sequential.Pair] = []
@@ -84,7 +84,9 @@ class Trial:
             curves = self._curves(baseline, rates[0], [loss for loss, _ in pairs])
             evidence = sequential.judge(*zip(*pairs, strict=True))
             found["speedup"], found["speedup_interval"] = sequential.speedup(evidence, curves)
-            if found["speedup"] is None:
+            if not all(_is_finite(curve.values()) for curve in curves):
+                self.warnings.append("The baseline diverged at another horizon: no speed-up.")
+            elif found["speedup"] is None:
                 self.warnings.append(
                     "More compute doesn't lower the baseline's loss, so there is no speed-up."
                 )
@@ -234,7 +236,7 @@ class Trial:
         tokens = schedule.steps * schedule.batch_tokens
         tried = sorted(search.items()) if self._options.tune else []
         return {
-            "id": self._fingerprint(side.changes),
+            "id": side.name.removeprefix("idea ") if side.changes else self.folder.name,
             "shape": f"{config.model.depth}x{config.model.width}",
             "parameters": parameter_counts(config.model).total(),
             "tokens": tokens,
@@ -288,7 +290,7 @@ def _judged(searches: list[dict[int, float]], pairs: list[tuple[float, float]]) 
     if pairs:
         is_stable = [math.isfinite(loss) for loss in pairs[-1]]
     if not all(is_stable):
-        when = "at its tuned learning rate" if pairs else "at every learning rate"
+        when = "in one of the pairs" if pairs else "at every learning rate"
         who, verdict = ("idea", "worse") if is_stable[0] else ("baseline", "undecided")
         return found | {"verdict": verdict, "reason": f"The {who} diverged {when}."}
     evidence = sequential.judge(*zip(*pairs, strict=True))

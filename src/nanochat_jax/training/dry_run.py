@@ -21,7 +21,7 @@ from nanochat_jax.training.teachers import teacher_weights
 
 
 class DryRun:
-    def __init__(self, config: PretrainConfig) -> None:
+    def __init__(self, config: PretrainConfig, is_profiled: bool = False) -> None:
         """Makes new weights and compiles the step. `config.model` must have all its sizes."""
         model = config.model
         require_room_for_layers(model, select_devices(config.device))
@@ -40,7 +40,12 @@ class DryRun:
 
         started = time.perf_counter()
         self.plan, self.compiled = compile_step(
-            plan, next_token_loss, self._random_batch, self._first_hyperparameters, self._frozen
+            plan,
+            next_token_loss,
+            self._random_batch,
+            self._first_hyperparameters,
+            self._frozen,
+            is_profiled,
         )
         self.compile_seconds = time.perf_counter() - started
 

@@ -55,8 +55,6 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
         "xla_gpu_dot_merger_threshold_mb": 0,
         # Moves computation between the start and the end of each collective.
         "xla_gpu_enable_latency_hiding_scheduler": True,
-        # A profiler would name every kernel after the CUDA graph that holds it.
-        "xla_enable_command_buffers_during_profiling": False,
     },
 }
 
@@ -189,18 +187,27 @@ def _accumulate_gradients(
 
 
 def compile_step(
-    plan: DevicePlan, loss: Loss, batch: Any, hyperparameters: dict[str, Any], frozen: Params
+    plan: DevicePlan,
+    loss: Loss,
+    batch: Any,
+    hyperparameters: dict[str, Any],
+    frozen: Params,
+    is_profiled: bool = False,
 ) -> tuple[DevicePlan, jax.stages.Compiled]:
     """Compiles the step, and returns it with the plan that it follows. Shapes will do for `batch`.
 
     The compiler counts memory exactly. If the step doesn't fit after all, a smaller one is tried,
     and if the estimate proves far too high, a faster one.
     """
+    options = COMPILER_OPTIONS.get(plan.compute.platform)
+    if is_profiled and plan.compute.platform == "gpu":
+        # A trace would name every kernel after the CUDA graph that holds it.
+        options = COMPILER_OPTIONS["gpu"] | {"xla_gpu_enable_command_buffer": ""}
 
     def compile_for(plan: DevicePlan) -> jax.stages.Compiled:
         lowered = make_step(plan, loss).lower(plan.state_layout, batch, hyperparameters, frozen)
         release_compiler_memory()
-        compiled = lowered.compile(COMPILER_OPTIONS.get(plan.compute.platform))
+        compiled = lowered.compile(options)
         release_compiler_memory()
         keep_step_buffers()
         return compiled

@@ -70,18 +70,20 @@ def add_pairs(
         trained = min(most, -(-count // at_once) * at_once)
         losses = train([(side, pair, rates[side]) for pair in range(trained) for side in (0, 1)])
         pairs = list(zip(losses[::2], losses[1::2], strict=True))[:count]
-        if not np.isfinite(pairs[-1]).all():
-            return pairs, rates
-        evidence = judge(*zip(*pairs, strict=True))
-        say(f"At pair {count} the difference is {evidence.difference:+.4f}: {evidence.verdict}.")
-        if evidence.verdict in ("better", "worse") and rates[0] != rates[1]:
-            loser = 0 if evidence.verdict == "better" else 1
+        is_stable = np.isfinite(pairs[-1])
+        if is_stable.all():
+            verdict, difference, _, _ = judge(*zip(*pairs, strict=True))
+            say(f"At pair {count} the difference is {difference:+.4f} bits per byte: {verdict}.")
+            loser = {"better": 0, "worse": 1}.get(verdict)
+        else:
+            loser = int(is_stable[0])
+        if loser is not None and rates[0] != rates[1]:
             say(f"Trying the {('baseline', 'idea')[loser]} at the other side's learning rate.")
             retried = train([(loser, pair, rates[1 - loser]) for pair in range(count)])
             if sum(retried) < sum(pair[loser] for pair in pairs):
                 rates[loser] = rates[1 - loser]
                 continue
-        if evidence.verdict != "undecided" or count == most:
+        if not is_stable.all() or verdict != "undecided" or count == most:
             return pairs, rates
         count += 1
 
