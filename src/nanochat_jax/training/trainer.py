@@ -129,11 +129,8 @@ def _with_earlier_matmuls(system: SystemConfig, run: Run, plan: DevicePlan) -> S
     if system.matmuls != "auto" or system.dtype == "float32" or plan.compute.platform != "cpu":
         return system
 
-    def earlier_choices() -> list[bool]:
-        compiled = (record for record in run.metrics() if record["kind"] == "compile")
-        return [record.get("system", {}).get("bfloat16_matmuls", False) for record in compiled]
-
-    earlier = hosts.on_first(earlier_choices)
+    compiled = (record for record in run.metrics() if record["kind"] == "compile")
+    earlier = [record.get("system", {}).get("bfloat16_matmuls", False) for record in compiled]
     if not earlier or earlier[-1] == plan.compute.bfloat16_matmuls:
         return system
     return replace(system, matmuls="bfloat16" if earlier[-1] else "float32")
