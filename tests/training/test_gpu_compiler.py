@@ -205,6 +205,11 @@ def test_decoding_has_no_loop_or_branch_and_takes_one_product_for_qkv(kernel, ro
     assert [product.flops for product in qkv] == [flops] * DECODER.depth
 
 
+def test_a_single_row_has_no_loop_or_branch_on_the_xla_path():
+    step = program_of(decoding_programs("xla", 1)["step"], options=None)
+    assert hlo.count(step, "while") == hlo.count(step, "conditional") == 0
+
+
 def test_a_single_row_reads_each_matrix_once_and_writes_no_copy_of_it():
     step = program_of(decoding_programs(DECODING["gpu"], 1)["step"], options=None)
     least = DECODER.width**2

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 HEADING = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 LINE = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)")
+SUMMED_AXES = r"lhs_contracting_dim\w+\W+?[{\[](.*?)[}\]]"  # in a dot, or in a call of cuBLAS
 COLLECTIVES = "all-reduce", "reduce-scatter", "all-gather", "all-to-all", "collective-permute"
 CONTROL_FLOW = "while", "conditional", "call"
 # These only name or order memory that is there already.
@@ -145,7 +146,7 @@ def products(program: Program) -> list[Product]:
         if instruction.opcode != "dot" and not instruction.target.startswith("__cublas$"):
             continue
         left, right = instruction.operands[:2]
-        summed = _find(r"lhs_contracting_dim\w+\W+?[{\[](.*?)[}\]]", instruction.attributes)
+        summed = _find(SUMMED_AXES, instruction.attributes)
         terms = math.prod(left.sides[int(axis)] for axis in re.findall(r"\d+", summed))
         precisions = _find(r'"operand_precision":\[(.*?)\]', instruction.attributes)
         product = Product(

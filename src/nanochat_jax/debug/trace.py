@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 
+from nanochat_jax.debug.hlo import SUMMED_AXES
 from nanochat_jax.files.storage import write_atomically
 
 Key = TypeVar("Key", bound=Hashable)
@@ -253,7 +254,7 @@ class Program:
 
     def _flops(self, dot: Instruction) -> int:
         left = _sides(self._all[dot.uses[0]].shape)
-        contracting = re.search(r"lhs_contracting_dim\w+\W+?[{\[](.*?)[}\]]", dot.rest)
+        contracting = re.search(SUMMED_AXES, dot.rest)
         axes = re.findall(r"\d+", contracting[1]) if contracting else []
         return 2 * math.prod(_sides(dot.shape)) * math.prod(left[int(axis)] for axis in axes)
 

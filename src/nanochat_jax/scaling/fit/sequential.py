@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy.interpolate import make_interp_spline
 
+from nanochat_jax.config import round_up
 from nanochat_jax.config.commands import FEWEST_SEEDS
 from nanochat_jax.scaling.fit.ablation import mean_and_interval
 
@@ -67,7 +68,7 @@ def add_pairs(
     """
     rates, count = list(rates), 1
     while True:
-        trained = min(most, -(-count // at_once) * at_once)
+        trained = min(most, round_up(count, at_once))
         losses = train([(side, pair, rates[side]) for pair in range(trained) for side in (0, 1)])
         pairs = list(zip(losses[::2], losses[1::2], strict=True))[:count]
         is_stable = np.isfinite(pairs[-1])
