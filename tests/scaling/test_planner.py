@@ -14,6 +14,7 @@ from nanochat_jax.data.prepare import prepare
 from nanochat_jax.errors import UserError
 from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.scaling.fit.table import load_table
+from nanochat_jax.scaling.growth import next_points
 from nanochat_jax.scaling.ladder import RUNGS
 from nanochat_jax.scaling.planner import Planner, count_all_ways
 from nanochat_jax.scaling.sweep import extend
@@ -168,10 +169,10 @@ def test_sizes_are_added_until_the_minimum_is_bracketed(plan, tmp_path, best, br
     new = planner.points
     while new:
         sweep = extend(tmp_path, planner, new)
-        assert planner.brackets(sweep) == []  # not while points are waiting
+        assert next_points(planner, sweep) == []  # not while points are waiting
         for point in sweep.points:
             plant_result(sweep, point, 2 - min(point.size / best, best / point.size))
-        new = planner.brackets(sweep)
+        new = next_points(planner, sweep)
     assert [p.shape for p in sweep.points if p.added and p.seed == 1] == added
 
 
@@ -180,7 +181,7 @@ def test_bracketing_stops_short_of_repeating_the_data(plan, tmp_path):
     sweep = extend(tmp_path, planner, planner.points)
     for point in sweep.points:
         plant_result(sweep, point, 1 + point.size / 1e6)
-    assert planner.brackets(sweep) == [] and "epochs" in planner.warnings[-1]
+    assert next_points(planner, sweep) == [] and "epochs" in planner.warnings[-1]
 
 
 def test_the_estimate_follows_the_timed_speeds(plan):
@@ -224,8 +225,8 @@ def test_a_size_that_was_added_gets_later_seeds_too(plan, tmp_path):
     sweep = extend(tmp_path, one, one.points)
     for point in sweep.points:
         plant_result(sweep, point, 1e4 / point.size)
-    sweep = extend(tmp_path, two, one.brackets(sweep) + two.points)
-    assert [(point.shape, point.seed) for point in two.brackets(sweep)] == [("2x64", 1)]
+    sweep = extend(tmp_path, two, next_points(one, sweep) + two.points)
+    assert [(point.shape, point.seed) for point in next_points(two, sweep)] == [("2x64", 1)]
 
 
 def test_a_name_that_looks_like_a_formula_is_text_and_reads_back(plan, tmp_path):

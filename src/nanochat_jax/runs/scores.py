@@ -46,6 +46,8 @@ class Score:
     available: int  # more than `examples` under --limit
     cropped: int
     warnings: list[str] = field(default_factory=list)
+    # The bits per byte of the right answers. It moves at sizes where accuracy is still chance.
+    answer_bpb: float | None = None
 
 
 def save(run: Path, score: Score, measured: dict[str, Any]) -> None:

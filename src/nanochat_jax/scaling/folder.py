@@ -23,6 +23,7 @@ from nanochat_jax.files.storage import (
     write_atomically,
     write_versioned,
 )
+from nanochat_jax.runs import scores
 from nanochat_jax.runs.folder import DESCRIPTION, Run
 
 FORMAT_VERSION = 1
@@ -35,6 +36,7 @@ WORSE_THAN_GUESSING = 1.05
 Status = Literal["waiting", "finished", "diverged", "out_of_memory", "failed"]
 # The ways to count N, and the column of each.
 COUNTS = {"without_tables": "params", "all": "params_all", "layers": "params_layers"}
+SEARCHED = ("lr", "batch")  # in the order of `Point.search`
 # Text that a spreadsheet would run as a formula, with any apostrophes that it has before that.
 FORMULA = re.compile(r"'*\s*[=+\-@]")
 
@@ -54,6 +56,15 @@ class Point:
     tokens: int
     flops: int
     epochs: float
+    # The powers of 2 by which a search has multiplied the learning rates and the batch size.
+    search: tuple[int, int] = (0, 0)
+    parent: int | None = None  # the point that it goes on from, on a trunk
+    shared_steps: int = 0  # of its steps, those that it takes over from there
+
+    @property
+    def spent_flops(self) -> int:
+        """What it costs to train, once its parent has been."""
+        return self.flops // self.steps * (self.steps - self.shared_steps)
 
     @property
     def shape(self) -> str:
@@ -69,13 +80,18 @@ class Point:
         return self.config["seed"]
 
     @property
-    def key(self) -> tuple[str, str, int]:
+    def key(self) -> tuple[str, str, int, tuple[int, int]]:
         """What tells a point from the others, whatever its index."""
-        return self.variant, self.setting, self.seed
+        return self.variant, self.setting, self.seed, self.search
+
+    @property
+    def search_label(self) -> str:
+        pairs = zip(SEARCHED, self.search, strict=True)
+        return ", ".join(f"{name} × {2.0**power:g}" for name, power in pairs if power)
 
     @property
     def label(self) -> str:
-        parts = (self.variant, self.setting, f"seed {self.seed}")
+        parts = (self.variant, self.setting, self.search_label, f"seed {self.seed}")
         return ", ".join(part for part in parts if part)
 
 
@@ -96,7 +112,9 @@ class Sweep:
         # A setting that is newer than the sweep counts as its default.
         spec["model"] = asdict(ModelConfig()) | spec["model"]
         spec["train"] = asdict(TrainConfig()) | spec["train"]
+        spec = {"cooldown": None, "trunks": {}} | spec
         for point in plan["points"]:
+            point["search"] = tuple(point.get("search", (0, 0)))
             point["config"]["model"] = as_first_stored(point["config"]["model"])
         for variant in spec["variants"].values():
             variant.setdefault("options", {})
@@ -187,12 +205,40 @@ class Sweep:
             "seconds": result.get("train_seconds"),
             "synthetic": result.get("synthetic"),
             "val_bytes": self.spec["variants"][point.variant]["val_bytes"],
+            "search": point.search_label,
+            "lr": None,
+            "batch_tokens": point.tokens // point.steps,
+            "unique_tokens": round(point.tokens / max(1, result.get("epochs", point.epochs))),
+            "parent": point.parent,
+            "spent_flops": point.spent_flops,
         }
+        folder = self.run_folder(point)
+        if not (folder / DESCRIPTION).exists():
+            return row
+
+        run = Run.open(folder)
+        rates = run.description["recipe"]["rates"]
+        row["lr"] = main_rate(rates)
+        for name, data_set in run.description["data"].get("sets", {}).items():
+            row[f"w_{name}"] = data_set["share"]
+        if result:
+            row["spent_flops"] = result["flops"] - run.inherited("flops")
         val_sets = result.get("val_sets", {})
         if len(val_sets) > 1:
-            for name, scores in val_sets.items():
-                row[f"bpb_{name}"] = scores["val_bpb"]
+            for name, figures in val_sets.items():
+                row[f"bpb_{name}"] = figures["val_bpb"]
+        _, saved = scores.saved(folder, run.steps)
+        for score in saved:
+            if score.answer_bpb is not None:
+                task = score.name.removeprefix(scores.CORE_PREFIX)
+                row |= {f"answer_bpb_{task}": score.answer_bpb, f"error_{task}": 1 - score.value}
         return row
+
+
+def main_rate(rates: dict[str, float]) -> float:
+    """Returns the learning rate that stands for all of a run's: that of the layers' matrices."""
+    own = rates.get("*")  # where an experiment has one optimizer for all the weights
+    return own or rates.get("matrices") or max(rates.values())
 
 
 def columns_of(rows: list[dict[str, Any]]) -> list[str]:

@@ -1,22 +1,22 @@
 """Turns what a sweep is asked to do into its points. Nothing here trains or writes.
 
 There is a point for every variant, setting and seed, where a setting is a size and a horizon.
-Once points have finished, `Planner.brackets` adds sizes to any IsoFLOP curve whose minimum lies
-at an end.
+A search begins with the neighbours of each. Once points have finished, growth.py adds more.
 """
 
 import math
 from dataclasses import asdict, dataclass, replace
+from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from nanochat_jax.config import ModelConfig, OptionValues, PretrainConfig, settings
+from nanochat_jax.config import ModelConfig, OptionValues, PretrainConfig, TrainConfig, settings
 from nanochat_jax.config.limits import MOST_POINTS
 from nanochat_jax.data.mixture import Mixture
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.model.experiments import load_experiment
 from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.params import parameter_counts
-from nanochat_jax.scaling.folder import Point, Sweep
+from nanochat_jax.scaling.folder import SEARCHED, Point
 from nanochat_jax.scaling.ladder import RUNGS, Shape, nearest_rung, parse_size
 from nanochat_jax.scaling.spec import (
     HORIZON_KEYS,
@@ -26,16 +26,13 @@ from nanochat_jax.scaling.spec import (
     apply_changes,
     combinations,
 )
-from nanochat_jax.training.recipe import (
-    EPOCHS_WORTH_A_WARNING,
-    horizon_and_batch,
-    pretraining_schedule,
-    rule_for,
-)
+from nanochat_jax.training.recipe import horizon_and_batch, pretraining_schedule, rule_for
 
 SIZE_STEP = 1.7  # the ratio between the sizes that a sweep chooses for itself
 SIZES_PER_BUDGET = 5
 FEWEST_STEPS = 20  # an IsoFLOP point with fewer is all warm-up
+FURTHEST_SEARCH = 6  # in factors of 2 from the recipe's value
+COOLDOWN_KEYS = ("train.schedule", "train.decay_fraction")
 
 
 @dataclass(frozen=True)
@@ -59,34 +56,38 @@ class Setting(NamedTuple):
 class Planner:
     """Plans the `points` of a spec, and collects `warnings` about them.
 
-    `rule` is the rule for hyperparameters that the sweep began with, if it has begun.
+    `begun` is what `fixed` returned for the stored sweep, if there is one.
     """
 
-    def __init__(self, spec: SweepSpec, rule: str | None = None) -> None:
-        self.spec = spec
+    def __init__(self, spec: SweepSpec, begun: dict[str, Any] | None = None) -> None:
+        self.spec = spec = _with_cooldown(spec)
         self.kind = spec.axes.checked_kind()
         spec.require_few_enough_points()
         self.warnings: list[str] = []
         self.variants = _open_variants(spec)
         self._baseline = next(iter(self.variants.values()))
-        self._seeds = spec.grid.get("seed") or [spec.base.seed + i for i in range(spec.axes.seeds)]
+        self.seeds = spec.grid.get("seed") or [spec.base.seed + i for i in range(spec.axes.seeds)]
         self._has_sizes = bool(spec.axes.sizes) or self.kind == "scale_c"
         self._refuse_clashes()
 
         all_settings = self._settings()
-        count = len(all_settings) * len(self._seeds) * len(self.variants)
+        count = len(all_settings) * len(self.seeds) * len(self.variants)
         require(count <= MOST_POINTS, f"That is {count:,} points. A sweep takes {MOST_POINTS:,}.")
 
         # One rule holds for all points: deep models change rules at a horizon where the two don't
         # meet, which would put a step in the law.
         configs = [_configure(self._baseline, setting) for setting in all_settings]
         is_small = any(_suits_small_rule(config) for config in configs)
-        self.rule = rule or ("small" if is_small else "upstream")
+        self.rule = begun["rule"] if begun else ("small" if is_small else "upstream")
+
+        # A trunk has one batch size for all its horizons, which is that of the middle one.
+        self._trunks = self._middle_horizons(all_settings) if spec.axes.cooldown else {}
+        self._trunks |= begun["trunks"] if begun else {}
 
         self.points: list[Point] = []
         for label in self.variants:
             for setting in all_settings:
-                self.points += self._points(label, setting)
+                self.points += self.points_at(label, setting)
         self._keys = {point.key for point in self.points}
 
         if is_small and self.rule != "small" and spec.base.train.rule == "auto":
@@ -115,6 +116,8 @@ class Planner:
             }
         return {
             "rule": self.rule,
+            "cooldown": self.spec.axes.cooldown,
+            "trunks": self._trunks,
             "model": asdict(
                 replace(self.spec.base.model, architecture=None, options=OptionValues())
             ),
@@ -123,15 +126,19 @@ class Planner:
         }
 
     def wants(self, point: Point) -> bool:
-        """Returns whether a stored point is asked for, or was added to bracket those that are."""
-        if point.key in self._keys:
+        """Returns whether a stored point is asked for, or was added to those that are."""
+        axes = self.spec.axes
+        moved = {name for name, power in zip(SEARCHED, point.search, strict=True) if power}
+        if not moved.issubset(axes.search):
+            return False
+        if replace(point, search=(0, 0)).key in self._keys:
             return True
         return (
             point.added
-            and self.spec.axes.bracket > 0
+            and axes.bracket > 0
             and point.variant in self.variants
-            and point.budget in self.spec.axes.budgets
-            and point.seed in self._seeds
+            and point.budget in axes.budgets
+            and point.seed in self.seeds
         )
 
     def job(self, point: Point) -> dict[str, Any]:
@@ -150,18 +157,36 @@ class Planner:
             "files": [file],
         }
 
-    def brackets(self, sweep: Sweep) -> list[Point]:
-        """Returns points of one more size for each finished IsoFLOP curve lowest at an end."""
-        if self.kind != "scale_c":
-            return []
-        curves: dict[tuple[str, float], list[Point]] = {}
-        for point in sweep.points:
-            if point.budget and self.wants(point):
-                curves.setdefault((point.variant, point.budget), []).append(point)
-        points = []
-        for curve in curves.values():
-            points += self._missing_seeds(curve) or self._bracket(sweep, curve)
-        return points
+    def neighbours(self, start: Point, cell: tuple[int, int]) -> list[Point]:
+        """Returns the points around one cell of the search that begins at `start`."""
+        cells = []
+        for step in (-1, 1):
+            if "lr" in self.spec.axes.search:
+                cells.append((cell[0] + step, cell[1]))
+            if "batch" in self.spec.axes.search:
+                cells.append((cell[0], cell[1] + step))
+        points = [self._moved(start, cell) for cell in cells]
+        return [point for point in points if point]
+
+    def _moved(self, start: Point, cell: tuple[int, int]) -> Point | None:
+        """Returns `start` with its rates and its batch times powers of 2, if that can be run."""
+        variant = self.variants[start.variant]
+        own_code = {"architecture": variant.config.model.architecture}
+        model = ModelConfig(**start.config["model"] | own_code)
+        train = settings.override(TrainConfig(), start.config["train"])
+        rows = start.tokens // start.steps // model.context * 2.0 ** cell[1]
+        batch = round(rows) * model.context
+        if rows < 0.75 or max(map(abs, cell)) > FURTHEST_SEARCH:
+            return None
+        if cell[1] > 0 and start.tokens < max(FEWEST_STEPS, train.warmup_steps or 0) * batch:
+            return None
+        changes = {"batch_tokens": batch, "group_lr": {"all": train.group_lr.all * 2.0 ** cell[0]}}
+        if train.steps:
+            changes["tokens"] = start.tokens
+        train = settings.override(train, changes)
+        point = _point(variant, model, train, start.seed)
+        labels = {name: getattr(start, name) for name in ("variant", "setting", "added")}
+        return replace(point, search=cell, **labels)
 
     def _refuse_clashes(self) -> None:
         """Refuses a spec that sets something in two ways, or leaves out what its kind needs."""
@@ -181,6 +206,13 @@ class Planner:
                 f"{key} can't vary by grid or variant here, since the sweep's sizes, tokens or "
                 "budgets set it. Use --kind grid, and leave those out.",
             )
+        if axes.cooldown:
+            require(
+                len(set(axes.tokens + axes.budgets)) > 1,
+                "--cooldown takes several horizons from one trunk. Give --tokens or --budgets.",
+            )
+            for key in varied.union(self.spec.typed).intersection(COOLDOWN_KEYS):
+                raise UserError(f"--cooldown sets {key}. Leave one of them out.")
         require(
             self.kind != "scale_n" or bool(axes.tokens or self.spec.base.train.tokens),
             "scale_n trains every size on the same data. Say how much with --tokens.",
@@ -212,27 +244,27 @@ class Planner:
         size = parse_size(text)
         if isinstance(size, Shape):
             return size
-        shape = nearest_rung(size, self._size)
-        if abs(math.log(self._size(shape) / size)) > math.log(1.5):
+        shape = nearest_rung(size, self.size)
+        if abs(math.log(self.size(shape) / size)) > math.log(1.5):
             self.warnings.append(
-                f"The nearest size to {text} is {shape}, of about {self._size(shape):,}."
+                f"The nearest size to {text} is {shape}, of about {self.size(shape):,}."
             )
         return shape
 
     def _shapes_around(self, budget: float) -> list[Shape]:
         """Returns sizes on both sides of the one that `budget` trains at `tokens_per_parameter`."""
         ratio = self.spec.base.train.tokens_per_parameter
-        guess = nearest_rung(budget, lambda shape: 6 * ratio * self._size(shape) ** 2)  # C = 6ND
-        least = self._size(guess) / SIZE_STEP ** (SIZES_PER_BUDGET // 2)
-        least = max(least, self._size(RUNGS[0]))
-        return [nearest_rung(least * SIZE_STEP**i, self._size) for i in range(SIZES_PER_BUDGET)]
+        guess = nearest_rung(budget, lambda shape: 6 * ratio * self.size(shape) ** 2)  # C = 6ND
+        least = self.size(guess) / SIZE_STEP ** (SIZES_PER_BUDGET // 2)
+        least = max(least, self.size(RUNGS[0]))
+        return [nearest_rung(least * SIZE_STEP**i, self.size) for i in range(SIZES_PER_BUDGET)]
 
-    def _size(self, shape: Shape) -> int:
+    def size(self, shape: Shape) -> int:
         """Estimates the baseline's parameters in this shape."""
         vocab_size = self._baseline.mixture.tokenizer.vocab_size
         return shape.rough_size(replace(self._baseline.config.model, vocab_size=vocab_size))
 
-    def _points(self, label: str, setting: Setting) -> list[Point]:
+    def points_at(self, label: str, setting: Setting) -> list[Point]:
         """Returns a variant's point for each seed, or none if the budget is too small."""
         variant = self.variants[label]
         parts = self._describe(setting)
@@ -241,33 +273,39 @@ class Planner:
             config = _configure(variant, setting)
             if config.train.rule == "auto":
                 config = settings.override(config, {"train": {"rule": self.rule}})
-            model, train = config.model, config.train
+            model, train = config.model, self._on_trunk(config)
             horizon, batch = horizon_and_batch(model, train)
             if self.kind == "scale_c" and horizon < FEWEST_STEPS * batch:
                 self.warnings.append(
                     f"Left out {label}, {setting_label}: under {FEWEST_STEPS} steps."
                 )
                 return []
-            recipe = pretraining_schedule(model, train)
+            planned = [_point(variant, model, train, seed) for seed in self.seeds]
         except UserError as error:
             raise UserError(f"{', '.join([label, *parts])}: {error}") from None
-        tokens = recipe.steps * recipe.batch_tokens
-        return [
-            Point(
-                index=0,  # it gets its own when it joins the stored sweep
-                variant=label,
-                setting=setting_label,
-                budget=train.flops,
-                added=False,
-                config={"model": asdict(model), "train": asdict(train), "seed": seed},
-                params=count_all_ways(model),
-                steps=recipe.steps,
-                tokens=tokens,
-                flops=tokens * flops_per_token(model),
-                epochs=variant.mixture.passes(tokens),
-            )
-            for seed in self._seeds
-        ]
+        points = []
+        for point in planned:
+            start = replace(point, variant=label, setting=setting_label)
+            points += [start, *self.neighbours(start, (0, 0))]
+        return points
+
+    def _middle_horizons(self, all_settings: list[Setting]) -> dict[str, int]:
+        """Returns the geometric mean of each shape's horizons, in tokens."""
+        horizons: dict[str, set[int]] = {}
+        for variant in self.variants.values():
+            for setting in all_settings:
+                config = _configure(variant, setting)
+                horizon, _ = horizon_and_batch(config.model, config.train)
+                horizons.setdefault(_shape_of(config), set()).add(max(1, horizon))
+        return {shape: round(geometric_mean(each)) for shape, each in horizons.items()}
+
+    def _on_trunk(self, config: PretrainConfig) -> TrainConfig:
+        """Returns the training settings, with the batch size and weight decay of their trunk."""
+        model, train = config.model, config.train
+        if not (tokens := self._trunks.get(_shape_of(config))):
+            return train
+        middle = pretraining_schedule(model, settings.override(train, {"tokens": tokens}))
+        return replace(train, batch_tokens=middle.batch_tokens, weight_decay=middle.weight_decay)
 
     def _describe(self, setting: Setting) -> list[str]:
         """Returns the parts of a setting's label, by which a resumed sweep knows its points."""
@@ -299,62 +337,13 @@ class Planner:
                 "Prepare the sets with the same --tokenizer, or the same --val."
             )
         first_by_setting: dict[str, Point] = {}
-        for point in self.points:
+        for point in (point for point in self.points if not any(point.search)):
             first = first_by_setting.setdefault(point.setting, point)
             if not point.budget and abs(point.tokens / first.tokens - 1) > 0.05:
                 self.warnings.append(
                     f"{point.variant} trains on other amounts of text than {first.variant}. "
                     "If that isn't meant, give --tokens or --budgets."
                 )
-
-    def _missing_seeds(self, curve: list[Point]) -> list[Point]:
-        """Returns the points that are missing from sizes added while the sweep had fewer seeds."""
-        keys = {point.key for point in curve}
-        added_by_setting = {point.setting: point for point in curve if point.added}
-        missing = []
-        for point in added_by_setting.values():
-            for seed in self._seeds:
-                reseeded = replace(point, config=point.config | {"seed": seed})
-                if reseeded.key not in keys:
-                    missing.append(reseeded)
-        return missing
-
-    def _bracket(self, sweep: Sweep, curve: list[Point]) -> list[Point]:
-        """Returns the points of the next size out, if a finished curve is lowest at an end."""
-        losses: dict[int, list[float]] = {}
-        for point in curve:
-            result = sweep.result(point)
-            if result and sweep.status(point) == "finished":
-                losses.setdefault(point.size, []).append(result["val_loss"])
-        is_unfinished = any(sweep.status(point) == "waiting" for point in curve)
-        sizes_added = len({point.size for point in curve if point.added})
-        if is_unfinished or not losses or sizes_added >= self.spec.axes.bracket:
-            return []
-
-        best_size = min(losses, key=lambda size: sum(losses[size]) / len(losses[size]))
-        # A size that failed still marks the end, since going past it would fail too.
-        smallest = min(curve, key=lambda point: point.size)
-        largest = max(curve, key=lambda point: point.size)
-        points = []
-        if best_size == smallest.size:
-            points += self._points_beyond(smallest, direction=-1)
-        if best_size == largest.size:
-            points += self._points_beyond(largest, direction=1)
-        return points
-
-    def _points_beyond(self, end: Point, direction: int) -> list[Point]:
-        """Returns the points one size above (1) or below (-1) a curve's end, or warns why not."""
-        size = self._size(Shape(end.config["model"]["depth"], end.config["model"]["width"]))
-        shape = nearest_rung(size * SIZE_STEP**direction, self._size)
-        points = self._points(end.variant, Setting(shape, {"train.flops": end.budget}))
-        problem = f"{end.variant} at {end.budget:.3g} FLOPs can't be bracketed"
-        if direction * (self._size(shape) - size) <= 0:
-            self.warnings.append(f"{problem}: the ladder of sizes ends at {shape}.")
-            return []
-        if points and points[0].epochs > EPOCHS_WORTH_A_WARNING:
-            self.warnings.append(f"{problem}: {shape} would take {points[0].epochs:.1f} epochs.")
-            return []
-        return [replace(point, added=True) for point in points]
 
 
 def count_all_ways(model: ModelConfig) -> dict[str, int]:
@@ -363,6 +352,36 @@ def count_all_ways(model: ModelConfig) -> dict[str, int]:
     tables = counts["embedding"] + counts["value_tables"]
     total = counts.total()
     return {"without_tables": total - tables, "all": total, "layers": counts["matrices"]}
+
+
+def _point(variant: Variant, model: ModelConfig, train: TrainConfig, seed: int) -> Point:
+    """Returns a point without its labels. It gets its index when it joins the stored sweep."""
+    recipe = pretraining_schedule(model, train)
+    tokens = recipe.steps * recipe.batch_tokens
+    return Point(
+        index=0,
+        variant="",
+        setting="",
+        budget=train.flops,
+        added=False,
+        config={"model": asdict(model), "train": asdict(train), "seed": seed},
+        params=count_all_ways(model),
+        steps=recipe.steps,
+        tokens=tokens,
+        flops=tokens * flops_per_token(model),
+        epochs=variant.mixture.passes(tokens),
+    )
+
+
+def _with_cooldown(spec: SweepSpec) -> SweepSpec:
+    if not spec.axes.cooldown:
+        return spec
+    changes = dict(zip(COOLDOWN_KEYS, ("wsd", spec.axes.cooldown), strict=True))
+    return replace(spec, base=apply_changes(spec.base, changes))
+
+
+def _shape_of(config: PretrainConfig) -> str:
+    return f"{config.model.depth}x{config.model.width}"
 
 
 def _open_variants(spec: SweepSpec) -> dict[str, Variant]:

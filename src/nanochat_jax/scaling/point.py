@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +84,11 @@ def run_job(job: dict[str, Any]) -> Any:
     if out.exists():  # the child of a sweep that was killed may still be saving
         with filelock.FileLock(out / LOCK_NAME, timeout=SAVING_SECONDS):
             pass
-    pretrain(job["data"], out, config)
+    if "init" in job:  # a branch checks its experiment's file against its parent's
+        config = replace(config, model=replace(config.model, architecture=job["files"][0]))
+        pretrain(job["data"], out, config, Path(job["init"]), extend=job["extend"])
+    else:
+        pretrain(job["data"], out, config)
     return None
 
 

@@ -20,10 +20,12 @@ from nanochat_jax.config.limits import MOST_POINTS, require_within_limits
 from nanochat_jax.errors import UserError, require, require_at_least, suggestion
 from nanochat_jax.runtime.console import say
 from nanochat_jax.scaling.folder import STARTER_DATA, Sweep
+from nanochat_jax.scaling.mixtures import drawn_mixtures
 
 BASELINE = "baseline"
 SIZE_KEYS = ("model.depth", "model.width")
 HORIZON_KEYS = tuple(f"train.{name}" for name in (*settings.HORIZONS, "tokens_per_parameter"))
+LONGEST_COOLDOWN = 0.8  # which leaves room for the warmup
 # Samples and mid-run validations would take longer than a small point's training.
 POINT_MONITOR = MonitorConfig(val_every=0, samples=False, keep_checkpoints=1)
 
@@ -58,10 +60,23 @@ class Axes:
     """Runs of each point, with seeds counted up from --seed."""
     bracket: int = 3
     """The most sizes that scale_c adds to a budget whose best size is at an edge."""
+    search: tuple[Literal["lr", "batch"], ...] = ()
+    """Search for each point's best learning rate, batch size or both, by factors of 2.
+    The grid grows until the optimum lies inside it."""
+    mixtures: int = 0
+    """Also train on this many mixtures of the sets under --data, drawn evenly."""
+    cooldown: float | None = None
+    """Take a size's horizons from one trunk, by cooldown branches.
+    Each decays the learning rate over this share of its steps, such as 0.2."""
 
     def __post_init__(self) -> None:
         require_at_least(1, "", self, "seeds")
-        require_at_least(0, "", self, "bracket")
+        require_at_least(0, "", self, "bracket", "mixtures")
+        require(self.mixtures <= MOST_POINTS, f"mixtures must be {MOST_POINTS:,} or less.")
+        require(
+            self.cooldown is None or 0 < self.cooldown <= LONGEST_COOLDOWN,
+            f"cooldown is a share of the steps, above 0 and up to {LONGEST_COOLDOWN}, such as 0.2.",
+        )
         require_within_limits("", self, "seeds")
         for name in ("tokens", "budgets"):
             is_in_range = all(1 <= horizon < math.inf for horizon in getattr(self, name))
@@ -114,7 +129,7 @@ class SweepSpec:
         factors = [
             axes.seeds,
             len(set(axes.tokens + axes.budgets)) or 1,
-            len({BASELINE, *self.variants}),
+            len({BASELINE, *self.variants}) + axes.mixtures,
             *map(len, self.grid.values()),
         ]
         count = math.prod(factors)
@@ -135,7 +150,9 @@ class SweepSpec:
         left_out = (*SIZE_KEYS, *HORIZON_KEYS, "seed")
         grid = {key: values for key, values in self.grid.items() if key not in left_out}
         labelled = {}
-        for name, changes in {BASELINE: Changes(), **self.variants}.items():
+        drawn = drawn_mixtures(self.axes.data, self.axes.mixtures)
+        mixtures = {name: {"data": data} for name, data in drawn.items()}
+        for name, changes in {BASELINE: Changes(), **mixtures, **self.variants}.items():
             for key in changes:
                 if key in self.grid:
                     raise UserError(f"The grid and the variant {name} both set {key}. Keep one.")

@@ -13,7 +13,9 @@ from nanochat_jax.errors import require
 from nanochat_jax.files.storage import differences
 from nanochat_jax.runtime.console import aligned, duration, ranges, say
 from nanochat_jax.runtime.eager import is_eager
+from nanochat_jax.scaling import trunks
 from nanochat_jax.scaling.folder import PLAN, Point, Sweep
+from nanochat_jax.scaling.growth import next_points
 from nanochat_jax.scaling.planner import FEWEST_STEPS, Planner
 from nanochat_jax.scaling.spec import SweepSpec
 from nanochat_jax.scaling.timing import COMPILE_SECONDS, Clock
@@ -47,8 +49,7 @@ def _sweep(
     spec: SweepSpec, out: Path, dry_run: bool, point: int | None, workers: list[Worker]
 ) -> dict[str, Any]:
     # Plan the points, and add them to the stored ones.
-    stored_rule = Sweep.open(out).spec["rule"] if (out / PLAN).exists() else None
-    planner = Planner(spec, stored_rule)
+    planner = Planner(spec, Sweep.open(out).spec if (out / PLAN).exists() else None)
     plan = _merged(out, planner, planner.points)
     if point is not None:
         indices = [p.index for p in plan.points if planner.wants(p)]
@@ -58,7 +59,7 @@ def _sweep(
         )
     if not dry_run:
         plan = extend(out, planner, planner.points)
-    selected = [p for p in plan.points if planner.wants(p) and point in (None, p.index)]
+    selected = _selected(plan, planner, point)
     is_debugging_point = is_eager() and point is not None
     pending = [p for p in selected if is_debugging_point or not plan.is_settled(p)]
 
@@ -71,6 +72,8 @@ def _sweep(
     _show_plan(plan, selected, estimates)
     if point is None and planner.kind == "scale_c" and spec.axes.bracket:
         say(f"A budget whose best size is at an edge gets up to {spec.axes.bracket} more.")
+    if point is None and spec.axes.search:
+        say("Where the best of a search is at an edge, its neighbours are added.")
     seconds = None
     if clock:
         seconds = max(sum(estimates.values()) / len(workers), max(estimates.values()))
@@ -85,7 +88,7 @@ def _sweep(
     if not dry_run:
         run_points(plan, planner, estimates, workers)
         if point is None:
-            _bracket_minima(out, planner, clock, workers, tried=set(estimates))
+            _grow(out, planner, clock, workers, tried=set(estimates))
         plan = Sweep.open(out)
     return {
         "kind": planner.kind,
@@ -93,6 +96,19 @@ def _sweep(
         "estimated_seconds": seconds,
         "warnings": list(dict.fromkeys(planner.warnings)),
     }
+
+
+def _selected(plan: Sweep, planner: Planner, index: int | None) -> list[Point]:
+    """Returns the points that are asked for. On a trunk, each needs those before it."""
+    points = [point for point in plan.points if planner.wants(point)]
+    if index is not None:  # as a task of a job array, it also trains what goes on from it
+        return [point for point in points if trunks.descends_from(plan, point, index)]
+    indices = {point.index for point in points}
+    for point in points:
+        while point.parent is not None and not plan.is_settled(point):
+            point = plan.points[point.parent]
+            indices.add(point.index)
+    return [plan.points[index] for index in sorted(indices)]
 
 
 def extend(out: Path, planner: Planner, points: list[Point]) -> Sweep:
@@ -114,19 +130,22 @@ def _merged(out: Path, planner: Planner, points: list[Point]) -> Sweep:
         f"{out} holds a sweep with other settings: {'; '.join(conflicts)}. "
         "Repeat its settings to go on with it, or choose a new --out.",
     )
-    merged = list(stored.points)
     stored_keys = {point.key for point in stored.points}
-    for point in points:
-        if point.key not in stored_keys:
-            merged.append(replace(point, index=len(merged)))
-    variants = stored.spec["variants"] | fixed["variants"]
-    return Sweep(out, stored.spec | {"variants": variants}, merged)
+    lacking = [point for point in points if point.key not in stored_keys]
+    new = [replace(point, index=i) for i, point in enumerate(lacking, len(stored.points))]
+    if fixed["cooldown"]:
+        new = trunks.linked(stored.points, new)
+    grown = {key: stored.spec[key] | fixed[key] for key in ("variants", "trunks")}
+    # Only for the command that `fit --write-config` suggests, since folders may move.
+    folders = {label: variant.data for label, variant in planner.variants.items()}
+    grown["folders"] = stored.spec.get("folders", {}) | folders
+    return Sweep(out, stored.spec | grown, stored.points + new)
 
 
 def _conflicts(stored: dict[str, Any], fixed: dict[str, Any]) -> list[str]:
     """Describes how the settings differ from the stored ones. Variants may come and go."""
     shared = {label: v for label, v in fixed["variants"].items() if label in stored["variants"]}
-    conflicts = differences(stored, fixed | {"variants": shared})
+    conflicts = differences(stored, fixed | {"variants": shared, "trunks": {}})
     for label, variant in shared.items():
         for key in stored["variants"][label]["changes"]:
             if key not in variant["changes"]:
@@ -136,19 +155,19 @@ def _conflicts(stored: dict[str, Any], fixed: dict[str, Any]) -> list[str]:
     return conflicts
 
 
-def _bracket_minima(
+def _grow(
     out: Path, planner: Planner, clock: Clock | None, workers: list[Worker], tried: set[int]
 ) -> None:
-    """Adds sizes and trains them, until the planner has no more. No point is tried twice."""
+    """Adds points and trains them, until there are no more to add. No point is tried twice."""
     while True:
         warned = len(planner.warnings)
-        plan = extend(out, planner, planner.brackets(Sweep.open(out)))
+        plan = extend(out, planner, next_points(planner, Sweep.open(out)))
         untried = [p for p in plan.points if planner.wants(p) and p.index not in tried]
         pending = [p for p in untried if not plan.is_settled(p)]
         if not pending:
             _say_warnings(planner.warnings[warned:])
             return
-        say(f"Adding {len(pending)} to bracket the minima.")
+        say(f"Adding {len(pending)} to bracket the optima.")
         run_points(plan, planner, _estimate_seconds(planner, pending, clock), workers)
         tried = tried | {p.index for p in pending}
 
@@ -223,14 +242,20 @@ def _show_plan(plan: Sweep, points: list[Point], estimates: dict[int, float]) ->
     for point in points:
         seconds = estimates.get(point.index)
         state = duration(seconds) if seconds else plan.status(point).replace("_", " ")
-        names = [str(point.index), point.variant, point.shape, str(point.seed)]
+        variant = ", ".join(filter(None, [point.variant, point.search_label]))
+        if point.parent is not None:
+            variant += f", from {point.parent}"
+        names = [str(point.index), variant, point.shape, str(point.seed)]
         counts = [f"{count:,}" for count in (point.size, point.tokens, point.steps)]
         table.append([*names, *counts, f"{point.flops:.2e}", f"{point.epochs:.2f}", state])
     say(aligned(table))
+    spent, separate = sum(p.spent_flops for p in points), sum(p.flops for p in points)
     say(
-        f"{len(points)} of the sweep's {len(plan.points)} points, with "
-        f"{sum(p.flops for p in points):.2e} FLOPs. Parameters are counted without lookup tables."
+        f"{len(points)} of the sweep's {len(plan.points)} points, with {spent:.2e} FLOPs. "
+        "Parameters are counted without lookup tables."
     )
+    if spent < separate:
+        say(f"That is {spent / separate:.0%} of the {separate:.2e} that separate runs would take.")
 
 
 def _say_warnings(warnings: list[str]) -> None:

@@ -38,7 +38,8 @@ class Clock:
         log_costs, log_speeds = np.log(pairs).T
         cost = point.flops / point.tokens
         speed = np.exp(np.interp(np.log(cost), log_costs, log_speeds))
-        return float(START_SECONDS + (point.tokens + FORWARD_SHARE * val_tokens) * cost / speed)
+        flops = point.spent_flops + FORWARD_SHARE * val_tokens * cost
+        return float(START_SECONDS + flops / speed)
 
 
 def time_steps(config: PretrainConfig) -> dict[str, Any]:

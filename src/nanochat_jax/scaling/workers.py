@@ -35,6 +35,7 @@ from nanochat_jax.runtime.console import Progress, duration, say
 from nanochat_jax.runtime.eager import is_eager
 from nanochat_jax.runtime.hardware import core_count, pinned_cores
 from nanochat_jax.runtime.signals import STOP_SIGNALS, on_stop_signals
+from nanochat_jax.scaling import trunks
 from nanochat_jax.scaling.folder import Point, Sweep
 from nanochat_jax.scaling.planner import Planner
 from nanochat_jax.scaling.point import outcome_of, run_job
@@ -210,8 +211,8 @@ def run_points(
         with Progress() as progress:
             while queue or running:
                 for number, worker in enumerate(workers):
-                    if queue and number not in running:
-                        attempt = _start(sweep, planner, queue.popleft(), worker)
+                    if number not in running and (point := _next_point(queue, running)):
+                        attempt = _start(sweep, planner, point, worker)
                         if attempt:
                             running[number] = attempt
 
@@ -236,6 +237,16 @@ def run_points(
         for attempt in running.values():
             attempt.worker.outcome()
             attempt.lock.release()
+
+
+def _next_point(queue: deque[Point], running: dict[int, Attempt]) -> Point | None:
+    """Takes the first point off the queue that needn't wait for its parent."""
+    unfinished = {point.index for point in queue}
+    unfinished.update(attempt.point.index for attempt in running.values())
+    point = next((point for point in queue if point.parent not in unfinished), None)
+    if point:
+        queue.remove(point)
+    return point
 
 
 def worker_slots(workers: int | None, device: Device) -> list[Slot]:
@@ -300,6 +311,8 @@ def _ask_a_child(device: Device) -> tuple[str, list[int]]:
 
 def _start(sweep: Sweep, planner: Planner, point: Point, worker: Worker) -> Attempt | None:
     """Locks a point and starts it. Returns None if another process has it, or has done it."""
+    if not _has_its_parent(sweep, point):
+        return None
     log = sweep.log_path(point)
     log.parent.mkdir(exist_ok=True)
     lock = filelock.FileLock(log.with_suffix(".lock"))
@@ -313,7 +326,8 @@ def _start(sweep: Sweep, planner: Planner, point: Point, worker: Worker) -> Atte
             lock.release()
             return None
         sweep.failure_path(point).unlink(missing_ok=True)
-    job = planner.job(point) | {"out": str(sweep.run_folder(point))}
+    job = planner.job(trunks.first_of_trunk(sweep, point)) | trunks.branching(sweep, point)
+    job["out"] = str(sweep.run_folder(point))
     started = time.monotonic()
     try:
         worker.start(job, log)
@@ -321,6 +335,20 @@ def _start(sweep: Sweep, planner: Planner, point: Point, worker: Worker) -> Atte
         lock.release()
         raise
     return Attempt(point, worker, lock, started)
+
+
+def _has_its_parent(sweep: Sweep, point: Point) -> bool:
+    """Returns whether a point can start, and says why not. It diverges with its trunk."""
+    if point.parent is None:
+        return True
+    status = sweep.status(sweep.points[point.parent])
+    if status == "diverged":
+        message = f"It goes on from point {point.parent}, which diverged."
+        sweep.record_failure(point, status, message)
+        say(f"Point {point.index}: diverged. {message}")
+    elif status != "finished":
+        say(f"Point {point.index} is left to whichever command finishes point {point.parent}.")
+    return status == "finished"
 
 
 def _finish(sweep: Sweep, attempt: Attempt) -> str:
@@ -356,7 +384,7 @@ def _status_line(
     parts = [f"{len(estimates) - len(queue) - len(begun)}/{len(estimates)} points"]
     work_left = sum(estimates[point.index] for point in queue)
     for point in begun:
-        share_done = steps_logged(sweep.run_folder(point)) / point.steps
+        share_done = steps_logged(sweep.run_folder(point)) / (point.steps - point.shared_steps)
         work_left += estimates[point.index] * (1 - share_done)
         parts.append(f"point {point.index} at {share_done:.0%}")
     if work_left:
