@@ -13,7 +13,7 @@ import numpy as np
 
 from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.runtime.console import Progress, aligned
-from nanochat_jax.scaling.fit.analysis import fit
+from nanochat_jax.scaling.fit.result import fit
 
 ACCEPTED = (0.90, 0.99)
 QUANTITIES = ["E", "A", "alpha", "B", "beta", "a", "prediction"]

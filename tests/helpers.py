@@ -1,4 +1,5 @@
 import csv
+import importlib.util
 import itertools
 import json
 import multiprocessing
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 import pytest
 
-from nanochat_jax.config import ModelConfig, MonitorConfig, PretrainConfig, TrainConfig
+from nanochat_jax.config import ModelConfig, MonitorConfig, PretrainConfig, TrainConfig, settings
 from nanochat_jax.data.mixture import MixedRows
 from nanochat_jax.data.packing import Rows
 from nanochat_jax.data.store import PreparedData
@@ -161,9 +162,33 @@ def plant_result(sweep, point, loss):
     """Makes a point look finished, without training it."""
     folder = sweep.run_folder(point)
     folder.mkdir(parents=True, exist_ok=True)
-    described = {"format_version": 1, "stage": "pretrain", "model": {}, "recipe": {}}
+    recipe = {"steps": point.steps, "rates": {"matrices": planned_rate(point)}}
+    described = {
+        "format_version": 1,
+        "stage": "pretrain",
+        "model": {},
+        "recipe": recipe,
+        "data": {},
+    }
     (folder / "run.json").write_text(json.dumps(described))
-    Run.open(folder).finish({"val_loss": loss, "val_bpb": loss / np.log(2)})
+    Run.open(folder).finish({"val_loss": loss, "val_bpb": loss / np.log(2), "flops": point.flops})
+
+
+def planned_rate(point):
+    train = settings.override(TrainConfig(), point.config["train"])
+    model = ModelConfig(**point.config["model"] | {"architecture": None, "options": {}})
+    return pretraining_schedule(model, train).rates["matrices"]
+
+
+def benchmark(name):
+    path = ROOT / "benchmarks" / f"{name}.py"
+    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location(name, path))
+    module.__loader__.exec_module(module)
+    return module
+
+
+def warned(result, words):
+    return any(words in warning for warning in result["warnings"])
 
 
 def final_state(folder, step=None):

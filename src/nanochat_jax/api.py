@@ -249,12 +249,25 @@ def compare(
     return entry
 
 
-def fit(source: AnyPath, **options: Any) -> dict[str, Any]:
+def fit(
+    source: AnyPath,
+    *,
+    write_config: AnyPath | None = None,
+    experiment: AnyPath | None = None,
+    **options: Any,
+) -> dict[str, Any]:
     """Fits scaling laws to a sweep's folder or a CSV. The options are the command's flags."""
     from nanochat_jax.config.commands import FitOptions
-    from nanochat_jax.scaling.fit import analysis
+    from nanochat_jax.scaling.fit import result
 
-    return analysis.fit(Path(source), override(FitOptions(), options))
+    fit_options = override(FitOptions(), options)
+    if write_config is None:
+        return result.fit(Path(source), fit_options)
+
+    from nanochat_jax.scaling.register import register
+
+    analysis = register(Path(source), fit_options, Path(write_config), _path(experiment))
+    return result.as_result(analysis)
 
 
 def report(sources: AnyPath | Sequence[AnyPath], out: AnyPath | None = None) -> Path:

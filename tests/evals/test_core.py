@@ -30,9 +30,9 @@ def shown(continuation):
 )
 def test_what_each_type_scores(kind, options, expected):
     task = CoreTask("t", kind, 0, ": ", 0, Path())
-    assert (
-        list(map(shown, core.continuations_of(task, [Example(options, 0)], 0, encode))) == expected
-    )
+    scored, answer = core.continuations_of(task, [Example(options, 0)], 0, encode)
+    assert list(map(shown, scored)) == expected
+    assert shown(answer) == (("Q:", " a cat") if kind == "multiple_choice" else expected[0])
 
 
 def test_one_example_of_a_ten_shot_task_takes_its_shots_from_the_whole_task(tmp_path):
@@ -61,7 +61,7 @@ def test_the_lowest_mean_loss_wins_and_not_the_lowest_sum(tmp_path):
     task = CoreTask("t", "multiple_choice", 0, " ", 0.5, write_jsonl(tmp_path / "t.jsonl", records))
     results = {"a": ContinuationScore(2.0), "bbb": ContinuationScore(3.0, is_cropped=True)}
     scorer = core.Scorer(
-        encode, lambda asked: [results[shown(continuation)[1]] for continuation in asked]
+        encode, lambda asked: [results[shown(continuation)[1].strip()] for continuation in asked]
     )
     assert core.score_core_task(scorer, task) == scores.Score("t", 0.75, 0.25, 0.5, 4, 4, 4)
 

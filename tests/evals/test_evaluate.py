@@ -92,3 +92,43 @@ def test_the_saved_score_is_that_of_the_file_as_it_is_now(cli, chat, tmp_path):
     cli("eval", run, "--tasks", "spelling", "--limit", 1, "--reward", tmp_path / "two.py")
     found = {score.name: score.value for score in scores.saved(run)[1]}
     assert found == {"own.jsonl": 0, "spelling by two.py": 2}
+
+
+def test_the_right_answers_bits_per_byte(evaluate, cli, base, task_data, tmp_path):
+    run = shutil.copytree(base, tmp_path / "run")
+
+    def bits(*pairs):
+        """By the difference between each whole text's likelihood and its prompt's."""
+        texts = [{"text": text} for prompt, answer in pairs for text in (prompt, prompt + answer)]
+        scored = json.loads(
+            cli("score", run, write_jsonl(tmp_path / "t.jsonl", texts), "--json")[1]
+        )
+        nats = sum(s["nats"] for s in scored[1::2]) - sum(s["nats"] for s in scored[::2])
+        return nats / math.log(2) / sum(len(answer.encode()) for _, answer in pairs)
+
+    bundle = shutil.copytree(task_data, tmp_path / "tasks")
+    record = {"query": "Tom has", "choices": ["a dog", "a café"], "gold": 1}
+    write_jsonl(bundle / "core/eval_data/hellaswag_zeroshot.jsonl", [record] * 2)
+    question = {"question": "Who ran?", "choices": ["Tom", "a big dog", "Sue", "Al"], "answer": 1}
+    write_jsonl(bundle / "mmlu/test.jsonl", [question])
+    tasks = ["--tasks", "hellaswag_zeroshot", "mmlu"]
+    core, chat = evaluate(run, *tasks, data=bundle)["scores"]
+    assert core["answer_bpb"] == pytest.approx(bits(("Tom has", " a café")), rel=1e-4)
+    cloze = "Question: Who ran?\nAnswer:", " a big dog"
+    assert chat["answer_bpb"] == pytest.approx(bits(cloze), rel=1e-4)
+
+    for path in (run / "scores").iterdir():  # as an earlier release saved them
+        saved = json.loads(path.read_text())
+        del saved["score"]["answer_bpb"]
+        path.write_text(json.dumps(saved))
+    output = cli("eval", run, "--task-data", bundle, *tasks)[1]
+    assert f"{core['answer_bpb']:.4f}" in output and "answer's bpb" in output
+
+
+def test_a_reply_that_was_learned_takes_few_bits(evaluate, chat, tmp_path):
+    run = shutil.copytree(chat, tmp_path / "run")
+    bits = []
+    for answer in (REPLIES["bye"], REPLIES["bye"][::-1]):
+        path = write_jsonl(tmp_path / "own.jsonl", [{"prompt": "bye", "answer": answer}])
+        bits.append(evaluate(run, "--tasks", path)["scores"][0]["answer_bpb"])
+    assert bits[0] < 0.3 and bits[1] > 3

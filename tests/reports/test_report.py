@@ -26,9 +26,9 @@ from nanochat_jax.cli.main import main; main(["report", "runs.csv", "--bootstrap
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path) == b"runs.html\n"
     page = (tmp_path / "runs.html").read_text()
     links = re.findall(r'(?:src|href)="([^"]*)"', page)
-    assert len(links) == 3 and all(b"<svg" in base64.b64decode(x.split(",")[1]) for x in links)
+    assert len(links) == 4 and all(b"<svg" in base64.b64decode(x.split(",")[1]) for x in links)
     assert "<script" not in page and "0.571 [0.571, 0.571]" in page
-    names = ("isoflop", "frontier", "residuals")
+    names = ("isoflop", "frontier", "residuals", "forecast")
     files = {path.name: path.read_bytes() for path in (tmp_path / "runs-figures").iterdir()}
     assert set(files) == {f"{name}.{kind}" for name in names for kind in ("png", "svg")}
     assert files["isoflop.png"].startswith(b"\x89PNG")

@@ -1,34 +1,20 @@
 import csv
-import importlib.util
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import BUDGETS, ROOT, isoflop_rows, law, write_csv
+from helpers import BUDGETS, benchmark, isoflop_rows, law, warned, write_csv
 from scipy import optimize, special, stats
 
 from nanochat_jax.config.commands import FitOptions
-from nanochat_jax.scaling.fit.analysis import fit
+from nanochat_jax.scaling.fit.result import fit
 
 TRUTH = {"E": 1.7, "A": 400, "B": 1500, "alpha": 0.3, "beta": 0.4}
 BEST_EXPONENT = 0.4 / 0.7
 SIZES, HORIZONS = np.geomspace(1e6, 1e9, 6), np.geomspace(1e8, 1e11, 6)
 GRID = [{"params": n, "tokens": d, "loss": law(n, d)} for n in SIZES for d in HORIZONS]
-
-
-@pytest.fixture
-def fitted(tmp_path):
-    def run(rows, **options):
-        result = fit(
-            write_csv(tmp_path / "runs.csv", rows), FitOptions(**{"bootstrap": 50} | options)
-        )
-        return json.loads(json.dumps(result, allow_nan=False))
-
-    return run
 
 
 def noisy(rows, size=0.005):
@@ -41,10 +27,6 @@ def best_size(flops):
         return law(np.exp(log_n), flops / 6 / np.exp(log_n))
 
     return np.exp(optimize.minimize_scalar(loss, bounds=(5, 30)).x)
-
-
-def warned(result, words):
-    return any(words in warning for warning in result["warnings"])
 
 
 def test_a_planted_law_comes_back(fitted):
@@ -158,11 +140,8 @@ def test_sizes_and_horizons_that_move_together_are_warned_of(fitted):
 
 
 def test_intervals_cover_the_truth_and_are_no_wider_than_they_must_be():
-    path = ROOT / "benchmarks" / "coverage.py"
-    benchmark = importlib.util.module_from_spec(importlib.util.spec_from_file_location("b", path))
-    benchmark.__loader__.exec_module(benchmark)
     for design in ((6, 6), (8, 1)):
-        shares = list(benchmark.coverage(50, *design, draws=100).values())
+        shares = list(benchmark("coverage").coverage(50, *design, draws=100).values())
         assert min(shares) >= 0.86 and 0.9 <= np.mean(shares) <= 0.99
 
 
@@ -251,13 +230,6 @@ def test_rows_without_a_loss_are_counted(fitted):
     assert result["runs"] == 34 and warned(result, "Left out 2 of the rows for a missing value")
 
 
-@pytest.fixture
-def published():
-    if not (folder := os.environ.get("NANOCHAT_SCALING_TABLES")):
-        pytest.skip("NANOCHAT_SCALING_TABLES names no folder of published tables")
-    return Path(folder)
-
-
 def test_chinchillas_coefficients(published):
     options = FitOptions(params="Model Size", flops="Training FLOP", drop_highest=5)
     result = fit(published / "chinchilla.csv", options)
@@ -275,3 +247,30 @@ def test_porians_exponents(published):
     fits = [fit(path, FitOptions(where=(f"experiment={name}",), bootstrap=0)) for name in studies]
     exponents = [result["frontiers"]["isoflop"]["a"] for result in fits]
     assert exponents == pytest.approx([0.835, 0.706, 0.602, 0.571, 0.497], abs=0.02)
+
+
+def test_the_published_answers_of_the_other_laws(published):
+    checks = benchmark("published_laws")
+    overtraining = checks.overtraining(published)
+    assert overtraining["E"] == pytest.approx(1.837, abs=5e-4)
+    assert overtraining["loss misses"] == pytest.approx([0.00710, 0.00732], abs=1e-5)
+    assert overtraining["error misses"] == pytest.approx([0.0364, 0.0005], abs=1e-4)
+
+    repeats = checks.repeats(published, draws=50)
+    objectives = [repeats["published objective"], repeats["objective"]]
+    assert objectives == pytest.approx([0.0158259, 0.0158047], abs=1e-7)
+    assert repeats["R_D from"][0] < 15.388 < repeats["R_D"] < repeats["R_D from"][1]
+
+    olmo = checks.olmo(published, draws=100)
+    assert olmo["additive law"] == pytest.approx(0.7502, abs=1e-4)
+    assert olmo["accuracy from"][0] < olmo["measured accuracy"] < olmo["accuracy from"][1]
+
+    mixtures = checks.mixtures(published)
+    assert mixtures["Spearman at 1m"] > 0.98 and mixtures["Spearman at 60m"] > 0.98
+
+
+def test_forecasts_of_published_runs_beat_the_additive_law(published):
+    cases = benchmark("published_laws").hidden_runs(published, draws=100)
+    assert sum(case["held"] for case in cases) >= len(cases) - 1
+    misses = [np.mean([abs(case[key]) for case in cases]) for key in ("miss", "additive miss")]
+    assert misses[0] < 0.02 < misses[1]

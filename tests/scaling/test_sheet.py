@@ -4,7 +4,7 @@ import pytest
 
 from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.errors import UserError
-from nanochat_jax.scaling.fit.analysis import fit
+from nanochat_jax.scaling.fit.result import fit
 from nanochat_jax.scaling.fit.sheet import Sheet
 from nanochat_jax.scaling.fit.table import load_table
 

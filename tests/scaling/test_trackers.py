@@ -10,7 +10,7 @@ from helpers import law
 
 from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.errors import UserError
-from nanochat_jax.scaling.fit.analysis import fit
+from nanochat_jax.scaling.fit.result import fit
 from nanochat_jax.scaling.fit.table import load_table
 
 SIZES = (250_000, 1_500_000, 12_000_000, 96_000_000)

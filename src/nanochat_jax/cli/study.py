@@ -125,9 +125,14 @@ def parse_spec(arguments: list[str]) -> tuple[SweepFlags, SweepSpec]:
 def _fit_and_draw(out: Path, print_fit: bool) -> None:
     from nanochat_jax.reports.report import write_study
     from nanochat_jax.scaling.fit.analysis import analyse
+    from nanochat_jax.scaling.fit.mixture import TooFewRuns
     from nanochat_jax.scaling.fit.summary import as_text
 
-    analysis = analyse(out, FitOptions())
+    try:
+        analysis = analyse(out, FitOptions())
+    except TooFewRuns as error:  # the sweep itself has gone well
+        say(f"Warning: {error}")
+        analysis = analyse(out, FitOptions(law="loss"))
     if print_fit:
         print(as_text(analysis))
     page = write_study(analysis, out)
@@ -177,11 +182,15 @@ def run_compare(arguments: list[str]) -> None:
 
 @dataclass(frozen=True)
 class FitFlags:
-    """Fit scaling laws to a sweep or to any table of runs, and compare its variants."""
+    """Fit scaling laws to a sweep or to any table of runs, and forecast a larger run."""
 
     source: tyro.conf.Positional[Path]
     """A sweep's folder, or a CSV with a row for each run."""
     options: Inline[FitOptions] = field(default_factory=FitOptions)
+    write_config: Path | None = None
+    """Write pretrain's settings for the run of --optimal or --predict, with its forecast."""
+    experiment: Path | None = None
+    """For --write-config: the Python file that the sweep trained with. Its code is run."""
     json: Switch = False
     """Print the result as JSON."""
 
@@ -189,10 +198,17 @@ class FitFlags:
 def run_fit(arguments: list[str]) -> None:
     flags = parse(FitFlags, "fit", arguments)
 
-    from nanochat_jax.scaling.fit.analysis import analyse, as_result
+    from nanochat_jax.scaling.fit.analysis import analyse
+    from nanochat_jax.scaling.fit.result import as_result
     from nanochat_jax.scaling.fit.summary import as_text
 
-    analysis = analyse(flags.source, flags.options)
+    if flags.write_config:
+        from nanochat_jax.scaling.register import register  # which imports JAX
+
+        analysis = register(flags.source, flags.options, flags.write_config, flags.experiment)
+    else:
+        require(not flags.experiment, "--experiment is for --write-config. Add that.")
+        analysis = analyse(flags.source, flags.options)
     if flags.json:
         print_json(as_result(analysis))
     else:

@@ -139,7 +139,7 @@ def run_score(arguments: list[str]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalFlags(ScoringFlags, RunFlags):
-    """Score a run, and save the scores with it. The same command again resumes."""
+    """Score a run, or each point of a sweep, and save the scores. The same command resumes."""
 
     tasks: tuple[str, ...] = ()
     """What to score: bpb (bits per byte); core, or tasks of it such as copa;
@@ -153,13 +153,15 @@ class EvalFlags(ScoringFlags, RunFlags):
     all_checkpoints: Switch = False
     """Score every checkpoint that the run has, such as those of --monitor.keep-every."""
     json: Switch = False
-    """Print the scores as JSON. With --all-checkpoints, that is a list."""
+    """Print the scores as JSON. With --all-checkpoints or for a sweep, that is a list."""
 
 
 def run_eval(arguments: list[str]) -> None:
     flags = parse(EvalFlags, "eval", arguments)
 
     from nanochat_jax.evals import evaluate
+    from nanochat_jax.scaling import scoring
+    from nanochat_jax.scaling.folder import PLAN
 
     options = evaluate.EvalOptions(
         task_data=flags.task_data,
@@ -169,7 +171,11 @@ def run_eval(arguments: list[str]) -> None:
         reward=flags.reward,
     )
     asked = flags.run, flags.tasks, options, flags.device, flags.dtype, flags.experiment_file
-    if flags.all_checkpoints:
+    if (flags.run / PLAN).exists():
+        require(not flags.all_checkpoints, "--all-checkpoints is for one run, and not a sweep.")
+        points = scoring.score_points(*asked)
+        print_result(points, flags.json, scoring.describe)
+    elif flags.all_checkpoints:
         series = evaluate.evaluate_checkpoints(*asked)
         print_result(series, flags.json, evaluate.describe_checkpoints)
     else:

@@ -27,6 +27,7 @@ from nanochat_jax.config.model import (
 from nanochat_jax.config.training import (
     Device,
     Dtype,
+    ForecastConfig,
     GroupRates,
     JobConfig,
     MonitorConfig,

@@ -5,14 +5,23 @@ They stand apart from those commands' code, so that parsing their flags imports 
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from nanochat_jax.config.numerals import number
 from nanochat_jax.errors import require, require_at_least
 
 KEY_VARIABLE = "NANOCHAT_API_KEY"
 ExportFormat = Literal["nanochat", "safetensors", "transformers"]
+LawName = Literal["loss", "hyperparameters", "mixture", "repeats", "task"]
+LAW_FLAGS = {
+    "hyperparameters": ("lr", "batch_tokens"),
+    "mixture": ("candidates",),
+    "repeats": ("unique_tokens", "hold"),
+    "task": ("error", "accuracy", "at_loss"),
+}
 FEWEST_DRAWS = 20  # of a bootstrap, for an interval
 FEWEST_SEEDS = 3
 MOST_SEEDS = 30  # of a comparison. Its intervals are made for no more looks than that
@@ -128,16 +137,59 @@ class FitOptions:
     """A budget in FLOPs to find the best N and D for. None: 3 times the largest."""
     bootstrap: int = 1000
     """The bootstrap's draws behind each interval. 0: no intervals."""
+    available: float | None = None
+    """The unique tokens that there are. The forecast of --optimal then stays within one epoch.
+    With --law repeats it may take more, and None is the most that any run had."""
+    least_squares: bool = False
+    """Fit L(N, D) by least squares on the loss, in place of the Huber loss on its log."""
+    law: LawName | None = None
+    """What to fit. loss: against N and D. hyperparameters: the best learning rate and batch size.
+    mixture: the loss against the columns w_NAME. repeats: what another epoch is worth.
+    task: a task's error against the loss. None: what a sweep was made for, or else loss."""
+    lr: str = "lr"
+    """For hyperparameters: the column of the learning rate."""
+    batch_tokens: str = "batch_tokens"
+    """For hyperparameters: the column of the batch size."""
+    candidates: Path | None = None
+    """For mixture: a table of other mixtures, whose losses to predict."""
+    unique_tokens: str = "unique_tokens"
+    """For repeats: the column of the tokens in one epoch."""
+    hold: tuple[str, ...] = ()
+    """For repeats: coefficients to keep fixed, such as alpha=0.35 E=1.87."""
+    error: str = "error"
+    """For task: the column of the share of wrong answers."""
+    accuracy: str | None = None
+    """For task: the column of the share of right answers, in place of --error."""
+    at_loss: float | None = None
+    """For task: give the error at this loss. None: at the loss that is forecast."""
+
+    @property
+    def held(self) -> dict[str, float]:
+        """The coefficients of --hold, by name."""
+        held = {}
+        for text in self.hold:
+            name, _, value = text.partition("=")
+            with suppress(ValueError):
+                held[name] = number(value)
+            require(0 < held.get(name, 0) < math.inf, f"--hold {text}: write it as in alpha=0.35.")
+        return held
 
     def __post_init__(self) -> None:
         amounts = {
             "predict": self.predict or (),
             "optimal": () if self.optimal is None else (self.optimal,),
             "budgets": self.budgets or (),
+            "available": () if self.available is None else (self.available,),
+            "at-loss": () if self.at_loss is None else (self.at_loss,),
         }
         for flag, values in amounts.items():
             is_positive = all(0 < value < math.inf for value in values)
             require(is_positive, f"--{flag} takes numbers above 0.")
+        for law, names in LAW_FLAGS.items():
+            for name in names:
+                is_given = getattr(self, name) != getattr(FitOptions, name)
+                flag = name.replace("_", "-")
+                require(self.law == law or not is_given, f"--{flag} is for --law {law}. Add that.")
         require(self.drop_highest >= 0, "--drop-highest must be 0 or more.")
         require(
             self.bootstrap == 0 or FEWEST_DRAWS <= self.bootstrap <= 100_000,

@@ -200,6 +200,27 @@ class MonitorConfig(Monitoring):
 
 
 @dataclass(frozen=True)
+class ForecastConfig:
+    """A forecast to check the run against, as `fit --write-config` writes it."""
+
+    loss: float | None = None
+    """The forecast of the closing validation."""
+    interval: tuple[float, float] | None = None
+    """Its 95% interval."""
+    unit: Literal["loss", "bpb"] = "loss"
+    """Nats per token, or bits per byte."""
+    form: str | None = None
+    """The form of the law that gave it."""
+    made_for: str | None = None
+    """The fingerprints of the data and the settings that it holds for. None: those of this run."""
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "forecast.", self, "loss")
+        low, high = self.interval or (0, 0)
+        require(0 <= low <= high < math.inf, "forecast.interval is a low and then a high loss.")
+
+
+@dataclass(frozen=True)
 class JobConfig:
     """What every training command takes."""
 
@@ -224,6 +245,7 @@ class PretrainConfig(JobConfig):
     monitor: MonitorConfig = MonitorConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
+    forecast: ForecastConfig = ForecastConfig()
 
     def __post_init__(self) -> None:
         """Moves the experiment into `model`, which is where every layer below looks for it."""

@@ -14,8 +14,8 @@ from jaxtyping import Float
 from nanochat_jax.config import EngineConfig, Sampling
 from nanochat_jax.data.chat_format import render
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.evals.likelihood import Continuation, score_continuations
-from nanochat_jax.inference.generation import Completion, Engines
+from nanochat_jax.evals.likelihood import Continuation, answer_bits_per_byte, score_continuations
+from nanochat_jax.inference.generation import Completion, Engines, text_prompt
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.runs.scores import Score
 from nanochat_jax.runtime.console import Progress
@@ -58,7 +58,29 @@ def score_chat_task(
         available=len(problems),
         cropped=sum(len(prompt) > context for prompt in prompts),
         warnings=warnings,
+        answer_bpb=answer_bits_per_byte(model, _right_answers(chosen, model.tokenizer)),
     )
+
+
+def _right_answers(problems: Sequence[Problem], tokenizer: Tokenizer) -> Iterator[Continuation]:
+    """Yields the right reply to each problem that has one.
+
+    A letter would tell little until a model can follow the format, so a multiple-choice question is
+    asked in the cloze form, which is answered by the right choice's text.
+    """
+    for problem in problems:
+        if problem.cloze:
+            question, choice = problem.cloze
+            prompt = text_prompt(f"Question: {question}\nAnswer:", tokenizer)
+            yield Continuation(prompt + tokenizer.encode(f" {choice}"), len(prompt))
+            continue
+        replies = problem.messages[len(problem.prompt) :]
+        if not replies and problem.answer is not None:
+            replies = [{"role": "assistant", "content": problem.answer}]
+        if replies:
+            ids, supervised = render([*problem.prompt, *replies], tokenizer)
+            start = len(prompt_ids(problem, tokenizer))
+            yield Continuation(np.array(ids), start, np.array(supervised, bool))
 
 
 def prompt_ids(problem: Problem, tokenizer: Tokenizer) -> list[int]:

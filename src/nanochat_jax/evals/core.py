@@ -91,20 +91,26 @@ def score_core_task(scorer: Scorer, task: CoreTask, limit: int | None = None) ->
     random.Random(SHUFFLE_SEED).shuffle(examples)
     count = min(limit or len(examples), len(examples))
     lengths: list[list[int]] = []  # how many tokens are scored, for each option of each example
+    has_own_answer: list[bool] = []  # whether the right answer is scored apart from the options
 
     def continuations() -> Iterator[Continuation]:
         for index in range(count):
-            options = continuations_of(task, examples, index, scorer.encode)
+            options, answer = continuations_of(task, examples, index, scorer.encode)
             lengths.append([len(option.ids) - option.start for option in options])
             yield from options
+            has_own_answer.append(answer.start != options[examples[index].gold].start)
+            if has_own_answer[-1]:  # it shares that option's forward pass
+                yield answer
             progress.show(f"{task.name}: {index + 1:,} of {count:,}")
 
     with Progress() as progress:
         all_scores = iter(scorer.score(continuations()))
     is_right = []
     cropped = 0
-    for example, option_lengths in zip(examples, lengths, strict=False):
+    answers = []
+    for example, option_lengths, is_apart in zip(examples, lengths, has_own_answer, strict=False):
         scores = [next(all_scores) for _ in option_lengths]
+        answers.append(next(all_scores) if is_apart else scores[example.gold])
         if any(score.is_cropped for score in scores):
             cropped += 1
         if task.kind == "language_modeling":
@@ -113,15 +119,18 @@ def score_core_task(scorer: Scorer, task: CoreTask, limit: int | None = None) ->
             is_right.append(_lowest_mean_loss(scores, option_lengths) == example.gold)
     accuracy = sum(is_right) / count
     error = standard_error(np.array(is_right, float))
-    return Score(task.name, accuracy, error, task.chance, count, len(examples), cropped)
+    size = sum(answer.bytes for answer in answers)
+    bits = sum(answer.nats for answer in answers) / (math.log(2) * size) if size else None
+    return Score(task.name, accuracy, error, task.chance, count, len(examples), cropped, [], bits)
 
 
 def continuations_of(
     task: CoreTask, examples: Sequence[Example], index: int, encode: Callable[[str], list[int]]
-) -> list[Continuation]:
-    """Returns what to score for each option of `examples[index]`, after a few-shot prompt.
+) -> tuple[list[Continuation], Continuation]:
+    """Returns what to score for each option of `examples[index]`, and for the whole right answer.
 
-    The shots come from the whole task, however few of its examples are scored.
+    Options are scored only from where they differ. The shots before them come from the whole task,
+    however few of its examples are scored.
     """
     few_shot = ""
     for other in random.Random(SHOTS_SEED + index).sample(range(len(examples) - 1), task.shots):
@@ -129,17 +138,20 @@ def continuations_of(
         few_shot += task.delimiter.join(shot.options[shot.gold]) + "\n\n"
     options = examples[index].options
     rows = [encode(few_shot + task.delimiter.join(option)) for option in options]
+    gold = examples[index].gold
     if task.kind == "schema":
         reversed_without_bos = [row[:0:-1] for row in rows]
         suffix_length = common_prefix_length(reversed_without_bos)
-        return [Continuation(row, len(row) - suffix_length) for row in rows]
+        scored = [Continuation(row, len(row) - suffix_length) for row in rows]
+        return scored, scored[gold]
+    context, _ = options[gold]
+    # Stripped, since a closing space would belong to the continuation's first token.
+    prompt = encode((few_shot + context + task.delimiter).strip())
+    answer = Continuation(rows[gold], common_prefix_length([prompt, rows[gold]]))
     if task.kind == "language_modeling":
-        context, _ = options[0]
-        # Stripped, since a closing space would belong to the continuation's first token.
-        prompt = encode((few_shot + context + task.delimiter).strip())
-        return [Continuation(rows[0], common_prefix_length([prompt, rows[0]]))]
+        return [answer], answer
     start = common_prefix_length(rows)
-    return [Continuation(row, start) for row in rows]
+    return [Continuation(row, start) for row in rows], answer
 
 
 def common_prefix_length(rows: Sequence[Sequence[int]]) -> int:

@@ -132,6 +132,8 @@ def _evaluate_steps(
             saved = None
             if not is_eager():
                 saved = hosts.on_first(functools.partial(scores.find, run.folder, name, conditions))
+            if saved and "answer_bpb" not in saved and not name.startswith(BITS_PER_BYTE):
+                saved = None  # an earlier release didn't measure that
             if saved:
                 score = Score(**saved)
             elif model:

@@ -52,6 +52,7 @@ class ContinuationScore:
     nats: float = 0.0
     is_greedy: bool = True  # every scored token was the likeliest
     is_cropped: bool = False  # the ids didn't all fit the context
+    bytes: int = 0  # of the scored tokens
 
 
 @dataclass
@@ -134,6 +135,11 @@ def score_continuations(
 ) -> list[ContinuationScore]:
     """Returns how likely each continuation is after its prompt."""
     return model.share_out(_score_continuations, continuations, ContinuationScore)
+
+
+def answer_bits_per_byte(model: TrainedModel, answers: Iterable[Continuation]) -> float | None:
+    """Returns the bits per byte of the scored text, over all the answers together."""
+    return sum(model.share_out(_score_documents, answers, Likelihood), Likelihood()).bits_per_byte
 
 
 def bits_per_byte_error(
@@ -248,7 +254,9 @@ def _score_continuations(
 
     def listed() -> Iterator[Continuation]:
         for continuation in continuations:
-            scores.append(ContinuationScore(is_cropped=len(continuation.ids) - 1 > config.context))
+            ids, start, _ = continuation
+            size = int(model.tokenizer.byte_lengths[np.array(ids[start:], int)].sum())
+            scores.append(ContinuationScore(is_cropped=len(ids) - 1 > config.context, bytes=size))
             yield continuation
 
     for batch in _batches(model, listed(), share_rows=True):

@@ -4,6 +4,7 @@ A sweep or a table, which is called a study here, gets its fits. Runs get their 
 samples.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,13 +12,13 @@ from pathlib import Path
 from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.errors import require
 from nanochat_jax.files.storage import write_atomically
-from nanochat_jax.reports import curves, probes, scaling, series
+from nanochat_jax.reports import curves, laws, probes, scaling, series
 from nanochat_jax.reports.comparison import write_comparison
 from nanochat_jax.reports.listing import parent_name
 from nanochat_jax.reports.page import FORMATS, LIVE_NOTICE, PAGE, RELOAD, Page, page_path
 from nanochat_jax.reports.snapshots import Snapshot, holds_runs, open_runs
 from nanochat_jax.reports.style import styled
-from nanochat_jax.runs import scores
+from nanochat_jax.runs import forecasts, scores
 from nanochat_jax.runs.folder import split_step
 from nanochat_jax.scaling.fit.analysis import Analysis, analyse
 from nanochat_jax.scaling.fit.summary import introduction, sections
@@ -34,6 +35,33 @@ FIGURES = {
     "envelope": ("frontier", "A curve for each run, and the lowest at each amount of compute."),
     "law": ("law", "Each run's final loss."),
     "residuals": ("law", "A trend here means that the law's form doesn't suit these runs."),
+    "forecast": (
+        "forecast",
+        "Left: each form on the way to the target, with the chosen one thick. Darker runs are more "
+        "like the target. Right: how each form missed the runs that the back-test hid.",
+    ),
+    "optima": (
+        "optima",
+        "A line for each size and horizon, darker for more compute. A cross is a diverged run.",
+    ),
+    "settings": (
+        "settings",
+        "Dots are the optima, carried by the law to the target's D on the left, and to its N on "
+        "the right. A triangle is at the edge of its grid, and points to the optimum.",
+    ),
+    "mixture": (
+        "mixture",
+        "The heaviest sets. Along a line, the others keep their recommended proportions.",
+    ),
+    "mixture-check": ("mixture-forms", "Each run, as the chosen form predicts it without it."),
+    "repeats": (
+        "repeats",
+        "A trend on the right means that the law's form doesn't suit these runs.",
+    ),
+    "task": (
+        "task",
+        "The chosen form is thick. The bar includes the forecast's error in the loss.",
+    ),
 }
 # The columns of a sweep's table that the page shows, each with its format.
 POINT_COLUMNS = {
@@ -78,7 +106,7 @@ def write_study(
     for warning in analysis.warnings:
         page.warn(warning)
     with styled():
-        figures = scaling.figures(analysis)
+        figures = scaling.figures(analysis) | laws.figures(analysis)
         for section in sections(analysis):
             page.add("h2", section.title)
             page.table(section.table)
@@ -127,6 +155,7 @@ def write_runs(
     in_detail = runs if len(runs) <= MOST_IN_DETAIL else {}
     with styled():
         _add_curves(page, runs)
+        _add_forecasts(page, in_detail)
         _add_probes(page, in_detail)
         if figure := series.score_figure(runs):
             page.add("h2", "Scores over training")
@@ -154,8 +183,13 @@ def stop_reloading(path: Path) -> None:
 def _add_points(page: Page, sweep: Sweep) -> None:
     """Adds the table of a sweep's points, and a warning for each that failed."""
     rows = sweep.rows()
-    per_set = {name: ".4f" for name in columns_of(rows) if name.startswith("bpb_")}
-    columns = POINT_COLUMNS | per_set
+    columns = dict(POINT_COLUMNS)
+    if any(row["search"] for row in rows):
+        columns |= {"lr": ".3g", "batch_tokens": ","}
+    if any(row["parent"] is not None for row in rows):
+        columns |= {"parent": "", "spent_flops": ".3g"}
+    columns |= {name: ".3f" for name in columns_of(rows) if name.startswith("w_")}
+    columns |= {name: ".4f" for name in columns_of(rows) if name.startswith("bpb_")}
     table = [list(columns)]
     for row in rows:
         cells = []
@@ -171,8 +205,9 @@ def _add_points(page: Page, sweep: Sweep) -> None:
 def _add_rows(page: Page, rows: list[Row]) -> None:
     """Adds the table of the runs that were read from a CSV."""
     names = ["params", "tokens", "flops", "loss"]
-    cells = [[f"{getattr(row, name):.5g}" for name in names] for row in rows]
-    page.table([names, *cells])
+    names = [name for name in names if math.isfinite(getattr(rows[0], name))]
+    cells = [[*(getattr(row, name) for name in names), *row.extra.values()] for row in rows]
+    page.table([[*names, *rows[0].extra], *([f"{value:.5g}" for value in row] for row in cells)])
 
 
 def _add_warnings(page: Page, runs: dict[str, Snapshot]) -> None:
@@ -223,6 +258,17 @@ def _add_curves(page: Page, runs: dict[str, Snapshot]) -> None:
         page.figure(
             "experiment", figure, "The values and the losses that were logged at each step."
         )
+
+
+def _add_forecasts(page: Page, runs: dict[str, Snapshot]) -> None:
+    """Adds each forecast that was registered, beside what was measured once the run has ended."""
+    for number, (name, run) in enumerate(runs.items(), 1):
+        if forecast := (run.result() or {}).get("forecast") or run.description.get("forecast"):
+            page.add("h2", f"The forecast for {name}")
+            page.add("p", forecasts.describe(forecast))
+            caption = "The forecast is of the last validation, which reads all the held-out text."
+            figure_name = f"forecast-{number}" if len(runs) > 1 else "forecast"
+            page.figure(figure_name, series.forecast_figure(run, forecast), caption)
 
 
 def _add_probes(page: Page, runs: dict[str, Snapshot]) -> None:

@@ -10,7 +10,8 @@ from nanochat_jax.reports import style
 from nanochat_jax.reports.style import COLOURS, log_axis, panels, shades
 from nanochat_jax.scaling.fit.analysis import BEYOND_LARGEST, Analysis
 from nanochat_jax.scaling.fit.bootstrap import Samples, Values, interval
-from nanochat_jax.scaling.fit.summary import TITLES, short
+from nanochat_jax.scaling.fit.cells import short
+from nanochat_jax.scaling.fit.summary import TITLES
 from nanochat_jax.scaling.fit.table import column
 
 AXIS_NAMES = {"params": "parameters N", "tokens": "tokens D"}
@@ -80,7 +81,7 @@ def _isoflop(analysis: Analysis) -> Figure | None:
         budgets = np.array([profile.flops for profile in analysis.profiles])
         grid = _flops_grid(budgets, analysis.options.optimal)
         losses = [compute_law(flops) for flops in grid]
-        _draw_band(right, grid, losses, LAW_COLOUR, "E + K/C^γ, with its 95% band")
+        draw_band(right, grid, losses, LAW_COLOUR, "E + K/C^γ, with its 95% band")
         log_axis(right, "x", COMPUTE, is_flops=True)
         log_axis(right, "y", "loss at the best size")
         right.legend(loc="upper right")
@@ -100,7 +101,7 @@ def _frontier(analysis: Analysis) -> Figure | None:
         for name, frontier in analysis.frontiers.items():
             line = getattr(frontier, variable)
             text = f"{TITLES[name]}, {symbol} = {line.exponent[0]:.2f}"
-            _draw_band(axes, grid, [line(budget) for budget in grid], APPROACH_COLOURS[name], text)
+            draw_band(axes, grid, [line(budget) for budget in grid], APPROACH_COLOURS[name], text)
         for profile in analysis.bracketed:
             best = profile.best_params if variable == "params" else profile.best_tokens
             axes.plot(profile.flops, best[0], "*", color=COLOURS[0], markersize=9)
@@ -150,7 +151,7 @@ def _law(analysis: Analysis) -> Figure | None:
         if analysis.law and len(analysis.variables) == 1:
             grid = np.geomspace(values.min(), BEYOND_LARGEST * values.max(), 60)
             curve = [analysis.law(x) for x in grid]
-            _draw_band(axes, grid, curve, LAW_COLOUR, "the law, with its 95% band")
+            draw_band(axes, grid, curve, LAW_COLOUR, "the law, with its 95% band")
         elif analysis.law:
             fitted = _fitted_losses(analysis)
             axes.plot(values, fitted, "+", color=COLOURS[1], label="the law", zorder=4)
@@ -192,7 +193,7 @@ def _flops_grid(flops: Values, optimal: float | None) -> Values:
     return np.geomspace(flops.min(), max(optimal or 0, BEYOND_LARGEST * flops.max()))
 
 
-def _draw_band(axes: Axes, x: Values, y: list[Samples], colour: str, label: str) -> None:
+def draw_band(axes: Axes, x: Values, y: list[Samples], colour: str, label: str) -> None:
     """Draws a line through the estimates, and their intervals as a band if all have one."""
     axes.plot(x, [samples[0] for samples in y], color=colour, label=label)
     intervals = [interval(samples) for samples in y]

@@ -7,7 +7,7 @@ import math
 import textwrap
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -17,9 +17,10 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from nanochat_jax.reports import curves, style
 from nanochat_jax.reports.snapshots import Snapshot
 from nanochat_jax.runs.folder import EXPERIMENT_PREFIX, Run
+from nanochat_jax.runs.forecasts import UNITS
 from nanochat_jax.runs.scores import BITS_PER_BYTE
 from nanochat_jax.scaling.fit.bootstrap import Values
-from nanochat_jax.scaling.fit.summary import short
+from nanochat_jax.scaling.fit.cells import short
 
 COLUMNS = 3
 MOST_POINTS = 300  # of a line. More steps are averaged in stretches
@@ -47,6 +48,10 @@ def score_figure(runs: Mapping[str, Snapshot]) -> Figure | None:
                 errors=np.array([score.error or 0 for score in scores]),
                 chance=None if task.startswith(BITS_PER_BYTE) else scores[0].chance,
             )
+            bits = {step: s.answer_bpb for step, s in by_step.items() if s.answer_bpb is not None}
+            if bits:
+                steps, values = np.array(list(bits.items())).T
+                panels[f"{title}: the answer's bpb"][name] = Series(steps, values)
     with_curves = {
         title: lines
         for title, lines in panels.items()
@@ -106,4 +111,19 @@ def _draw(panels: Mapping[str, dict[str, Series]], runs: Mapping[str, Run]) -> F
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
     curves.add_legend(figure, {name: legend[name] for name in runs if name in legend})
+    return figure
+
+
+def forecast_figure(run: Snapshot, forecast: dict[str, Any]) -> Figure:
+    """Draws a run's validations on their way to the forecast of the last."""
+    figure, (axes,) = style.panels(1)
+    key = f"val_{forecast['unit']}"
+    records = [record for record in run.metrics() if record.get(key) and record["step"] > 0]
+    steps, values = [record["step"] for record in records], [record[key] for record in records]
+    if ends := forecast["interval"]:
+        axes.axhspan(*ends, color=style.COLOURS[1], alpha=0.13, linewidth=0, label="95% interval")
+    axes.axhline(forecast["loss"], color=style.COLOURS[1], label="forecast")
+    axes.plot(steps, values, "o-", color=style.COLOURS[0], label="measured")
+    axes.set(xlabel="steps", ylabel=UNITS[forecast["unit"]], xlim=(0, 1.03 * run.steps))
+    axes.legend(loc="upper right")
     return figure

@@ -17,7 +17,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from nanochat_jax.reports import glyphs
 from nanochat_jax.runtime.console import printable
-from nanochat_jax.scaling.fit.summary import short
+from nanochat_jax.scaling.fit.cells import short
 
 PANEL_INCHES = (4.4, 3.4)
 LONGEST_LABEL = 60

@@ -157,14 +157,17 @@ def table(scores: Sequence[Score]) -> list[list[str]]:
     def figure(number: float | None) -> str:
         return "–" if number is None else f"{number:.4f}"
 
-    rows = [["task", "score", "± error", "chance", "examples", "cropped"]]
+    rows = [["task", "score", "± error", "chance", "examples", "cropped", "answer's bpb"]]
     for score in scores:
         examples = f"{score.examples:,}"
         if score.examples < score.available:
             examples += f" of {score.available:,}"
         figures = [figure(score.value), figure(score.error), figure(score.chance)]
-        rows.append([score.name, *figures, examples, f"{score.cropped:,}"])
-    return rows
+        rows.append(
+            [score.name, *figures, examples, f"{score.cropped:,}", figure(score.answer_bpb)]
+        )
+    has_answers = any(score.answer_bpb is not None for score in scores)
+    return rows if has_answers else [row[:-1] for row in rows]
 
 
 def table_by_step(by_name: dict[str, dict[int, Score]]) -> list[list[str]]:

@@ -47,10 +47,12 @@ RUNGS = [
 ]
 
 
-def nearest_rung(target: float, measure: Callable[[Shape], float]) -> Shape:
+def nearest_rung(
+    target: float, measure: Callable[[Shape], float], rungs: list[Shape] = RUNGS
+) -> Shape:
     """Returns the rung whose measure, which rises with size, is nearest the target as a ratio."""
-    above = bisect.bisect(RUNGS, target, key=measure)
-    neighbours = RUNGS[max(0, above - 1) : above + 1]
+    above = bisect.bisect(rungs, target, key=measure)
+    neighbours = rungs[max(0, above - 1) : above + 1]
     return min(neighbours, key=lambda shape: abs(math.log(measure(shape) / target)))
 
 

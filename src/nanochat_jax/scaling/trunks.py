@@ -1,8 +1,8 @@
 """Cheap ladders: the horizons of one model share a trunk, and each cools down from it.
 
 With warmup-stable-decay, a run's steps before its decay don't depend on its length. So each horizon
-goes on from where the next shorter one began to decay, as `pretrain --extend` does. The stable parts
-together are the trunk, and each decay is a cooldown branch (Hägele et al. 2024).
+goes on from where the next shorter one began to decay, as `pretrain --extend` does. The stable
+parts together are the trunk, and each decay is a cooldown branch (Hägele et al. 2024).
 """
 
 from dataclasses import replace

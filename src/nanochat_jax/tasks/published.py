@@ -37,7 +37,8 @@ def multiple_choice(
     request += "\nRespond only with the letter of the correct answer."
     if answer not in letters:
         raise ValueError(f"the answer {answer!r} is none of the letters")
-    return Problem(exchange(request, answer), answer, tuple(letters))
+    cloze = question, str(choices[list(letters).index(answer)])
+    return Problem(exchange(request, answer), answer, tuple(letters), cloze=cloze)
 
 
 def _smoltalk(record: Record) -> Problem:

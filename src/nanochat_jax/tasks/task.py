@@ -25,6 +25,8 @@ class Problem:
     letters: tuple[str, ...] = ()  # of a multiple-choice question
     record: Mapping[str, Any] = field(default_factory=dict)  # as it stood in its file
     place: str = ""  # where that was, for messages
+    # Of a multiple-choice question: the question alone, and the text of the right choice.
+    cloze: tuple[str, str] | None = None
 
     @property
     def prompt(self) -> list[Message]:

@@ -16,6 +16,7 @@ from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.objective import KeyedBatch, next_token_loss, with_keys
 from nanochat_jax.model.params import Params, init_params
 from nanochat_jax.model.unread import unread_losses
+from nanochat_jax.runs import forecasts
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runs.start import finished_result
 from nanochat_jax.runtime import compilation
@@ -82,7 +83,9 @@ def pretrain(
         **teacher_settings(model_config, tokenizer),
         **(branch.settings if branch else {"init": None}),
     }
+    actual = forecasts.made_for(config, model_config, schedule.stored(), mixture.fingerprint)
     record = {
+        "forecast": forecasts.registered(config, actual, is_branch=bool(branch)),
         "recipe": schedule.stored(),  # the stored name of a `Schedule`
         "data": mixture.describe(),
         "shares": {part.fingerprint: float(part.share) for part in mixture.parts},
@@ -95,6 +98,7 @@ def pretrain(
         if result := finished_result(run):
             return result
         announce(run)
+        warnings += forecasts.warnings(run.description.get("forecast"))
 
         new_weights = functools.partial(init_params, model_config)
         new_state = compilation.kept(("new state", plan.key), lambda: plan.state_maker(new_weights))
@@ -158,3 +162,5 @@ def announce(run: Run) -> None:
         f"Plan: {schedule.steps:,} steps of {schedule.batch_tokens:,} {tokens}.\n"
         f"Optimizer: {optimizer}."
     )
+    if forecast := run.description.get("forecast"):
+        say(forecasts.describe(forecast))

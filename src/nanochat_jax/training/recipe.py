@@ -232,18 +232,24 @@ def require_whole_rows(batch: int, model: ModelConfig, section: str = "train") -
     )
 
 
+def nearest_rows(ideal: float) -> int:
+    """Returns the nearest of 1, 2, 3, 4, 6, 8, 12, … rows.
+
+    Powers of two alone would put jumps into a sweep's curves, and other numbers wouldn't divide
+    well among devices.
+    """
+    choices = [odd * 2**power for odd in (1, 3) for power in range(int(ideal).bit_length() + 1)]
+    return min(choices, key=lambda count: abs(math.log(count / ideal)))
+
+
 def _derive_batch(model: ModelConfig, train: TrainConfig, horizon: int) -> int:
     ideal = REFERENCE_BATCH * (horizon / _reference_horizon(model, train)) ** BATCH_EXPONENT
     power_of_two = 2 ** round(math.log2(train.batch_scale * ideal))
     rows = max(1, round(power_of_two / model.context))
     blend = _blend(model, train, horizon)
     if rule_for(model, train, horizon) == "small" and blend < 1:
-        # The choices are 1, 2, 3, 4, 6, 8, 12, … rows. Powers of two alone would put jumps into a
-        # sweep's curves, and other numbers wouldn't divide well among devices.
         ideal_rows = train.batch_scale * _small_batch(horizon, blend) / model.context
-        choices = [odd * 2**power for odd in (1, 3) for power in range(rows.bit_length() + 1)]
-        nearest = min(choices, key=lambda count: abs(math.log(count / ideal_rows)))
-        rows = min(rows, nearest)
+        rows = min(rows, nearest_rows(ideal_rows))
     return rows * model.context
 
 

@@ -11,6 +11,7 @@ from nanochat_jax.inference.trained import trained_shapes
 from nanochat_jax.model import experiments
 from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.params import parameter_counts
+from nanochat_jax.runs import forecasts
 from nanochat_jax.runs.folder import ARCHITECTURE, Run
 from nanochat_jax.runtime import hosts
 from nanochat_jax.runtime.console import duration, say
@@ -74,6 +75,7 @@ def collect(
         "synthetic": run.is_synthetic,
         "epochs": epochs,
         **_scores(validation),
+        "forecast": forecasts.checked(run.description.get("forecast"), validation),
         "warnings": list(warnings),
     }
     if start := first_validation(records):
@@ -85,14 +87,16 @@ def collect(
 
 
 def summary(result: dict[str, Any], out: Path) -> str:
-    """The result of pretraining or SFT, in one line."""
+    """The result of pretraining or SFT in a sentence, and how any forecast of it turned out."""
     before = f"{result['start']['val_loss']:.4f} → " if "start" in result else ""
     tokens = result["steps"] * result["batch_tokens"]
     in_all = f", {result['tokens']:,} with its parent's" if result["tokens"] > tokens else ""
+    forecast = f" {forecasts.describe(result['forecast'])}" if result.get("forecast") else ""
     return (
         f"{out}: {tokens:,} tokens{in_all} ({result['epochs']:.2f} epochs, "
         f"{result['targets'] / tokens:.0%} of them targets) in "
         f"{duration(result['train_seconds'])}; validation loss {before}{result['val_loss']:.4f}."
+        f"{forecast}"
     )
 
 

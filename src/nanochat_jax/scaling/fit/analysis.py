@@ -1,9 +1,11 @@
 """Fits whatever a table of runs can support, and warns of what it can't.
 
-`analyse` does the work, for `fit` and `report` alike. `as_result` turns its `Analysis` into the
-plain data that `fit --json` prints, whose keys docs/fitting.md lists.
+`analyse` does the work, for `fit` and `report` alike. result.py turns its `Analysis` into
+plain data, and summary.py into words.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,25 +16,36 @@ from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.errors import require, suggestion
 from nanochat_jax.scaling.fit import isoflop
 from nanochat_jax.scaling.fit.ablation import compare
-from nanochat_jax.scaling.fit.bootstrap import Frontier, PowerLaw, group_close, interval, summarise
+from nanochat_jax.scaling.fit.bootstrap import Frontier, PowerLaw, group_close, interval
 from nanochat_jax.scaling.fit.envelope import Envelope, fit_envelope
+from nanochat_jax.scaling.fit.forecast import Forecast, Forecaster, Target
+from nanochat_jax.scaling.fit.hyperparameters import (
+    Hyperparameters,
+    best_runs,
+    by_size_and_horizon,
+    fit_hyperparameters,
+)
+from nanochat_jax.scaling.fit.law_columns import read_candidates
+from nanochat_jax.scaling.fit.mixture import MixtureLaw, fit_mixture
 from nanochat_jax.scaling.fit.parametric import (
     EXPONENTS,
-    POINTS_PER_UNKNOWN,
     Law,
     count_unknowns,
     fit_law,
 )
+from nanochat_jax.scaling.fit.regression import POINTS_PER_UNKNOWN
+from nanochat_jax.scaling.fit.repeats import RepeatsLaw, fit_repeats
 from nanochat_jax.scaling.fit.table import Row, Table, column, load_table
+from nanochat_jax.scaling.fit.task import TaskLaw, fit_task
 
-APPROACHES = ("envelope", "isoflop", "parametric")
-COEFFICIENT_NAMES = {"params": ("A", "alpha"), "tokens": ("B", "beta")}
 # Sizes or horizons this close count as one, since horizons are rounded to whole batches.
 SAME_LEVEL = 0.05
 COLLINEAR = 0.999  # the correlation of log N and log D above which they can't be told apart
 HELD_OUT_SHARE = 0.2
 FEWEST_MINIMA = 4  # for a law of the best loss against FLOPs
 BEYOND_LARGEST = 3  # by default, laws are extrapolated to this many times the largest run
+
+Settle = Callable[["Analysis", Target], Target]
 
 
 @dataclass
@@ -52,6 +65,12 @@ class Analysis:
     # The frontiers again, for each column that counts N.
     conventions: dict[str, dict[str, Frontier]] = field(default_factory=dict)
     ablation: dict[str, Any] | None = None
+    forecast: Forecast | None = None
+    # The one of these that --law names.
+    hyperparameters: Hyperparameters | None = None
+    mixture: MixtureLaw | None = None
+    repeats: RepeatsLaw | None = None
+    task: TaskLaw | None = None
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -59,22 +78,72 @@ class Analysis:
         """The IsoFLOP curves that have runs on both sides of their minimum."""
         return [profile for profile in self.profiles if not profile.edge]
 
+    @property
+    def budget(self) -> float:
+        """The FLOPs of the run to plan for."""
+        largest = max(row.budget if row.budget > 0 else row.flops for row in self.rows)
+        return self.options.optimal or float(BEYOND_LARGEST * largest)
 
-def fit(source: Path, options: FitOptions | None = None) -> dict[str, Any]:
-    """Fits a sweep's folder or a CSV. What the runs can't support is None, with a warning."""
-    return as_result(analyse(source, options or FitOptions()))
+    @property
+    def size_and_horizon(self) -> tuple[float, float]:
+        """The N and D to recommend settings for: as asked, as forecast, or the largest run's."""
+        if self.options.predict:
+            return self.options.predict
+        largest = max(self.rows, key=lambda row: row.flops)
+        run = self.forecast.target if self.forecast else largest
+        return run.params, run.tokens
 
 
-def analyse(source: Path, options: FitOptions) -> Analysis:
-    """Fits laws to the baseline's runs, and compares the other variants with the baseline."""
+def analyse(source: Path, options: FitOptions, settle: Settle | None = None) -> Analysis:
+    """Fits the law that the options name.
+
+    `settle` may move the run to forecast, such as to the nearest model that can be built.
+    """
     table = load_table(source, options)
+    if table.law == "mixture":
+        analysis = _analyse_mixtures(table, options)
+    elif table.law == "repeats":
+        analysis = _analyse_repeats(table, options)
+    else:
+        analysis = _analyse_losses(source, table, options, settle)
+    if table.law == "task":
+        _add_task(analysis)
+    analysis.warnings = table.warnings + analysis.warnings
+    laws = analysis.hyperparameters, analysis.mixture, analysis.repeats, analysis.task
+    for part in (analysis.forecast, *laws):
+        analysis.warnings += part.warnings if part else []
+    return analysis
+
+
+def _analyse_losses(
+    source: Path, table: Table, options: FitOptions, settle: Settle | None
+) -> Analysis:
+    """Fits laws to the baseline's runs, and compares the other variants with the baseline."""
+    if table.law == "hyperparameters" and not table.is_searched and options.baseline is None:
+        # A grid's rates and batch sizes are its variants.
+        rows, lost = (
+            [replace(row, variant="") for row in part] for part in (table.rows, table.lost)
+        )
+        table = replace(table, rows=rows, lost=lost, variants=[""])
     finished = [name for name in table.variants if any(row.variant == name for row in table.rows)]
     baseline = finished[0] if options.baseline is None else options.baseline
     hint = suggestion(baseline, finished)
     require(baseline in finished, f"{source} has no finished run of {baseline!r}. {hint}")
-    rows = [row for row in table.rows if row.variant == baseline]
+
+    def of(variant: str, rows: list[Row]) -> list[Row]:
+        return [row for row in rows if row.variant == variant]
+
+    tuned, hyperparameters = table, None
+    if table.law == "hyperparameters":
+        tried = of(baseline, table.rows), of(baseline, table.lost)
+        hyperparameters = fit_hyperparameters(*tried, options.bootstrap)
+    if hyperparameters or (table.is_searched and table.law == "loss"):
+        best = [row for name in finished for row in best_runs(of(name, table.rows))]
+        tuned = replace(table, rows=best)
+    rows = of(baseline, tuned.rows)
 
     analysis = _fit_laws(table, options, rows)
+    analysis.hyperparameters = hyperparameters
     analysis.held_out = _predict_held_out(analysis)
     main_count, *other_counts = table.meanings
     analysis.conventions = {main_count: analysis.frontiers}
@@ -82,9 +151,83 @@ def analyse(source: Path, options: FitOptions) -> Analysis:
         recounted = [replace(row, params=row.counts[name]) for row in rows]
         analysis.conventions[name] = _fit_laws(table, options, recounted).frontiers
     if len(table.variants) > 1:
-        analysis.ablation = compare(table, baseline, options.loss)
-    analysis.warnings = table.warnings + _law_warnings(analysis) + _frontier_warnings(analysis)
+        analysis.ablation = compare(tuned, baseline, options.loss)
+    analysis.forecast = _forecast(analysis, settle)
+    analysis.warnings = _law_warnings(analysis) + _frontier_warnings(analysis)
     analysis.warnings += _flag_warnings(analysis)
+    return analysis
+
+
+def _forecast(analysis: Analysis, settle: Settle | None) -> Forecast | None:
+    """Forecasts the run of --predict, or else the best for the budget."""
+    variables, options = analysis.variables, analysis.options
+    if not variables:
+        return None
+    is_line = len(variables) == 1 or abs(_correlation(analysis.rows)) > COLLINEAR
+    forecaster = Forecaster(analysis.rows, analysis.bracketed, variables, is_line)
+    target = (
+        forecaster.at(*options.predict) if options.predict else forecaster.best_for(analysis.budget)
+    )
+    if target and options.available and not options.predict:
+        target = forecaster.within(target, options.available)
+    if target and settle:
+        target = settle(analysis, target)
+    return target and forecaster.forecast(target, options.bootstrap)
+
+
+def _add_task(analysis: Analysis) -> None:
+    options = analysis.options
+    scored = [row for row in analysis.rows if math.isfinite(row.extra["error"])]
+    if unscored := len(analysis.rows) - len(scored):
+        analysis.warnings.append(
+            f"{unscored} of the runs have no score, and count only for the loss."
+        )
+    loss = analysis.forecast.loss if analysis.forecast else None
+    if options.at_loss:
+        loss = np.full(1 + options.bootstrap, options.at_loss)
+    if loss is not None and scored:
+        errors = np.array([row.extra["error"] for row in scored])
+        analysis.task = fit_task(column(scored, "loss"), errors, loss, options.bootstrap)
+    if not analysis.task:
+        analysis.warnings.append(
+            "Too few points for a task's score: it takes four scored runs, and a forecast of the "
+            "loss or --at-loss."
+        )
+
+
+def _analyse_mixtures(table: Table, options: FitOptions) -> Analysis:
+    """Fits the runs of one size and horizon: that with the most runs, and of those the largest."""
+    rows = table.rows
+    if math.isfinite(rows[0].params):
+        rows = max(by_size_and_horizon(rows), key=lambda group: (len(group), group[0].flops))
+    analysis = Analysis(table, options, rows)
+    if len(rows) < len(table.rows):
+        analysis.warnings.append(
+            f"Left out {len(table.rows) - len(rows)} runs: the law is of one size and horizon, "
+            f"N = {rows[0].params:.4g} and D = {rows[0].tokens:.4g}. --where picks another."
+        )
+    if options.predict or options.optimal:
+        analysis.warnings.append("A law of mixtures has no use for --predict or --optimal.")
+    names = list(rows[0].extra)
+    weights = np.array([list(row.extra.values()) for row in rows])
+    candidates = read_candidates(options.candidates, names) if options.candidates else None
+    losses = column(rows, "loss")
+    analysis.mixture = fit_mixture(names, weights, losses, candidates, options.bootstrap)
+    return analysis
+
+
+def _analyse_repeats(table: Table, options: FitOptions) -> Analysis:
+    """Fits all variants as one, since each may have another amount of data."""
+    analysis = Analysis(table, options, table.rows)
+    law = analysis.repeats = fit_repeats(table.rows, options.held, options.bootstrap)
+    available = options.available or max(row.extra["unique_tokens"] for row in table.rows)
+    if options.predict:
+        target = law.at(*options.predict)
+    elif options.optimal:
+        target = law.best_for(options.optimal, available)
+    else:
+        return analysis
+    analysis.forecast = law.forecast(target, available, options.bootstrap)
     return analysis
 
 
@@ -93,7 +236,7 @@ def _fit_laws(table: Table, options: FitOptions, rows: list[Row]) -> Analysis:
     draws = options.bootstrap
     variables = tuple(name for name in ("params", "tokens") if _count_levels(rows, name) > 1)
     analysis = Analysis(table, options, rows, variables)
-    analysis.law = _law_or_none(rows, variables, options.tied, draws)
+    analysis.law = _law_or_none(rows, variables, options, draws)
     analysis.envelope = fit_envelope(rows, draws)
     if analysis.envelope:
         analysis.frontiers["envelope"] = analysis.envelope.frontier
@@ -113,7 +256,7 @@ def _fit_laws(table: Table, options: FitOptions, rows: list[Row]) -> Analysis:
         flops, losses = np.array([(profile.flops, profile.best_loss[0]) for profile in minima]).T
         analysis.compute_law = fit_law([flops], losses, draws=draws)
     elif _correlation(rows) > COLLINEAR:
-        analysis.compute_law = _law_or_none(rows, ("flops",), tied=False, draws=draws)
+        analysis.compute_law = _law_or_none(rows, ("flops",), options, draws)
 
     if analysis.law:
         costs = column(rows, "flops") / column(rows, "tokens")
@@ -123,11 +266,15 @@ def _fit_laws(table: Table, options: FitOptions, rows: list[Row]) -> Analysis:
     return analysis
 
 
-def _law_or_none(rows: list[Row], variables: tuple[str, ...], tied: bool, draws: int) -> Law | None:
+def _law_or_none(
+    rows: list[Row], variables: tuple[str, ...], options: FitOptions, draws: int
+) -> Law | None:
     """Fits the loss against `variables`, if there are more different runs than unknowns."""
-    if not variables or _count_distinct(rows, variables) <= count_unknowns(len(variables), tied):
+    unknowns = count_unknowns(len(variables), options.tied)
+    if not variables or _count_distinct(rows, variables) <= unknowns:
         return None
-    return fit_law([column(rows, name) for name in variables], column(rows, "loss"), tied, draws)
+    values = [column(rows, name) for name in variables]
+    return fit_law(values, column(rows, "loss"), options.tied, draws, options.least_squares)
 
 
 def _predict_held_out(analysis: Analysis) -> list[tuple[Row, float]]:
@@ -139,7 +286,7 @@ def _predict_held_out(analysis: Analysis) -> list[tuple[Row, float]]:
     while len(held_out) < max(1, int(HELD_OUT_SHARE * len(analysis.rows))):
         held_out += budgets.pop()
     rest = [row for rows in budgets for row in rows]
-    law = _law_or_none(rest, analysis.variables, analysis.options.tied, draws=0)
+    law = _law_or_none(rest, analysis.variables, analysis.options, draws=0)
     if not law:
         return []
     predictions = law.predict(*(column(held_out, name) for name in analysis.variables))
@@ -261,94 +408,3 @@ def _count_distinct(rows: list[Row], variables: tuple[str, ...]) -> int:
 def _correlation(rows: list[Row]) -> float:
     """Returns the correlation of log N and log D."""
     return float(np.corrcoef(np.log([column(rows, "params"), column(rows, "tokens")]))[0, 1])
-
-
-def as_result(analysis: Analysis) -> dict[str, Any]:
-    """Returns the analysis as plain data, in which every key is always there."""
-    law = analysis.law
-    coefficients = dict.fromkeys(("E", "A", "B", "alpha", "beta"))
-    if law:
-        coefficients["E"] = law.floor
-        for variable, term in zip(analysis.variables, law.terms, strict=True):
-            scale_name, exponent_name = COEFFICIENT_NAMES[variable]
-            coefficients[scale_name] = term(1)
-            coefficients[exponent_name] = -term.exponent
-    conventions = [
-        {"column": name, "counted": analysis.table.meanings[name], "frontiers": _frontiers(fits)}
-        for name, fits in analysis.conventions.items()
-    ]
-    return {
-        "runs": len(analysis.rows),
-        "counted": analysis.table.counted,
-        **summarise(**coefficients),
-        "objective": law.objective if law else None,
-        "prediction": _prediction(analysis),
-        "holdout": _holdout(analysis.held_out),
-        "frontiers": _frontiers(analysis.frontiers),
-        "minima": [_minimum(profile) for profile in analysis.profiles],
-        "compute_law": _compute_law(analysis.compute_law),
-        "optimal": _optimal(analysis),
-        "conventions": conventions,
-        "ablation": analysis.ablation,
-        "synthetic": analysis.table.synthetic,
-        "warnings": analysis.warnings,
-    }
-
-
-def _prediction(analysis: Analysis) -> dict[str, Any] | None:
-    if not (analysis.law and analysis.options.predict):
-        return None
-    asked = dict(zip(("params", "tokens"), analysis.options.predict, strict=True))
-    loss = analysis.law(*(asked[name] for name in analysis.variables))
-    return asked | {"loss": float(loss[0]), "interval": interval(loss)}
-
-
-def _holdout(held_out: list[tuple[Row, float]]) -> dict[str, Any] | None:
-    if not held_out:
-        return None
-    errors = np.array([predicted / row.loss - 1 for row, predicted in held_out])
-    return {
-        "runs": len(errors),
-        "from_flops": min(row.flops for row, _ in held_out),
-        "mean_error": float(np.abs(errors).mean()),
-        "largest_error": float(np.abs(errors).max()),
-        "bias": float(errors.mean()),
-    }
-
-
-def _frontiers(frontiers: dict[str, Frontier]) -> dict[str, Any]:
-    return {name: frontiers[name].summary() if name in frontiers else None for name in APPROACHES}
-
-
-def _minimum(profile: isoflop.Profile) -> dict[str, Any]:
-    return {
-        "flops": profile.flops,
-        "runs": len(profile.rows),
-        "bracketed": not profile.edge,
-        **summarise(params=profile.best_params, tokens=profile.best_tokens, loss=profile.best_loss),
-    }
-
-
-def _compute_law(law: Law | None) -> dict[str, Any] | None:
-    if not law:
-        return None
-    (term,) = law.terms
-    return summarise(E=law.floor, K=term(1), gamma=-term.exponent)
-
-
-def _optimal(analysis: Analysis) -> dict[str, Any] | None:
-    """Returns the compute-optimal N and D for one budget, by each approach."""
-    if not analysis.frontiers:
-        return None
-    largest = max(row.budget if row.budget > 0 else row.flops for row in analysis.rows)
-    flops = analysis.options.optimal or float(BEYOND_LARGEST * largest)
-    optimal: dict[str, Any] = {"flops": flops} | dict.fromkeys(APPROACHES)
-    for name, frontier in analysis.frontiers.items():
-        params, tokens = frontier.params(flops), frontier.tokens(flops)
-        loss = None
-        if name == "parametric" and analysis.law:
-            loss = analysis.law(params, tokens)
-        elif name == "isoflop" and analysis.compute_law:
-            loss = analysis.compute_law(flops)
-        optimal[name] = summarise(params=params, tokens=tokens, loss=loss)
-    return optimal

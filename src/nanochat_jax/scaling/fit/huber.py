@@ -1,8 +1,11 @@
-"""Fits a sum of power laws by the summed Huber loss of its log residuals, many times at once.
+"""Minimises the summed Huber loss of a model's residuals, many times at once.
 
-The model is log L = logsumexp(design @ theta). A bootstrap needs a thousand such fits, and
-SciPy's solvers take them one at a time, so this is Levenberg–Marquardt over a batch.
+A bootstrap needs a thousand fits, and SciPy's solvers take them one at a time, so this is
+Levenberg–Marquardt over a batch.
 """
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
@@ -11,6 +14,7 @@ DELTA = 1e-3  # where the Huber loss turns from a parabola to a line, as in Hoff
 MOST_STEPS = 400
 TOLERANCE = 1e-9
 LARGEST_LOG = 200.0
+NUDGE = 1e-6  # for finite differences
 BATCH_POINTS = 50_000  # fits × points at once
 
 Design = Float[np.ndarray, "points terms unknowns"]
@@ -18,19 +22,47 @@ Thetas = Float[np.ndarray, "batch unknowns"]
 Bounds = Float[np.ndarray, "2 unknowns"]
 PerPoint = Float[np.ndarray, "batch points"]
 PerFit = Float[np.ndarray, "batch"]
+Jacobian = Float[np.ndarray, "batch points unknowns"]
+Model = Callable[[Thetas], PerPoint]
+
+
+@dataclass(frozen=True)
+class LogSumExp:
+    """The model log L = logsumexp(design @ theta), such as a sum of power laws.
+
+    It knows its derivatives, so it fits faster than a model that needs finite differences.
+    """
+
+    design: Design
+
+    def __call__(self, thetas: Thetas) -> PerPoint:
+        return np.log(self._terms(thetas).sum(0))
+
+    def linearised(self, thetas: Thetas) -> tuple[PerPoint, Jacobian]:
+        terms = self._terms(thetas)
+        total = terms.sum(0)
+        return np.log(total), ((terms / total).T @ self.design).swapaxes(0, 1)
+
+    def _terms(self, thetas: Thetas) -> Float[np.ndarray, "terms batch points"]:
+        return np.exp(np.minimum(thetas @ self.design.transpose(1, 2, 0), LARGEST_LOG))
 
 
 def minimise(
-    design: Design, log_losses: PerPoint, counts: PerPoint, starts: Thetas, bounds: Bounds
+    model: Model,
+    targets: PerPoint,
+    counts: PerPoint,
+    starts: Thetas,
+    bounds: Bounds,
+    delta: float = DELTA,
 ) -> tuple[Thetas, PerFit]:
     """Returns the local minimum from each start, and its objective.
 
-    `counts` says how many times each point is taken. Any of `log_losses`, `counts` and `starts`
-    may have a single row, which then holds for every fit.
+    `counts` says how many times each point is taken. Any of `targets`, `counts` and `starts`
+    may have a single row, which then holds for every fit. An infinite `delta` is least squares.
     """
-    fits = max(len(log_losses), len(counts), len(starts))
-    points, _, unknowns = design.shape
-    log_losses = np.broadcast_to(log_losses, (fits, points))
+    fits = max(len(targets), len(counts), len(starts))
+    points, unknowns = targets.shape[1], starts.shape[1]
+    targets = np.broadcast_to(targets, (fits, points))
     counts = np.broadcast_to(counts, (fits, points))
     starts = np.broadcast_to(starts, (fits, unknowns))
 
@@ -39,34 +71,28 @@ def minimise(
     for first in range(0, fits, batch_size):
         batch = slice(first, first + batch_size)
         thetas[batch], objectives[batch] = _levenberg_marquardt(
-            design, log_losses[batch], counts[batch], starts[batch], bounds
+            model, targets[batch], counts[batch], starts[batch], bounds, delta
         )
     return thetas, objectives
 
 
-def log_prediction(design: Design, thetas: Thetas) -> PerPoint:
-    return np.log(_terms(design, thetas).sum(0))
-
-
 def _levenberg_marquardt(
-    design: Design, log_losses: PerPoint, counts: PerPoint, starts: Thetas, bounds: Bounds
+    model: Model, targets: PerPoint, counts: PerPoint, starts: Thetas, bounds: Bounds, delta: float
 ) -> tuple[Thetas, PerFit]:
     """Takes damped Gauss–Newton steps within the bounds, until each fit stops improving."""
     thetas = starts.copy()
     identity = np.eye(starts.shape[1])
-    objectives = _huber_loss(log_prediction(design, thetas) - log_losses, counts)
+    objectives = _huber_loss(model(thetas) - targets, counts, delta)
     damping = np.full(len(thetas), 1e-3)
-    # Outside ±DELTA the loss has no curvature. Lending it that of the parabola which touches it
+    # Outside ±delta the loss has no curvature. Lending it that of the parabola which touches it
     # is safe but slow, so the loan shrinks for as long as steps succeed.
     loan = np.ones(len(thetas))
     active = np.arange(len(thetas))  # the fits that aren't done
     for _ in range(MOST_STEPS):
-        theta, target, count = thetas[active], log_losses[active], counts[active]
-        terms = _terms(design, theta)
-        total = terms.sum(0)
-        residuals = np.log(total) - target
-        jacobian = ((terms / total).T @ design).swapaxes(0, 1)
-        weights = DELTA / np.maximum(np.abs(residuals), DELTA)
+        theta, target, count = thetas[active], targets[active], counts[active]
+        predictions, jacobian = _linearised(model, theta)
+        residuals = predictions - target
+        weights = 1 / np.maximum(np.abs(residuals) / delta, 1)
         gradient = ((count * weights * residuals)[:, None] @ jacobian)[:, 0]
 
         weights = count * np.where(weights < 1, loan[active, None] * weights, 1)
@@ -76,7 +102,7 @@ def _levenberg_marquardt(
         curvature += damping[active, None, None] * identity
         step = np.linalg.solve(curvature, (gradient * free)[..., None])[..., 0]
         proposal = np.clip(theta - step, bounds[0], bounds[1])
-        gain = objectives[active] - _huber_loss(log_prediction(design, proposal) - target, count)
+        gain = objectives[active] - _huber_loss(model(proposal) - target, count, delta)
 
         # A step that helps is kept, and the next is bolder. After any other, the next is warier.
         better = gain > 0
@@ -93,12 +119,16 @@ def _levenberg_marquardt(
     return thetas, objectives
 
 
-def _huber_loss(residuals: PerPoint, counts: PerPoint) -> PerFit:
+def _linearised(model: Model, thetas: Thetas) -> tuple[PerPoint, Jacobian]:
+    if isinstance(model, LogSumExp):
+        return model.linearised(thetas)
+    fits, unknowns = thetas.shape
+    nudged = thetas[:, None] + NUDGE * np.eye(1 + unknowns, unknowns, -1)  # the first isn't
+    predictions = model(nudged.reshape(-1, unknowns)).reshape(fits, 1 + unknowns, -1)
+    return predictions[:, 0], (predictions[:, 1:] - predictions[:, :1]).mT / NUDGE
+
+
+def _huber_loss(residuals: PerPoint, counts: PerPoint, delta: float) -> PerFit:
     size = np.abs(residuals)
-    inner = np.minimum(size, DELTA)
+    inner = np.minimum(size, delta)
     return np.sum(counts * inner * (size - inner / 2), axis=-1)
-
-
-def _terms(design: Design, thetas: Thetas) -> Float[np.ndarray, "terms batch points"]:
-    """Returns each term of the law, the floor included, at each point."""
-    return np.exp(np.minimum(thetas @ design.transpose(1, 2, 0), LARGEST_LOG))

@@ -1,23 +1,25 @@
 """Chinchilla's third approach: fit the loss as power laws above a floor, L = E + A/N^α + B/D^β.
 
-The same code fits a law of one variable, such as L = E + K/C^γ. huber.py does the minimising.
+The same code fits a law of one variable, such as L = E + K/C^γ. regression.py does the fitting.
 """
 
-import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from nanochat_jax.scaling.fit import huber
-from nanochat_jax.scaling.fit.bootstrap import Frontier, PowerLaw, Samples, Values, noise_like
+from nanochat_jax.scaling.fit.bootstrap import Frontier, PowerLaw, Samples, Values
+from nanochat_jax.scaling.fit.regression import Unknown, regress
 
 EXPONENTS = (0.01, 3.0)  # the range that is searched
 LOG_SHARES = (-12.0, 3.0)  # likewise for each term, as a share of a typical loss
 # The search starts from every combination of these.
 START_EXPONENTS = (0.1, 0.35, 1.0)
 START_SHARES = (0.05, 0.5)
-POINTS_PER_UNKNOWN = 4  # fewer than this are too few to resample
+SHARE = Unknown(*LOG_SHARES, starts=tuple(map(math.log, START_SHARES)))
+EXPONENT = Unknown(*EXPONENTS, starts=START_EXPONENTS)
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,17 @@ class Law:
 
 
 def fit_law(
-    variables: Sequence[Values], losses: Values, tied: bool = False, draws: int = 0, seed: int = 0
+    variables: Sequence[Values],
+    losses: Values,
+    tied: bool = False,
+    draws: int = 0,
+    squares: bool = False,
 ) -> Law:
     """Fits a law to more points than it has unknowns. `tied` gives all variables one exponent.
 
     The unknowns, theta, are first the log share of the floor and of each term in the loss at a
     typical point, and then the exponents. That point is the mean of the logs.
+    With `squares` it minimises the squared residuals in L, and not their Huber loss in log L.
     """
     points = len(losses)
     unknowns = count_unknowns(len(variables), tied)
@@ -68,38 +75,24 @@ def fit_law(
 
     centres = np.log(variables).mean(1)
     level = np.log(losses).mean()
-    target = np.log(losses) - level
     design = np.zeros((points, shares, unknowns))
     design[:, :, :shares] = np.eye(shares)
     for i, slot in enumerate(slots):
         design[:, 1 + i, slot] = centres[i] - np.log(variables[i])
-    bounds = np.array([LOG_SHARES] * shares + [EXPONENTS] * exponents).T
 
-    start_values = [np.log(START_SHARES)] * shares + [np.array(START_EXPONENTS)] * exponents
-    starts = np.array(list(itertools.product(*start_values)))
-    once_each = np.ones((1, points))
-    minima, objectives = huber.minimise(design, target[None], once_each, starts, bounds)
-    best = minima[[objectives.argmin()]]
+    log_model, unknown = huber.LogSumExp(design), [SHARE] * shares + [EXPONENT] * exponents
+    if squares:
+        fit = regress(lambda t: np.exp(level + log_model(t)), losses, unknown, draws, math.inf)
+    else:
+        fit = regress(log_model, np.log(losses) - level, unknown, draws)
 
-    thetas = best
-    if draws:
-        rng = np.random.default_rng(seed)
-        if points >= POINTS_PER_UNKNOWN * unknowns:
-            counts = rng.multinomial(points, np.ones(points) / points, draws)
-            refits, _ = huber.minimise(design, target[None], counts, best, bounds)
-        else:
-            # A resample would often have too few different points: use a parametric bootstrap.
-            fitted = huber.log_prediction(design, best)[0]
-            noise = noise_like(target - fitted, points - unknowns, (draws, points), rng)
-            refits, _ = huber.minimise(design, fitted + noise, once_each, best, bounds)
-        thetas = np.concatenate([best, refits])
-
+    thetas = fit.thetas
     floor = np.exp(level + thetas[:, 0])
     terms = [
         PowerLaw(level + thetas[:, 1 + i] + thetas[:, slot] * centres[i], -thetas[:, slot])
         for i, slot in enumerate(slots)
     ]
-    return Law(floor, terms, float(objectives.min()))
+    return Law(floor, terms, fit.objective)
 
 
 def count_unknowns(variables: int, tied: bool = False) -> int:

@@ -81,6 +81,8 @@ def unfinished_runs(sheet: Sheet, options: FitOptions) -> tuple[dict[int, str], 
     reasons, warnings = _by_status(sheet, statuses, options)
     for index in flags:
         reasons = _by_flag(sheet, index) | reasons
+    losses = dict(zip(sheet.rows, map(_word, sheet.texts(sheet.loss_column)), strict=True))
+    reasons = {line: word for line, word in losses.items() if word in FAILURES} | reasons
     if options.status is None:
         others = [index for index in range(len(sheet.columns)) if index not in flags + statuses]
         for index in others:

@@ -1,22 +1,15 @@
 """Puts an analysis into words and tables, for the terminal and the report alike."""
 
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from nanochat_jax.runtime.console import aligned, printable
-from nanochat_jax.scaling.fit.analysis import APPROACHES, Analysis, as_result
+from nanochat_jax.scaling.fit.analysis import Analysis
+from nanochat_jax.scaling.fit.cells import Section, cell, with_interval
+from nanochat_jax.scaling.fit.result import APPROACHES, as_result
 
 TITLES = {"envelope": "envelope", "isoflop": "IsoFLOP minima", "parametric": "L(N, D)"}
 SYMBOLS = {"alpha": "α", "beta": "β", "gamma": "γ"}
 TERMS = {"params": "A/N^α", "tokens": "B/D^β"}
-
-
-class Section(NamedTuple):
-    name: str  # by which a report puts its figures in place
-    title: str
-    text: str  # goes under the table
-    table: list[list[str]]  # the first row is the header
 
 
 def as_text(analysis: Analysis) -> str:
@@ -35,7 +28,10 @@ def as_text(analysis: Analysis) -> str:
 def introduction(analysis: Analysis) -> str:
     count = len(analysis.table.rows)
     runs = "runs" if count > 1 else "run"
-    text = f"{count} {runs}. N is {analysis.table.counted}. Brackets hold 95% intervals."
+    counted = "" if analysis.mixture else f" N is {analysis.table.counted}."
+    text = f"{count} {runs}.{counted} Brackets hold 95% intervals."
+    if analysis.hyperparameters or analysis.table.is_searched:
+        text += " Laws of the loss take the best run of each size and horizon."
     if analysis.ablation and (analysis.law or analysis.profiles):
         baseline = analysis.ablation["baseline"]
         text += f" Laws are fitted to the {len(analysis.rows)} runs of {baseline}."
@@ -62,23 +58,23 @@ def sections(analysis: Analysis) -> list[Section]:
     if result["compute_law"]:
         table = _coefficients(result["compute_law"], ("E", "K", "gamma"))
         parts.append(Section("compute", "Against compute, L = E + K/C^γ", "", table))
+    if analysis.hyperparameters:
+        parts += analysis.hyperparameters.sections(*analysis.size_and_horizon)
+    for law in (analysis.mixture, analysis.repeats):
+        parts += law.sections() if law else []
+    # In a terminal, the last lines are those that are read.
+    if analysis.forecast:
+        parts.append(analysis.forecast.section())
+    if analysis.task:
+        parts += analysis.task.sections()
     return parts
-
-
-def short(count: float) -> str:
-    """Writes a count with three digits, as in 47.2k and 1.3B."""
-    count = float(f"{count:.3g}")
-    if not 1e3 <= count < 1e15:
-        return f"{count:.3g}"
-    thousands = int(np.log10(count) // 3)
-    return f"{count / 1000**thousands:.3g}{' kMBT'[thousands]}"
 
 
 def _ablation(ablation: dict[str, Any]) -> Section:
     table = [["variant", "seeds", "difference", "verdict", "compute multiplier"]]
     for variant in ablation["variants"]:
         seeds = str(len(variant["by_seed"]))
-        difference = _with_interval(variant["difference"], variant["interval"], "+.4f")
+        difference = with_interval(variant["difference"], variant["interval"], "+.4f")
         multiplier = _multiplier(variant["multiplier"])
         table.append([variant["variant"], seeds, difference, variant["verdict"], multiplier])
     text = "Lower is better. Each interval stands alone, so expect 1 in 20 to mislead."
@@ -93,7 +89,7 @@ def _ablation(ablation: dict[str, Any]) -> Section:
 def _multiplier(multiplier: dict[str, Any] | None) -> str:
     if not multiplier:
         return "–"
-    text = _with_interval(multiplier["value"], multiplier["interval"], ".3g")
+    text = with_interval(multiplier["value"], multiplier["interval"], ".3g")
     return f"{text}, extrapolated" if multiplier["extrapolated"] else text
 
 
@@ -110,14 +106,14 @@ def _frontiers(frontiers: dict[str, Any]) -> Section:
     table = [["approach", "a", "b"]]
     for name, frontier in frontiers.items():
         if frontier:
-            table.append([TITLES[name], _cell(frontier, "a", ".3f"), _cell(frontier, "b", ".3f")])
+            table.append([TITLES[name], cell(frontier, "a", ".3f"), cell(frontier, "b", ".3f")])
     return Section("frontier", "The best N grows as C^a, and the best D as C^b", "", table)
 
 
 def _conventions(conventions: list[dict[str, Any]], approaches: list[str]) -> Section:
     table = [["N is", *(TITLES[name] for name in approaches)]]
     for convention in conventions:
-        exponents = [_cell(convention["frontiers"][name], "a", ".3f") for name in approaches]
+        exponents = [cell(convention["frontiers"][name], "a", ".3f") for name in approaches]
         table.append([convention["counted"], *exponents])
     return Section("conventions", "The exponent a, by how N is counted", "", table)
 
@@ -139,7 +135,7 @@ def _law(result: dict[str, Any], variables: tuple[str, ...]) -> Section:
             f"and {holdout['largest_error']:.2%} at most."
         )
     if prediction := result["prediction"]:
-        loss = _with_interval(prediction["loss"], prediction["interval"], ".4f")
+        loss = with_interval(prediction["loss"], prediction["interval"], ".4f")
         notes.append(
             f"At N = {prediction['params']:.4g} and D = {prediction['tokens']:.4g}, L = {loss}."
         )
@@ -152,30 +148,10 @@ def _coefficients(estimates: dict[str, Any], names: tuple[str, ...]) -> list[lis
     table = [["", "estimate"]]
     for name in names:
         if estimates[name] is not None:
-            table.append([SYMBOLS.get(name, name), _cell(estimates, name, ".4g")])
+            table.append([SYMBOLS.get(name, name), cell(estimates, name, ".4g")])
     return table
 
 
 def _best_run(estimates: dict[str, Any]) -> list[str]:
     """Returns the cells for N, D and the loss."""
-    return [_cell(estimates, "params"), _cell(estimates, "tokens"), _cell(estimates, "loss", ".4f")]
-
-
-def _cell(estimates: dict[str, Any] | None, name: str, style: str = "") -> str:
-    """Writes one of the estimates that `bootstrap.summarise` returned."""
-    if not estimates:
-        return "–"
-    return _with_interval(estimates[name], estimates["intervals"].get(name), style)
-
-
-def _with_interval(value: float | None, ends: list[float] | None, style: str) -> str:
-    """Writes `value [low, high]` in a format such as .3f, or without one, as `short` does."""
-
-    def write(number: float) -> str:
-        return format(number, style) if style else short(number)
-
-    if value is None:
-        return "–"
-    if not ends:
-        return write(value)
-    return f"{write(value)} [{write(ends[0])}, {write(ends[1])}]"
+    return [cell(estimates, "params"), cell(estimates, "tokens"), cell(estimates, "loss", ".4f")]

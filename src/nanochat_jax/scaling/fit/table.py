@@ -7,16 +7,17 @@ As in the papers, N is a run's parameters, D its tokens, and C its training FLOP
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from nanochat_jax.config.commands import FitOptions
+from nanochat_jax.config.commands import FitOptions, LawName
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.scaling.fit.bootstrap import Values
+from nanochat_jax.scaling.fit.law_columns import law_columns, law_for, positive
 from nanochat_jax.scaling.fit.sheet import Sheet
 from nanochat_jax.scaling.fit.status import unfinished_runs
 from nanochat_jax.scaling.folder import COUNTS, Sweep, columns_of
@@ -54,6 +55,7 @@ class Row:
     setting: str
     seed: str
     curve: Curve | None = None
+    extra: dict[str, float] = field(default_factory=dict)  # what the table's law reads besides
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,9 @@ class Table:
     diverged: Counter[str]  # by variant
     synthetic: bool
     warnings: list[str]
+    law: LawName
+    is_searched: bool  # each variant of a sweep has tried several rates or batch sizes
+    lost: list[Row]  # for hyperparameters, the runs that diverged, whose loss is NaN
 
     @property
     def counted(self) -> str:
@@ -101,9 +106,18 @@ def load_table(source: Path, options: FitOptions) -> Table:
     meanings = _ways_to_count(sheet, options)
     reasons, status_warnings = unfinished_runs(sheet, options)
     warnings += status_warnings
+    is_searched = _is_from_a_sweep(sheet) and any(_labels(sheet, "search"))
+    law = options.law or law_for(sheet, _is_from_a_sweep(sheet), is_searched)
+    read = "hyperparameters" if is_searched and law == "loss" else law
     # The numbers of an unfinished run aren't read, so they may be anything.
-    finished = _complete_rows(sheet.without(set(reasons)), options, list(meanings))
-    left_out = [line for line in sheet.rows if line not in finished]
+    rows_by_line = _complete_rows(sheet.without(set(reasons)), options, list(meanings), read)
+    finished = {line: row for line, row in rows_by_line.items() if math.isfinite(row.loss)}
+    lost = {}
+    if law == "hyperparameters":
+        lost = {line: row for line, row in rows_by_line.items() if line not in finished}
+        others = {line for line in sheet.rows if reasons.get(line) != "diverged"}
+        lost |= _complete_rows(sheet.without(others), options, list(meanings), law, has_loss=False)
+    left_out = [line for line in sheet.rows if line not in finished and line not in lost]
     if left_out:
         why = {line: reasons.get(line, "with a value missing") for line in left_out}
         warnings.append(_left_out_warning(why, len(sheet.rows), is_sweep=sweep is not None))
@@ -137,6 +151,9 @@ def load_table(source: Path, options: FitOptions) -> Table:
         diverged=Counter(variants[line] for line in reasons if reasons[line] == "diverged"),
         synthetic="true" in map(str.lower, _labels(sheet, "synthetic")),
         warnings=warnings,
+        law=law,
+        is_searched=is_searched,
+        lost=list(lost.values()),
     )
 
 
@@ -155,23 +172,40 @@ def _ways_to_count(sheet: Sheet, options: FitOptions) -> dict[str, str]:
     meanings = {}
     for name in (options.params or "params", *options.other_counts):
         meanings[name] = f"the column {name}"
-    is_from_a_sweep = all(sheet.has(name) for name in COUNTS.values())
-    if is_from_a_sweep:
+    if _is_from_a_sweep(sheet):
         meanings |= MEANINGS
     return meanings
 
 
-def _complete_rows(sheet: Sheet, options: FitOptions, count_columns: list[str]) -> dict[int, Row]:
-    """Returns the rows that have N, D, C and a loss, by line."""
-    require(
-        bool(options.params) or sheet.has("params"),
-        f"{sheet.path} has no column 'params'. Name N's with --params. "
-        f"It has: {', '.join(sheet.columns)}.",
+def _is_from_a_sweep(sheet: Sheet) -> bool:
+    return all(sheet.has(name) for name in COUNTS.values())
+
+
+def _complete_rows(
+    sheet: Sheet, options: FitOptions, count_columns: list[str], law: LawName, has_loss: bool = True
+) -> dict[int, Row]:
+    """Returns the rows that have N, D, C and what their law reads, by line. A loss may be NaN."""
+    blank = np.full(len(sheet.rows), math.nan)
+    extra = law_columns(sheet, options, law)
+    losses = positive(sheet, options.loss) if has_loss else blank
+    has_sizes = bool(options.params) or sheet.has("params")
+    has_horizons = (
+        bool(options.tokens or options.flops) or sheet.has("tokens") or sheet.has("flops")
     )
-    counts = {name: _positive(sheet, name) for name in count_columns}
-    params = counts[count_columns[0]]
-    losses = _positive(sheet, options.loss)
-    tokens, flops = _tokens_and_flops(sheet, options, params)
+    if law == "mixture" and not (has_sizes and has_horizons):  # all its runs are of one size
+        counts, params, tokens, flops = {}, blank, blank, blank
+        required = list(extra.values())
+    else:
+        require(
+            has_sizes,
+            f"{sheet.path} has no column 'params'. Name N's with --params. "
+            f"It has: {', '.join(sheet.columns)}.",
+        )
+        counts = {name: positive(sheet, name) for name in count_columns}
+        params = counts[count_columns[0]]
+        tokens, flops = _tokens_and_flops(sheet, options, params)
+        # A run that wasn't scored on the task still counts towards the law of the loss.
+        required = [tokens, flops, *counts.values(), *(extra.values() if law != "task" else [])]
 
     budgets = _positive_or_nan(sheet, "budget")
     bpbs = _positive_or_nan(sheet, "bpb")
@@ -188,10 +222,10 @@ def _complete_rows(sheet: Sheet, options: FitOptions, count_columns: list[str]) 
     # pandas writes 1.0 for 1 in a column that has a gap, and runs are paired by their seeds.
     seeds = [re.sub(r"[.,]0$", "", seed) for seed in _labels(sheet, "seed")]
 
-    required = np.array([tokens, flops, losses, *counts.values()])
+    is_complete = np.isfinite(np.sum(required, 0))
     rows = {}
     for i, line in enumerate(sheet.rows):
-        if np.isfinite(required[:, i]).all():
+        if is_complete[i]:
             rows[line] = Row(
                 params=float(params[i]),
                 tokens=float(tokens[i]),
@@ -204,6 +238,7 @@ def _complete_rows(sheet: Sheet, options: FitOptions, count_columns: list[str]) 
                 variant=variants[i],
                 setting=settings[i],
                 seed=seeds[i],
+                extra={name: float(values[i]) for name, values in extra.items()},
             )
     return rows
 
@@ -212,9 +247,9 @@ def _tokens_and_flops(sheet: Sheet, options: FitOptions, params: Values) -> tupl
     """Returns D and C. Where the sheet has only one of them, the other follows from C = 6ND."""
     tokens = flops = None
     if options.tokens or sheet.has("tokens"):
-        tokens = _positive(sheet, options.tokens or "tokens")
+        tokens = positive(sheet, options.tokens or "tokens")
     if options.flops or sheet.has("flops"):
-        flops = _positive(sheet, options.flops or "flops")
+        flops = positive(sheet, options.flops or "flops")
     if tokens is None:
         if flops is None:
             raise UserError(
@@ -227,20 +262,8 @@ def _tokens_and_flops(sheet: Sheet, options: FitOptions, params: Values) -> tupl
     return tokens, flops
 
 
-def _positive(sheet: Sheet, name: str) -> Values:
-    """Returns a column whose numbers must all be above 0, or missing."""
-    values = sheet.numbers(name)
-    for line, value in zip(sheet.rows, values, strict=True):
-        require(
-            math.isnan(value) or 1e-30 < value < 1e60,
-            f"{sheet.path}, line {line}, column {name!r}: a power law needs a number above 0, "
-            f"not {value:g}. Correct it, or leave it out with --where '{name}>0'.",
-        )
-    return np.array(values)
-
-
 def _positive_or_nan(sheet: Sheet, name: str) -> Values:
-    return _positive(sheet, name) if sheet.has(name) else np.full(len(sheet.rows), math.nan)
+    return positive(sheet, name) if sheet.has(name) else np.full(len(sheet.rows), math.nan)
 
 
 def _labels(sheet: Sheet, name: str) -> list[str]:

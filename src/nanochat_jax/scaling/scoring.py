@@ -1,0 +1,57 @@
+"""Scores a sweep's points on tasks. The scores join its table, for `fit --law task`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nanochat_jax.config import BUILT_IN, Device, Dtype
+from nanochat_jax.errors import require
+from nanochat_jax.evals.evaluate import EvalOptions, evaluate
+from nanochat_jax.runtime.console import aligned, printable, say
+from nanochat_jax.scaling.folder import Point, Sweep
+
+
+def score_points(
+    folder: Path,
+    tasks: Sequence[str],
+    options: EvalOptions,
+    device: Device,
+    dtype: Dtype,
+    experiment: Path | None,
+) -> list[dict[str, Any]]:
+    """Returns what `eval --json` gives for each finished point, with its index as `point`."""
+    sweep = Sweep.open(folder)
+    finished = [point for point in sweep.points if sweep.status(point) == "finished"]
+    require(bool(finished), f"{folder} has no finished point to score. Run the sweep first.")
+    points = _best_of_each_search(sweep, finished)
+    if left_out := len(sweep.points) - len(points):
+        say(f"Leaving out {left_out} points, which are unfinished or were beaten in a search.")
+    evaluations = []
+    for number, point in enumerate(points, 1):
+        say(f"Point {point.index} ({point.label}), {number} of {len(points)}:")
+        file = None if point.config["model"]["architecture"] in (None, *BUILT_IN) else experiment
+        evaluation = evaluate(sweep.run_folder(point), tasks, options, device, dtype, file)
+        evaluations.append({"point": point.index} | evaluation)
+    with Sweep.locked(folder):
+        Sweep.open(folder).write_table()
+    return evaluations
+
+
+def describe(evaluations: list[dict[str, Any]]) -> str:
+    """Returns a table with a row for each point and task, and the warnings below it."""
+    table = [["point", "task", "score", "chance", "answer's bpb"]]
+    for evaluation in evaluations:
+        for score in evaluation["scores"]:
+            figures = [score[key] for key in ("value", "chance", "answer_bpb")]
+            cells = ["–" if figure is None else f"{figure:.4f}" for figure in figures]
+            table.append([str(evaluation["point"]), score["name"], *cells])
+    warnings = [warning for evaluation in evaluations for warning in evaluation["warnings"]]
+    notes = [f"Note: {warning}" for warning in dict.fromkeys(warnings)]
+    return printable("\n".join([aligned(table), *notes]))
+
+
+def _best_of_each_search(sweep: Sweep, finished: list[Point]) -> list[Point]:
+    best = {}
+    for point in sorted(finished, key=lambda point: -(sweep.result(point) or {})["val_loss"]):
+        best[point.variant, point.setting, point.seed] = point
+    return sorted(best.values(), key=lambda point: point.index)
