@@ -164,6 +164,9 @@ def _weights(law: MixtureLaw) -> Figure:
         draw_band(axes, shares, list(law.predict(mixtures).T), COLOURS[0], "the law")
         _draw_estimate(axes, law.best[index], law.against_uniform()[0], "recommended")
         axes.set_xlabel(f"weight of {style.label(law.names[index])}")
+    low, high = min(law.losses.min(), law.against_uniform()[0][0]), law.losses.max()
+    margin = max(0.05 * (high - low), 1e-3)
+    all_axes[0].set_ylim(low - margin, high + margin)  # a wild band mustn't set the scale
     for axes in all_axes[len(drawn) :]:
         figure.delaxes(axes)
     for axes in all_axes[::columns]:

@@ -2,7 +2,7 @@
 
 With warmup-stable-decay, a run's steps before its decay don't depend on its length. So each horizon
 goes on from where the next shorter one began to decay, as `pretrain --extend` does. The stable
-parts together are the trunk, and each decay is a cooldown branch (Hägele et al. 2024).
+parts together are the trunk, and each decay is a cooldown branch.
 """
 
 from dataclasses import replace

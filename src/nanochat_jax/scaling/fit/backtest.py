@@ -51,15 +51,8 @@ class Rival:
     name: str
     predict: Predictor  # fitted to all the runs
     estimate: float  # at the target
-    misses: list[Miss]
-
-    @property
-    def drift(self) -> float | None:
-        """Its miss for each unit of distance, or None if it couldn't be back-tested."""
-        if not self.misses:
-            return None
-        total = sum(miss.size for miss in self.misses)
-        return max(EXACT, total / sum(miss.distance for miss in self.misses))
+    misses: list[Miss]  # in each round of the back-test that had enough runs for it
+    drift: float | None  # its miss for each unit of distance. None: it took no round
 
 
 @dataclass(frozen=True)
@@ -93,11 +86,12 @@ def contest(
     predictors = {name: predict for name, predict in fitted.items() if predict}
     if not predictors:
         return None
-    misses = _back_test({name: fitters[name] for name in predictors}, runs)
-    rivals = [
-        Rival(name, predict, float(predict(target[:, :1])[0, 0]), misses.get(name, []))
-        for name, predict in predictors.items()
-    ]
+    rounds = _back_test({name: fitters[name] for name in predictors}, runs)
+    rivals = []
+    for name, predict in predictors.items():
+        misses = [by_form[name] for by_form in rounds if name in by_form]
+        estimate = float(predict(target[:, :1])[0, 0])
+        rivals.append(Rival(name, predict, estimate, misses, _drift(name, rounds)))
     rivals.sort(key=lambda rival: rival.drift or math.inf)
 
     best = rivals[0].drift
@@ -127,9 +121,9 @@ def contest(
     return Verdict(winner, rivals, contenders, samples)
 
 
-def _back_test(fitters: dict[str, Fitter], runs: Evidence) -> dict[str, list[Miss]]:
-    """Returns each form's miss in each round. The forms of the first round all take every round."""
-    misses: dict[str, list[Miss]] = {}
+def _back_test(fitters: dict[str, Fitter], runs: Evidence) -> list[dict[str, Miss]]:
+    """Returns the rounds, each with the miss of every form that its runs are enough for."""
+    rounds = []
     counts_tried, span = set(), np.ptp(runs.scale)
     for share in HIDDEN_SHARES:
         least_hidden = runs.scale[runs.scale >= runs.scale.max() - share * span].min()
@@ -137,17 +131,28 @@ def _back_test(fitters: dict[str, Fitter], runs: Evidence) -> dict[str, list[Mis
         if visible.sum() in counts_tried or visible.sum() < FEWEST_VISIBLE:
             continue
         counts_tried.add(visible.sum())
-        fitted = {name: fitters[name](visible, 0) for name in misses or fitters}
-        if misses and not all(fitted.values()):
-            break
         distances = runs.scale[~visible] - runs.scale[visible].max()
         weights = runs.likeness[~visible] * distances
-        for name, predict in fitted.items():
-            if predict:
+        misses = {}
+        for name, fit in fitters.items():
+            if predict := fit(visible, 0):
                 errors = predict(runs.inputs[..., ~visible])[0] - runs.measured[~visible]
                 distance, bias, size = np.average([distances, errors, abs(errors)], 1, weights)
-                misses.setdefault(name, []).append(Miss(distance, bias, (abs(bias) + size) / 2))
-    return misses
+                misses[name] = Miss(distance, bias, (abs(bias) + size) / 2)
+        if misses:
+            rounds.append(misses)
+    return rounds
+
+
+def _drift(name: str, rounds: list[dict[str, Miss]]) -> float | None:
+    """In a later round whose runs are too few for it, a form gets the median miss of the others."""
+    if not rounds or name not in rounds[0]:
+        return None
+    misses = [
+        by_form.get(name) or np.median(list(by_form.values()), axis=0) for by_form in rounds
+    ]
+    distance, _, size = np.sum(misses, axis=0)
+    return max(EXACT, float(size / distance))
 
 
 def _scatter(rival: Rival, runs: Evidence) -> float:

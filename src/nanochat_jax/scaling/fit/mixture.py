@@ -69,10 +69,16 @@ def _each_set(values: Weights, unknown: Unknown) -> list[tuple[Columns, list[Unk
     return [(np.column_stack([np.ones(len(x)), -x]), [SHARE, unknown]) for x in values.T]
 
 
-def _with_transfer(w: Weights) -> list[tuple[Columns, list[Unknown]]]:
-    """A term for each set, which its own weight lowers most at the start, and the others may too."""
-    sets = range(w.shape[1])
-    return [(w, [Unknown(-60, 3, (-5 if i == own else -2,)) for i in sets]) for own in sets]
+def _with_transfer(w: Weights, has_power: bool) -> list[tuple[Columns, list[Unknown]]]:
+    """A term for each set, which its own weight lowers most at first, and the others may too."""
+    terms = []
+    for own, weight in enumerate(w.T):
+        columns = w
+        unknowns = [Unknown(-60, 3, (-5 if i == own else -2,)) for i in range(w.shape[1])]
+        if has_power:
+            columns, unknowns = np.column_stack([w, -np.log(weight + OFFSET)]), [*unknowns, POWER]
+        terms.append((columns, unknowns))
+    return terms
 
 
 def _products(w: Weights) -> tuple[Columns, list[Unknown]]:
@@ -81,7 +87,7 @@ def _products(w: Weights) -> tuple[Columns, list[Unknown]]:
 
 
 FORMS = {
-    # Ye et al. 2024. Alone, it always prefers a single set.
+    # The usual data mixing law. Alone, it always prefers a single set.
     "exponential": Form("E + exp(t·w)", lambda w: [_floor(w), (w, [SLOPE] * w.shape[1])]),
     "diminishing returns": Form(
         f"E + exp(t·w) / Π (wᵢ + {OFFSET})^sᵢ",
@@ -94,7 +100,10 @@ FORMS = {
         f"E + Σ Aᵢ/(wᵢ + {OFFSET})^sᵢ", lambda w: [_floor(w), *_each_set(np.log(w + OFFSET), POWER)]
     ),
     "sum of exponentials": Form("E + Σ Aᵢ exp(−tᵢwᵢ)", lambda w: [_floor(w), *_each_set(w, RATE)]),
-    "transfer": Form("E + Σ exp(tᵢ·w)", lambda w: [_floor(w), *_with_transfer(w)]),
+    "transfer": Form("E + Σ exp(tᵢ·w)", lambda w: [_floor(w), *_with_transfer(w, False)]),
+    "transfer and powers": Form(
+        f"E + Σ exp(tᵢ·w)/(wᵢ + {OFFSET})^sᵢ", lambda w: [_floor(w), *_with_transfer(w, True)]
+    ),
     "quadratic": Form("exp(Σ bᵢⱼwᵢwⱼ)", lambda w: [_products(w)]),
 }
 
