@@ -26,7 +26,7 @@ from nanochat_jax.scaling.fit.task import TaskLaw
 
 MOST_ABOVE_BEST = 12  # in percent, on the axis of a grid's losses
 MOST_SETS_DRAWN = 6
-RIVAL_COLOURS = [*COLOURS[:6], "#999999", "#882255", "#AAAA00"]
+RIVAL_COLOURS = [*COLOURS[:6], "#999999", "#882255", "#AAAA00", "#332288"]
 
 
 def figures(analysis: Analysis) -> dict[str, Figure]:

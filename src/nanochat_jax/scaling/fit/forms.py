@@ -21,6 +21,7 @@ DELTA = 0.004  # of the Huber loss: about the noise between seeds, so that it wa
 USUAL_NOISE = 0.002
 USUAL = 0.3  # the exponent of N and of D in most published fits. That of C is half of it
 RECENCY = 0.35  # a run's weight grows as C to this power
+LOCAL_RECENCY = 0.8  # for a form with few unknowns, which the largest runs are enough for
 NEAR_FRONTIER = 0.02  # a run this far above the best loss for its compute has a quarter the weight
 ALIKE_ABOVE_FRONTIER = 0.08  # the same, for a run with the target's tokens per parameter
 ALIKE_RATIO = 0.7  # in the log of tokens per parameter
@@ -110,7 +111,7 @@ SURFACES = {
         f"E + (A/N^α + B/D^α)^p, with αp = {USUAL}",
         (FLOOR, TERM, TERM, COUPLING),
         lambda n, d, c, e, a, b, p: [e, _coupled(a - USUAL * n, b - USUAL * d, p)],
-        recency=0.8,
+        recency=LOCAL_RECENCY,
     ),
     "transient": Form(
         f"E + (A/N^α + B/D^α)^p + J/C^δ, with αp = {USUAL}",
@@ -132,6 +133,12 @@ def curves(usual: float) -> dict[str, Form]:
             "E + K/C^γ",
             (FLOOR, TERM, EXPONENT),
             lambda n, d, c, e, k, gamma: [e, k - gamma * c],
+        ),
+        "compute with the usual exponent": Form(
+            f"E + K/C^{usual}",
+            (FLOOR, TERM),
+            lambda n, d, c, e, k: [e, k - usual * c],
+            recency=LOCAL_RECENCY,
         ),
         "compute with a transient": Form(
             f"E + K/C^{usual} + J/C^δ",
