@@ -52,7 +52,8 @@ def test_runs_far_from_the_frontier_spoil_the_old_law_and_not_the_forecast(fitte
     result, truth = fitted(rows, optimal=3e23), lowest_loss(3e23)
     assert result["forecast"]["loss"] == pytest.approx(truth, rel=0.004)
     assert result["forecast"]["flops"] == 3e23
-    assert abs(result["optimal"]["parametric"]["loss"] / truth - 1) > 0.004
+    assert result["optimal"]["parametric"]["loss"] > 1.1 * truth
+    assert warned(result, "The forms disagree: L(N, D) gives 2.10")
 
 
 def test_the_interval_grows_with_the_distance_even_without_noise(fitted):
@@ -75,9 +76,12 @@ def test_a_distance_that_the_runs_cannot_support_is_warned_of(fitted):
 
 
 def test_forms_that_tie_and_disagree_are_warned_of(fitted):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(5)
     rows = [r | {"loss": r["loss"] * rng.normal(1, 0.02)} for r in isoflop_rows()[:21]]
-    assert warned(fitted(rows, optimal=1e23), "The forms disagree")
+    result = fitted(rows, optimal=1e23)
+    best, second = result["forecast"]["rivals"][:2]
+    assert second["miss"] < 1.5 * best["miss"] and abs(second["loss"] / best["loss"] - 1) > 0.02
+    assert warned(result, "The forms disagree: those that these runs can't tell apart")
 
 
 def test_a_law_that_every_form_misses_is_warned_of(fitted):
@@ -114,6 +118,10 @@ def test_scarce_data_makes_the_best_run_larger_and_shorter(fitted):
     scarce = fitted(isoflop_rows(), optimal=1e22, available=free["tokens"] / 4)["forecast"]
     assert scarce["params"] == pytest.approx(4 * free["params"])
     assert scarce["loss"] == pytest.approx(law(scarce["params"], scarce["tokens"]), rel=1e-3)
+
+
+def test_a_run_beyond_the_available_tokens_is_warned_of(fitted):
+    assert warned(fitted(grid(), predict=(1e9, 2e10), available=1e9), "takes 20 epochs")
 
 
 def test_the_text_and_the_figure_show_the_forecast(tmp_path, cli):

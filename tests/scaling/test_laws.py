@@ -60,6 +60,26 @@ def test_an_optimum_at_the_edge_is_only_a_bound(fitted):
     assert recommended(result) == pytest.approx(best_settings(1e9, 1e11), rel=0.05)
 
 
+@pytest.mark.parametrize("batches", [BATCHES[:2], BATCHES[-2:] * 4])
+def test_two_values_are_always_an_edge_and_edges_alone_give_no_interval(fitted, batches):
+    result = fitted(settings_rows(batches=batches), law="hyperparameters")
+    edge = "highest" if batches[0] < 1e4 else "lowest"
+    assert {o["edges"]["batch_tokens"] for o in result["hyperparameters"]["optima"]} == {edge}
+    assert "batch_tokens" not in result["recommendation"]["intervals"]
+    assert warned(result, "Too few grids hold their best batch size")
+
+
+def test_more_seeds_make_no_cell_the_best_and_a_diverged_seed_spoils_one(fitted):
+    rows = settings_rows(sizes=[1e7], horizons=[1e8, 3e8, 1e9, 3e9, 1e10])
+    best = min((row for row in rows if row["tokens"] == 1e10), key=lambda row: row["loss"])
+    laws = [
+        fitted(table, law="hyperparameters")["E"]
+        for table in (rows, [*rows, rows[-1]], [*rows, best | {"loss": "nan"}])
+    ]
+    assert laws[0] == laws[1] != laws[2]
+    assert warned(fitted(rows), "--law hyperparameters takes the best")
+
+
 def test_a_loss_that_falls_until_it_diverges_gives_the_last_stable_rate(fitted):
     rows = settings_rows(sizes=[1e6], horizons=[1e9])
     rows = [row | {"loss": ""} if row["lr"] > 1e-3 else row for row in rows]
@@ -109,11 +129,37 @@ def test_the_best_mixture_is_found_inside_and_others_are_predicted(fitted, tmp_p
     assert result["mixture"]["against_uniform"] == pytest.approx(gain, abs=0.003)
 
 
+def test_each_sets_own_loss_shows_that_a_small_one_needs_some_weight(fitted):
+    def own_losses(web, code, math):
+        return 2 + 0.3 / (0.01 + np.array([web, code, math])) ** 0.3 - 0.2 * web
+
+    shares, rng = np.array([0.7, 0.26, 0.04]), np.random.default_rng(0)
+    rows = mixture_rows(16)
+    for row in rows:
+        own = own_losses(row["w_web"], row["w_code"], row["w_math"]) * rng.normal(1, 0.001, 3)
+        row.update(loss=shares @ own, loss_web=own[0], loss_code=own[1], loss_math=own[2])
+    result = fitted(rows, law="mixture")
+    lowest = min(shares @ own_losses(*w) for w in rng.dirichlet(np.ones(3), 10**4))
+    assert "set by set" in result["mixture"]["forms"]
+    assert shares @ own_losses(**result["recommendation"]) < 1.001 * lowest
+
+
 def test_a_recommendation_stays_within_the_weights_that_were_tried(fitted):
     rows = [row for row in mixture_rows(200) if row["w_web"] < 0.15]
     result = fitted(rows, law="mixture")
     assert result["recommendation"]["web"] == pytest.approx(max(r["w_web"] for r in rows), abs=1e-4)
     assert warned(result, "The best weight of web is at the edge")
+
+
+def test_a_set_that_no_run_has_is_not_predicted(fitted, tmp_path):
+    rows = [row | {"w_law": 0} for row in mixture_rows()]
+    result = fitted(rows, law="mixture")
+    assert (result["recommendation"]["law"], result["mixture"]["against_uniform"]) == (0, None)
+    assert warned(result, "No run trained on law")
+    with pytest.raises(UserError, match="can't be predicted"):
+        fitted(
+            rows, law="mixture", candidates=write_csv(tmp_path / "c.csv", [rows[0] | {"w_law": 1}])
+        )
 
 
 def test_mixtures_of_another_size_are_left_out_and_noise_is_no_law(fitted):
@@ -162,6 +208,13 @@ def test_the_best_run_on_scarce_data_and_a_law_for_one_size(fitted):
     assert (one["R_D"], one["alpha"], one["R_N"]) == (pytest.approx(12, rel=1e-3), 0.35, None)
 
 
+def test_a_forecast_of_repeats_says_what_the_runs_do_not_show(fitted):
+    result = fitted(repeats_rows(sizes=[1e6]), law="repeats", predict=(1e9, 1e10), available=1e6)
+    assert result["forecast"]["params"] == 1e6 and warned(result, "not for 1e+09")
+    assert warned(result, "1e+04 epochs, far more")
+    assert warned(fitted(repeats_rows(), law="repeats", predict=(1e16, 1e5)), "can't support")
+
+
 def task_rows():
     sizes, horizons = np.geomspace(1e7, 1e9, 4), np.geomspace(1e9, 1e11, 4)
     rows = [{"params": n, "tokens": d, "loss": law(n, d)} for n in sizes for d in horizons]
@@ -197,12 +250,12 @@ def test_a_task_at_chance_is_warned_of(fitted):
     [
         (task_rows(), {"law": "hyperparameters"}, "no column 'lr'. Name it with --lr"),
         (task_rows(), {"law": "mixture"}, "needs a column w_NAME"),
-        (mixture_rows(4), {"law": "mixture"}, "4 different mixtures are too few"),
+        (mixture_rows(4), {"law": "mixture"}, "more different mixtures than 4"),
         ([mixture_rows()[0] | {"w_web": -1}], {"law": "mixture"}, "line 2: weights must be 0 or"),
         (repeats_rows()[::5], {"law": "repeats"}, "No run repeats its data"),
         (repeats_rows()[:4], {"law": "repeats"}, "Too few points"),
         (repeats_rows(), {"law": "repeats", "hold": ("gamma=1",)}, "no coefficient gamma"),
-        (repeats_rows(), {"law": "repeats", "hold": ("alpha",)}, "write it as in alpha=0.35"),
+        (repeats_rows(), {"law": "repeats", "hold": ("alpha",)}, "as in alpha=0.35"),
         ([task_rows()[0] | {"error": 75}], {"law": "task"}, "Divide a percentage by 100"),
         (task_rows(), {"at_loss": 2}, "--at-loss is for --law task"),
     ],

@@ -127,6 +127,7 @@ def test_the_written_config_continues_a_searched_ladder(plan, cli, data, tmp_pat
 
     before = path.read_text()
     assert cli(*command, "--optimal", 3e13)[0] == 0
+    assert cli(*command, "--optimal", 3e13, "--law", "loss")[0] == 0  # which is just as tuned
     status, _, messages = cli(*command, "--optimal", 4e13)
     assert (status, path.read_text()) == (2, before) and "holds something else" in messages
     path.unlink()
@@ -177,6 +178,10 @@ def test_a_trunk_is_shared_and_longer_horizons_go_on_from_it(plan, tmp_path):
         ("--tokens 1e5 --cooldown 0.2", "several horizons"),
         ("--tokens 1e5 2e5 --cooldown 20", "a share of the steps"),
         ("--tokens 1e5 2e5 --cooldown 0.2 --train.schedule cosine", "sets train.schedule"),
+        (
+            f"--tokens 1e5 2e5 --cooldown 0.2 --experiment {ROOT}/examples/lion.py",
+            "--cooldown sets",
+        ),
         ("--mixtures 5", "two or more sets"),
     ],
 )
@@ -242,7 +247,7 @@ def test_register_run_and_check(ladder, cli, data, tmp_path):
     assert sentence in output and sentence in (run / "report.html").read_text()
 
     # Neither another forecast nor other settings can pass for the registered test.
-    assert json.loads(cli(*command, "--out", run, "--forecast.loss", 1, "--json")[1]) == result
+    assert json.loads(cli(*command, "--out", run, "--forecast.loss", low, "--json")[1]) == result
     _, output, _ = cli(*command, "--out", tmp_path / "short", "--train.steps", 10)
     assert "made for other settings, so this run is no test of it" in output
 
@@ -276,7 +281,7 @@ def test_a_mixture_study_learns_that_both_sets_matter(cli, data, tmp_path):
     command = ["sweep", "--data", data, tmp_path / "sums", "--out", tmp_path / "sweep", *TINY_FLAGS]
     command += ["--train.steps", 20, "--workers", 0]
     status, _, messages = cli(*command, "--mixtures", 1)
-    assert status == 0 and "too few for a law" in messages
+    assert status == 0 and "takes more different mixtures" in messages
     status, output, _ = cli(*command, "--mixtures", 6)
     assert status == 0 and "The recommended mixture" in output
     weights = [row["w_sums"] for row in Sweep.open(tmp_path / "sweep").rows()]

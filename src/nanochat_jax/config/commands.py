@@ -171,7 +171,10 @@ class FitOptions:
             name, _, value = text.partition("=")
             with suppress(ValueError):
                 held[name] = number(value)
-            require(0 < held.get(name, 0) < math.inf, f"--hold {text}: write it as in alpha=0.35.")
+            require(
+                0 < held.get(name, 0) < math.inf,
+                f"--hold {text}: give a name and a value above 0, as in alpha=0.35.",
+            )
         return held
 
     def __post_init__(self) -> None:

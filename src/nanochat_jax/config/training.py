@@ -216,8 +216,10 @@ class ForecastConfig:
 
     def __post_init__(self) -> None:
         require_at_least(0, "forecast.", self, "loss")
-        low, high = self.interval or (0, 0)
-        require(0 <= low <= high < math.inf, "forecast.interval is a low and then a high loss.")
+        if self.interval:
+            low, high = self.interval
+            is_inside = self.loss is not None and low <= self.loss <= high < math.inf
+            require(is_inside, "forecast.interval must have forecast.loss between its two ends.")
 
 
 @dataclass(frozen=True)

@@ -162,9 +162,9 @@ def _weights(law: MixtureLaw) -> Figure:
         mixtures = np.outer(1 - shares, others / others.sum())
         mixtures[:, index] = shares
         draw_band(axes, shares, list(law.predict(mixtures).T), COLOURS[0], "the law")
-        _draw_estimate(axes, law.best[index], law.against_uniform()[0], "recommended")
+        _draw_estimate(axes, law.best[index], law.best_loss, "recommended")
         axes.set_xlabel(f"weight of {style.label(law.names[index])}")
-    low, high = min(law.losses.min(), law.against_uniform()[0][0]), law.losses.max()
+    low, high = min(law.losses.min(), law.best_loss[0]), law.losses.max()
     margin = max(0.05 * (high - low), 1e-3)
     all_axes[0].set_ylim(low - margin, high + margin)  # a wild band mustn't set the scale
     for axes in all_axes[len(drawn) :]:
@@ -177,7 +177,8 @@ def _weights(law: MixtureLaw) -> Figure:
 
 def _held_out_mixtures(law: MixtureLaw) -> Figure:
     figure, (axes,) = panels(1)
-    axes.plot(law.losses, law.rivals[0].held_out, "o", color=COLOURS[0], markersize=3)
+    held_out = np.mean([rival.held_out for rival in law.used], axis=0)
+    axes.plot(law.losses, held_out, "o", color=COLOURS[0], markersize=3)
     axes.axline((law.losses[0],) * 2, slope=1, color="black", linewidth=0.8)
     axes.set(xlabel="measured loss", ylabel="loss predicted without the run")
     return figure

@@ -53,7 +53,7 @@ FIGURES = {
         "mixture",
         "The heaviest sets. Along a line, the others keep their recommended proportions.",
     ),
-    "mixture-check": ("mixture-forms", "Each run, as the chosen form predicts it without it."),
+    "mixture-check": ("mixture-forms", "Each run, as the law predicts it when it is held out."),
     "repeats": (
         "repeats",
         "A trend on the right means that the law's form doesn't suit these runs.",

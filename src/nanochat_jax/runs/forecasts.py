@@ -11,11 +11,18 @@ from typing import Any
 from nanochat_jax.config import ModelConfig, PretrainConfig
 
 UNITS = {"loss": "validation loss", "bpb": "bits per byte"}
+RECIPE_FACTS = (
+    "optimizer", "steps", "batch_tokens", "rates", "weight_decay", "warmup_steps", "decay_steps",
+    "final_lr", "shape", "clip",
+)  # fmt: skip
 
 
 def made_for(config: PretrainConfig, model: ModelConfig, recipe: dict[str, Any], data: str) -> str:
     """Returns the fingerprints of the data and of the settings, which leave out the seed."""
-    facts = asdict(model), recipe, config.monitor.val_half
+    # Neither part changes when a later release adds a setting.
+    defaults = asdict(ModelConfig())
+    changed = {name: value for name, value in asdict(model).items() if value != defaults[name]}
+    facts = changed, [recipe[name] for name in RECIPE_FACTS], config.monitor.val_half
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
     return f"{data}/{digest[:16]}"
 

@@ -48,7 +48,7 @@ def _around_the_best(planner: Planner, sweep: Sweep, tried: list[Point]) -> list
     if any(sweep.status(point) == "waiting" for point in tried):
         return []
     cells = _grouped(tried, lambda point: point.search)
-    losses = {cell[0].search: _mean_loss(sweep, cell) for cell in cells}
+    losses = {cell[0].search: mean_loss(sweep, cell) for cell in cells}
     best = min(losses, key=lambda cell: (losses[cell], cell[0]))  # if all diverged, the lowest rate
     if losses[best] == math.inf and not any(sweep.status(point) == "diverged" for point in tried):
         return []  # no learning rate cures a failure
@@ -67,7 +67,7 @@ def _bracket(planner: Planner, sweep: Sweep, curve: list[Point]) -> list[Point]:
         return []
 
     cells = _grouped(finished, lambda point: (point.size, point.search))
-    best_size = min(cells, key=lambda cell: _mean_loss(sweep, cell))[0].size
+    best_size = min(cells, key=lambda cell: mean_loss(sweep, cell))[0].size
     # A size that failed still marks the end, since going past it would fail too.
     smallest = min(curve, key=lambda point: point.size)
     largest = max(curve, key=lambda point: point.size)
@@ -94,7 +94,7 @@ def _points_beyond(planner: Planner, end: Point, direction: int) -> list[Point]:
     return [replace(point, added=True) for point in points]
 
 
-def _mean_loss(sweep: Sweep, seeds: list[Point]) -> float:
+def mean_loss(sweep: Sweep, seeds: list[Point]) -> float:
     """It is infinite unless every seed has finished."""
     if any(sweep.status(point) != "finished" for point in seeds):
         return math.inf

@@ -27,6 +27,7 @@ from nanochat_jax.scaling.spec import (
     combinations,
 )
 from nanochat_jax.training.recipe import horizon_and_batch, pretraining_schedule, rule_for
+from nanochat_jax.training.schedules import own_schedule
 
 SIZE_STEP = 1.7  # the ratio between the sizes that a sweep chooses for itself
 SIZES_PER_BUDGET = 5
@@ -210,6 +211,10 @@ class Planner:
             require(
                 len(set(axes.tokens + axes.budgets)) > 1,
                 "--cooldown takes several horizons from one trunk. Give --tokens or --budgets.",
+            )
+            require(
+                not any(own_schedule(variant.config.model) for variant in self.variants.values()),
+                "--cooldown sets the schedule, and the experiment has a `schedule` of its own.",
             )
             for key in varied.union(self.spec.typed).intersection(COOLDOWN_KEYS):
                 raise UserError(f"--cooldown sets {key}. Leave one of them out.")

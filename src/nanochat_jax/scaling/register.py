@@ -105,9 +105,8 @@ class LargerRun:
         label = analysis.rows[0].variant or sweep.points[0].variant
         points = [point for point in sweep.points if point.variant == label]
         config = self._settings_of(label)
-        count = {column: count for count, column in COUNTS.items()}[
-            analysis.options.params or "params"
-        ]
+        counts = {column: count for count, column in COUNTS.items()}
+        count = counts[analysis.options.params or "params"]
 
         def resolved(model: ModelConfig) -> ModelConfig:
             return load_experiment(model).resolve(points[0].config["model"]["vocab_size"])
@@ -133,9 +132,9 @@ class LargerRun:
 
         if tuned := analysis.hyperparameters:
             best = tuned.recommendation(size(shape), tokens)
-            if "batch_tokens" in tuned.searched:
-                batch = nearest_rows(best["batch_tokens"] / model.context) * model.context
-                config = apply_changes(config, {"train.batch_tokens": batch})
+            # Even if it wasn't searched for, since the best rate holds only beside it.
+            batch = nearest_rows(best["batch_tokens"] / model.context) * model.context
+            config = apply_changes(config, {"train.batch_tokens": batch})
             if "lr" in tuned.searched:
                 factor = best["lr"] / main_rate(pretraining_schedule(model, config.train).rates)
                 rounded = float(f"{config.train.group_lr.all * factor:.3g}")
@@ -146,17 +145,15 @@ class LargerRun:
         if (epochs := tokens * points[0].epochs / points[0].tokens) > 1:
             self.warnings.append(
                 f"The run takes {epochs:.1f} epochs of the sweep's data, and the forecast is for "
-                "new data. Prepare more, or say how much there is with --available."
+                "new data. Prepare more, or plan a shorter run."
             )
         data = sweep.spec["variants"][label]["data"]
-        self.config, self.made_for = (
-            config,
-            forecasts.made_for(config, model, schedule.stored(), data),
-        )
+        self.config = config
+        self.made_for = forecasts.made_for(config, model, schedule.stored(), data)
         self.data = sweep.spec.get("folders", {}).get(label, ["DATA"])
         if len(self.data) == 1:
             self.data = [self.data[0].removesuffix("=1.0")]
-        return Target(size(shape), tokens, float(tokens * cost))
+        return Target(float(size(shape)), float(tokens), float(tokens * cost))
 
     def _settings_of(self, label: str) -> PretrainConfig:
         """Returns a variant's settings. An experiment runs only if the user names its file."""

@@ -1,5 +1,6 @@
 """Scores a sweep's points on tasks. The scores join its table, for `fit --law task`."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from nanochat_jax.errors import require
 from nanochat_jax.evals.evaluate import EvalOptions, evaluate
 from nanochat_jax.runtime.console import aligned, printable, say
 from nanochat_jax.scaling.folder import Point, Sweep
+from nanochat_jax.scaling.growth import mean_loss
 
 
 def score_points(
@@ -51,7 +53,12 @@ def describe(evaluations: list[dict[str, Any]]) -> str:
 
 
 def _best_of_each_search(sweep: Sweep, finished: list[Point]) -> list[Point]:
-    best = {}
-    for point in sorted(finished, key=lambda point: -(sweep.result(point) or {})["val_loss"]):
-        best[point.variant, point.setting, point.seed] = point
-    return sorted(best.values(), key=lambda point: point.index)
+    """Returns the seeds of each setting's cell with the lowest mean loss, as `fit` does."""
+    searches: dict[tuple[str, str], dict[tuple[int, int], list[Point]]] = {}
+    for point in finished:
+        cells = searches.setdefault((point.variant, point.setting), {})
+        cells.setdefault(point.search, []).append(point)
+    best = [
+        min(cells.values(), key=functools.partial(mean_loss, sweep)) for cells in searches.values()
+    ]
+    return sorted((point for cell in best for point in cell), key=lambda point: point.index)

@@ -18,14 +18,14 @@ from nanochat_jax.scaling.fit import isoflop
 from nanochat_jax.scaling.fit.ablation import compare
 from nanochat_jax.scaling.fit.bootstrap import Frontier, PowerLaw, group_close, interval
 from nanochat_jax.scaling.fit.envelope import Envelope, fit_envelope
-from nanochat_jax.scaling.fit.forecast import Forecast, Forecaster, Target
+from nanochat_jax.scaling.fit.forecast import DISAGREEMENT, Forecast, Forecaster, Target
 from nanochat_jax.scaling.fit.hyperparameters import (
     Hyperparameters,
     best_runs,
     by_size_and_horizon,
     fit_hyperparameters,
 )
-from nanochat_jax.scaling.fit.law_columns import read_candidates
+from nanochat_jax.scaling.fit.law_columns import WEIGHT_PREFIX, read_candidates
 from nanochat_jax.scaling.fit.mixture import MixtureLaw, fit_mixture
 from nanochat_jax.scaling.fit.parametric import (
     EXPONENTS,
@@ -100,6 +100,10 @@ def analyse(source: Path, options: FitOptions, settle: Settle | None = None) -> 
     `settle` may move the run to forecast, such as to the nearest model that can be built.
     """
     table = load_table(source, options)
+    if table.is_searched and table.law in ("mixture", "repeats"):
+        from_worst = sorted(table.rows, key=lambda row: -row.loss)
+        best = {(row.variant, row.setting, row.seed): row for row in from_worst}
+        table = replace(table, rows=list(best.values()))
     if table.law == "mixture":
         analysis = _analyse_mixtures(table, options)
     elif table.law == "repeats":
@@ -134,12 +138,11 @@ def _analyse_losses(
         return [row for row in rows if row.variant == variant]
 
     tuned, hyperparameters = table, None
-    if table.law == "hyperparameters":
+    if table.law == "hyperparameters" or table.is_searched:
         tried = of(baseline, table.rows), of(baseline, table.lost)
         hyperparameters = fit_hyperparameters(*tried, options.bootstrap)
-    if hyperparameters or (table.is_searched and table.law == "loss"):
-        best = [row for name in finished for row in best_runs(of(name, table.rows))]
-        tuned = replace(table, rows=best)
+        best = [best_runs(of(name, table.rows), of(name, table.lost)) for name in finished]
+        tuned = replace(table, rows=[row for rows in best for row in rows])
     rows = of(baseline, tuned.rows)
 
     analysis = _fit_laws(table, options, rows)
@@ -154,7 +157,7 @@ def _analyse_losses(
         analysis.ablation = compare(tuned, baseline, options.loss)
     analysis.forecast = _forecast(analysis, settle)
     analysis.warnings = _law_warnings(analysis) + _frontier_warnings(analysis)
-    analysis.warnings += _flag_warnings(analysis)
+    analysis.warnings += _flag_warnings(analysis) + _rival_warnings(analysis)
     return analysis
 
 
@@ -163,8 +166,7 @@ def _forecast(analysis: Analysis, settle: Settle | None) -> Forecast | None:
     variables, options = analysis.variables, analysis.options
     if not variables:
         return None
-    is_line = len(variables) == 1 or abs(_correlation(analysis.rows)) > COLLINEAR
-    forecaster = Forecaster(analysis.rows, analysis.bracketed, variables, is_line)
+    forecaster = Forecaster(analysis.rows, analysis.bracketed, variables, _is_line(analysis))
     target = (
         forecaster.at(*options.predict) if options.predict else forecaster.best_for(analysis.budget)
     )
@@ -173,6 +175,11 @@ def _forecast(analysis: Analysis, settle: Settle | None) -> Forecast | None:
     if target and settle:
         target = settle(analysis, target)
     return target and forecaster.forecast(target, options.bootstrap)
+
+
+def _is_line(analysis: Analysis) -> bool:
+    """Whether the runs lie along one line, so that the effects of N and D can't be told apart."""
+    return len(analysis.variables) < 2 or abs(_correlation(analysis.rows)) > COLLINEAR
 
 
 def _add_task(analysis: Analysis) -> None:
@@ -190,8 +197,8 @@ def _add_task(analysis: Analysis) -> None:
         analysis.task = fit_task(column(scored, "loss"), errors, loss, options.bootstrap)
     if not analysis.task:
         analysis.warnings.append(
-            "Too few points for a task's score: it takes four scored runs, and a forecast of the "
-            "loss or --at-loss."
+            "Too few points for a task's score: it takes four scored runs of different losses, and "
+            "a forecast of the loss or --at-loss."
         )
 
 
@@ -208,11 +215,13 @@ def _analyse_mixtures(table: Table, options: FitOptions) -> Analysis:
         )
     if options.predict or options.optimal:
         analysis.warnings.append("A law of mixtures has no use for --predict or --optimal.")
-    names = list(rows[0].extra)
-    weights = np.array([list(row.extra.values()) for row in rows])
+    extra = {name: np.array([row.extra[name] for row in rows]) for name in rows[0].extra}
+    weighted = [name for name in extra if name.startswith(WEIGHT_PREFIX)]
+    weights = np.array([extra.pop(name) for name in weighted]).T
+    names = [name.removeprefix(WEIGHT_PREFIX) for name in weighted]
     candidates = read_candidates(options.candidates, names) if options.candidates else None
-    losses = column(rows, "loss")
-    analysis.mixture = fit_mixture(names, weights, losses, candidates, options.bootstrap)
+    losses, by_set = column(rows, "loss"), list(extra.values())
+    analysis.mixture = fit_mixture(names, weights, losses, by_set, candidates, options.bootstrap)
     return analysis
 
 
@@ -227,6 +236,11 @@ def _analyse_repeats(table: Table, options: FitOptions) -> Analysis:
         target = law.best_for(options.optimal, available)
     else:
         return analysis
+    if options.predict and abs(target.params / options.predict[0] - 1) > SAME_LEVEL:
+        analysis.warnings.append(
+            f"All runs have {target.params:.3g} params, so the forecast is for that and not for "
+            f"{options.predict[0]:.3g}."
+        )
     analysis.forecast = law.forecast(target, available, options.bootstrap)
     return analysis
 
@@ -309,11 +323,13 @@ def _law_warnings(analysis: Analysis) -> list[str]:
                 f"Too few points for a law: it has {unknowns} unknowns, so it needs at least "
                 f"{unknowns + 1} different runs, and there are {distinct}."
             )
+            if analysis.forecast:
+                warnings[-1] += " The forecast takes a form with fewer."
         return warnings
     if distinct < POINTS_PER_UNKNOWN * unknowns:
         warnings.append(
             f"There are few points: {distinct} different runs for {unknowns} unknowns. The "
-            "intervals assume that the law's form is right and that the noise is normal."
+            "coefficients' intervals assume that the form is right and that the noise is normal."
         )
     if not analysis.held_out:
         warnings.append("Too few points to hold out the largest runs, so the law is unchecked.")
@@ -339,6 +355,8 @@ def _why_unidentified(analysis: Analysis, law: Law) -> str | None:
     exponents = [("an exponent", -term.exponent) for term in law.terms]
     for name, samples in [("the floor", law.floor), *exponents]:
         ends = interval(samples)
+        if ends and ends[1] < 1e-3:
+            return f"{name} ran to 0. {cure}."
         if ends and (ends[1] > 3 * ends[0] or samples[0] < 1e-3):
             return f"{name} could be anything from {ends[0]:.2g} to {ends[1]:.2g}. {cure}."
     return None
@@ -360,7 +378,7 @@ def _frontier_warnings(analysis: Analysis) -> list[str]:
             f"{strays} of the runs are on no IsoFLOP curve, which takes "
             f"{isoflop.FEWEST_SIZES} sizes at one budget."
         )
-    if len(analysis.variables) == 2 and not profiles:
+    if not (profiles or _is_line(analysis)):
         budgets = " ".join(f"{budget:.3g}" for budget in isoflop.loose_budgets(analysis.rows))
         if budgets:
             warnings.append(
@@ -390,9 +408,38 @@ def _flag_warnings(analysis: Analysis) -> list[str]:
                 f"All runs have about {actual:.3g} {fixed}, so the prediction is "
                 f"for that and not for {asked:.3g}."
             )
-    if options.optimal and not analysis.frontiers:
-        warnings.append("The best N and D for a budget take runs that vary both.")
+    forecast, is_line = analysis.forecast, _is_line(analysis)
+    if options.optimal and is_line:
+        warnings.append("The best N and D for a budget take runs that vary both, and apart.")
+        if forecast and not options.predict:
+            warnings[-1] += " The forecast is for the run that continues these."
+    if forecast and options.available and forecast.target.tokens > 1.001 * options.available:
+        warnings.append(
+            f"The run takes {forecast.target.tokens / options.available:,.3g} epochs of the "
+            "--available tokens, and the forecast is for new data. See --law repeats."
+        )
     return warnings
+
+
+def _rival_warnings(analysis: Analysis) -> list[str]:
+    """Names the classic fits whose loss for the run that is forecast lies far from the forecast."""
+    if not (forecast := analysis.forecast):
+        return []
+    target, losses = forecast.target._asdict(), {}
+    is_for_budget = not (analysis.options.predict or analysis.options.available)
+    if analysis.law and is_for_budget and (frontier := analysis.frontiers.get("parametric")):
+        best = frontier.params(target["flops"]), frontier.tokens(target["flops"])
+        losses["L(N, D)"] = analysis.law(*best)[0]
+    elif analysis.law:
+        losses["L(N, D)"] = analysis.law(*(target[name] for name in analysis.variables))[0]
+    if analysis.compute_law and is_for_budget:
+        losses["the law of compute"] = analysis.compute_law(target["flops"])[0]
+    return [
+        f"The forms disagree: {name} gives {loss:.4f}, which is {loss / forecast.loss[0] - 1:+.1%} "
+        "from the forecast. Go by the forecast."
+        for name, loss in losses.items()
+        if abs(loss / forecast.loss[0] - 1) > DISAGREEMENT
+    ]
 
 
 def _count_levels(rows: list[Row], name: str) -> int:

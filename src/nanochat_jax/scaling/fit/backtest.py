@@ -20,7 +20,7 @@ SAME_SCALE = 0.01  # of that span. The runs of one budget are hidden together
 FEWEST_VISIBLE = 6
 TIE = 1.5  # a form that misses by up to this many times the best can't be told from it
 EXACT = 1e-5  # a smaller miss is rounding
-# These were set on planted laws and published runs: see benchmarks/forecasts.py.
+# These were set on planted laws and published runs: see planted_laws.py in benchmarks.
 DRIFT_SHARE = 0.5  # the misses hold noise too, which the bootstrap has already
 UNSEEN_SHARE = 0.04  # of the predicted change, for a bend that begins beyond the runs
 UNTESTED_SHARE = 0.12  # the same, where there are too few runs for a back-test
@@ -148,10 +148,8 @@ def _drift(name: str, rounds: list[dict[str, Miss]]) -> float | None:
     """In a later round whose runs are too few for it, a form gets the median miss of the others."""
     if not rounds or name not in rounds[0]:
         return None
-    misses = [
-        by_form.get(name) or np.median(list(by_form.values()), axis=0) for by_form in rounds
-    ]
-    distance, _, size = np.sum(misses, axis=0)
+    misses = [by_form.get(name) or np.median(list(by_form.values()), axis=0) for by_form in rounds]
+    distance, _, size = np.array(misses).sum(0)
     return max(EXACT, float(size / distance))
 
 

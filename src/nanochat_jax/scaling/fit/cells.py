@@ -39,7 +39,10 @@ def with_interval(value: float | None, ends: list[float] | None, style: str) -> 
     """Writes `value [low, high]` in a format such as .3f, or without one, as `short` does."""
 
     def write(number: float) -> str:
-        return format(number, style) if style else short(number)
+        if not style:
+            return short(number)
+        text = format(number, style)
+        return text.replace("-", "+" if "+" in style else "") if float(text) == 0 else text
 
     if value is None:
         return "–"

@@ -13,7 +13,7 @@ from jaxtyping import Bool
 
 from nanochat_jax.scaling.fit import forms
 from nanochat_jax.scaling.fit.backtest import Evidence, Fitter, Inputs, Predictor, Verdict, contest
-from nanochat_jax.scaling.fit.bootstrap import PowerLaw, Samples, interval
+from nanochat_jax.scaling.fit.bootstrap import PowerLaw, Samples, Values, interval
 from nanochat_jax.scaling.fit.cells import Section, short, written
 from nanochat_jax.scaling.fit.forms import Form, Runs
 from nanochat_jax.scaling.fit.isoflop import Profile
@@ -77,11 +77,13 @@ class Forecast:
             f"Forecast: loss {written(self.loss, '.4f')} for {short(params)} parameters "
             f"and {short(tokens)} tokens"
         )
-        text = (
-            f"That is {flops:.3g} FLOPs, or {self.reach:,.3g} times the largest run. The back-test "
-            "hides the largest runs, and gives the miss for each tenfold of compute.\n  "
-            "This is the loss to go by, since only its interval allows for a wrong form."
-        )
+        sentences = [f"That is {flops:.3g} FLOPs, or {self.reach:,.3g} times the largest run."]
+        if self.verdict.winner.drift:
+            sentences.append(
+                "The back-test gives the miss on hidden runs, for each tenfold of compute."
+            )
+        sentences.append("This is the loss to go by: only its interval allows for a wrong form.")
+        text = "\n  ".join(sentences)
         return Section("forecast", title, text, table)
 
 
@@ -97,9 +99,11 @@ class Forecaster:
     ) -> None:
         self._runs = Runs(*np.log([column(rows, n) for n in ("params", "tokens", "flops", "loss")]))
         self._minima, self._varying, self._is_line = minima, varying, is_line
-        self._forms = forms.curves(forms.USUAL / len(varying)) if is_line else dict(forms.SURFACES)
+        self._forms = (
+            forms.curves(forms.STEEPEST / len(varying)) if is_line else dict(forms.SURFACES)
+        )
         if not is_line and len(minima) >= FEWEST_MINIMA:
-            for name, form in forms.curves(forms.USUAL / 2).items():
+            for name, form in forms.curves(forms.STEEPEST / 2).items():
                 self._forms[name.replace("compute", "minima")] = form
 
     def at(self, params: float, tokens: float) -> Target:
@@ -198,10 +202,7 @@ class Forecaster:
 
         Ten times the data alone is further out than ten times the compute, shared between N and D.
         """
-        params, tokens, flops = (
-            max(0, value - values.max(), values.min() - value) / DECADE
-            for value, values in zip(np.log(target), self._runs, strict=False)
-        )
+        params, tokens, flops = map(beyond, np.log(target), self._runs)
         return flops if self._is_line else max(flops, math.sqrt(2) * math.hypot(params, tokens))
 
     def _shape_gap(self, target: Target) -> float:
@@ -212,6 +213,11 @@ class Forecaster:
             line = np.polynomial.Polynomial.fit(runs.flops, ratios, 1)
             return abs(ratio - float(line(math.log(target.flops))))
         return max(0, ratio - ratios.max(), ratios.min() - ratio)
+
+
+def beyond(value: float, logs: Values) -> float:
+    """Returns by how many tenfolds a log lies outside the range of the others."""
+    return max(0, value - logs.max(), logs.min() - value) / DECADE
 
 
 def distance_warnings(verdict: Verdict, distance: float, span: float) -> list[str]:
@@ -228,12 +234,12 @@ def distance_warnings(verdict: Verdict, distance: float, span: float) -> list[st
     if verdict.disagreement > DISAGREEMENT:
         losses = [math.exp(rival.estimate) for rival in verdict.contenders]
         warnings.append(
-            f"The forms disagree: those that do as well on these runs forecast from "
+            f"The forms disagree: those that these runs can't tell apart forecast from "
             f"{min(losses):.4f} to {max(losses):.4f}. A larger run would settle it."
         )
     if drift and drift > BAD_DRIFT and distance:
         warnings.append(
             f"No form passes the back-test: the chosen one misses by {drift:.1%} for each tenfold "
-            "of compute. Untuned learning rates can do that, and `sweep --search` tunes them."
+            "of compute. Some runs may be untuned, or too unlike the others to share their law."
         )
     return warnings

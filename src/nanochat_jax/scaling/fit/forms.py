@@ -19,9 +19,9 @@ from nanochat_jax.scaling.fit.regression import Unknown, regress
 
 DELTA = 0.004  # of the Huber loss: about the noise between seeds, so that it wastes few runs
 USUAL_NOISE = 0.002
-USUAL = 0.3  # the exponent of N and of D in most published fits. That of C is half of it
+STEEPEST = 0.3  # an exponent of N and D that lasts, by published fits. That of C is half of it
 RECENCY = 0.35  # a run's weight grows as C to this power
-LOCAL_RECENCY = 0.8  # for a form with few unknowns, which the largest runs are enough for
+LOCAL_RECENCY = 0.8  # for a capped form, which isn't meant to fit the smallest runs
 NEAR_FRONTIER = 0.02  # a run this far above the best loss for its compute has a quarter the weight
 ALIKE_ABOVE_FRONTIER = 0.08  # the same, for a run with the target's tokens per parameter
 ALIKE_RATIO = 0.7  # in the log of tokens per parameter
@@ -30,7 +30,7 @@ ALIKE_RATIO = 0.7  # in the log of tokens per parameter
 FLOOR = Unknown(*LOG_SHARES, starts=(-2.5, -0.5))
 TERM = Unknown(-30, 10, starts=(-1,))
 FADING_TERM = Unknown(*LOG_SHARES, starts=(-4,))
-EXPONENT = Unknown(*EXPONENTS, starts=(USUAL,))
+EXPONENT = Unknown(*EXPONENTS, starts=(0.3,))
 FADING_EXPONENT = Unknown(0.3, 2, starts=(0.6,))
 COUPLING = Unknown(0.1, 3, starts=(0.5,))
 
@@ -79,6 +79,10 @@ class Form:
         return lambda inputs: log_loss(inputs, fit.thetas)
 
 
+def _capped(steepest: float) -> Unknown:
+    return Unknown(EXPONENTS[0], steepest, starts=(0.8 * steepest,))
+
+
 def _coupled(first: Array, second: Array, power: Array) -> Array:
     """A soft maximum of two terms, which is their sum where `power` is 1."""
     return power * np.logaddexp(first / power, second / power)
@@ -107,18 +111,18 @@ SURFACES = {
         lambda n, d, c, e, a, b, alpha, p: [e, _coupled(a - alpha * n, b - alpha * d, p)],
     ),
     # Badly trained small runs make a free exponent too steep, and so the floor too high.
-    "usual exponent": Form(
-        f"E + (A/N^α + B/D^α)^p, with αp = {USUAL}",
-        (FLOOR, TERM, TERM, COUPLING),
-        lambda n, d, c, e, a, b, p: [e, _coupled(a - USUAL * n, b - USUAL * d, p)],
+    "capped": Form(
+        f"E + (A/N^α + B/D^α)^p, with αp ≤ {STEEPEST}",
+        (FLOOR, TERM, TERM, _capped(STEEPEST), COUPLING),
+        lambda n, d, c, e, a, b, alpha, p: [e, _coupled(a - alpha * n, b - alpha * d, p)],
         recency=LOCAL_RECENCY,
     ),
     "transient": Form(
-        f"E + (A/N^α + B/D^α)^p + J/C^δ, with αp = {USUAL}",
-        (FLOOR, TERM, TERM, COUPLING, FADING_TERM, FADING_EXPONENT),
-        lambda n, d, c, e, a, b, p, j, delta: [
+        f"E + (A/N^α + B/D^α)^p + J/C^δ, with αp ≤ {STEEPEST}",
+        (FLOOR, TERM, TERM, _capped(STEEPEST), COUPLING, FADING_TERM, FADING_EXPONENT),
+        lambda n, d, c, e, a, b, alpha, p, j, delta: [
             e,
-            _coupled(a - USUAL * n, b - USUAL * d, p),
+            _coupled(a - alpha * n, b - alpha * d, p),
             j - delta * c,
         ],
     ),
@@ -126,24 +130,24 @@ SURFACES = {
 SURFACES["additive, unweighted"] = replace(SURFACES["additive"], recency=None)
 
 
-def curves(usual: float) -> dict[str, Form]:
-    """Returns the forms for runs along one line, where compute has about the exponent `usual`."""
+def curves(steepest: float) -> dict[str, Form]:
+    """Returns the forms for runs along one line, where a lasting exponent is `steepest` at most."""
     return {
         "compute": Form(
             "E + K/C^γ",
             (FLOOR, TERM, EXPONENT),
             lambda n, d, c, e, k, gamma: [e, k - gamma * c],
         ),
-        "compute with the usual exponent": Form(
-            f"E + K/C^{usual}",
-            (FLOOR, TERM),
-            lambda n, d, c, e, k: [e, k - usual * c],
+        "compute, capped": Form(
+            f"E + K/C^γ, with γ ≤ {steepest}",
+            (FLOOR, TERM, _capped(steepest)),
+            lambda n, d, c, e, k, gamma: [e, k - gamma * c],
             recency=LOCAL_RECENCY,
         ),
-        "compute with a transient": Form(
-            f"E + K/C^{usual} + J/C^δ",
-            (FLOOR, TERM, FADING_TERM, FADING_EXPONENT),
-            lambda n, d, c, e, k, j, delta: [e, k - usual * c, j - delta * c],
+        "compute, transient": Form(
+            f"E + K/C^γ + J/C^δ, with γ ≤ {steepest}",
+            (FLOOR, TERM, _capped(steepest), FADING_TERM, FADING_EXPONENT),
+            lambda n, d, c, e, k, gamma, j, delta: [e, k - gamma * c, j - delta * c],
         ),
     }
 

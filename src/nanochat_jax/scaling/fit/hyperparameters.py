@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from nanochat_jax.scaling.fit.bootstrap import Samples, Values, group_close, summarise
 from nanochat_jax.scaling.fit.cells import Section, short, written
@@ -22,7 +22,7 @@ SAME_SIZE, SAME_HORIZON = 0.01, 0.06  # a horizon is rounded to whole batches
 BLOWN_UP = 1.3  # times the best loss, at a higher rate: the run diverged, though it stayed finite
 WINDOW = 0.9  # the width of the bowl's weights, in the log of each setting
 ROUNDS = 12
-LONGEST_STEP = 0.5
+DAMPING, LONGEST_STEP = 0.7, 0.5
 OUTLIER = 0.003  # in log loss. A run further from its bowl counts for less
 DELTA = 0.3  # of the Huber loss, in the log of an optimum
 COLLINEAR = 0.99
@@ -112,7 +112,7 @@ class Hyperparameters:
             for axis in range(len(self.laws)):
                 sign = {"highest": "≥ ", "lowest": "≤ ", None: ""}[grid.edge(axis)]
                 cells.append(sign + short(math.exp(grid.optimum[axis])))
-            optima.append([*cells, f"{column(grid.rows, 'loss').min():.4f}"])
+            optima.append([*cells, f"{column(best_runs(grid.rows, []), 'loss').mean():.4f}"])
         laws = [["", "recommended", "a", "b"]]
         for name, law in self.laws.items():
             exponents = [written(e, ".2f") for e in (law.params_exponent, law.tokens_exponent)]
@@ -147,12 +147,17 @@ def fit_hyperparameters(rows: list[Row], diverged: list[Row], draws: int) -> Hyp
     varies = np.array([np.ptp(_settings(grid.rows + grid.diverged), 0) > 0 for grid in grids])
     is_searched = varies.max(0)
     grids = _with_optima(grids, varies)
-    laws = {}
+    laws, warnings = {}, _grid_warnings(grids, lost)
     for axis, name in enumerate(names):
         known = [g for g, v in zip(grids, varies, strict=True) if v[axis] or not is_searched[axis]]
         laws[name] = _fit_power_law(known, axis, draws)
+        if _has_too_few_optima(known, axis):
+            warnings.append(
+                f"Too few grids hold their best {NAMES[name]}, so the recommended one only "
+                "continues their edges, and has no interval."
+            )
     searched = [name for name, flag in zip(names, is_searched, strict=False) if flag]
-    warnings = _grid_warnings(grids, lost) + _law_warnings(grids, names, searched)
+    warnings += _law_warnings(grids, names, searched)
     if unsearched := int((~varies[:, is_searched]).any(1).sum()):
         warnings.append(
             f"{unsearched} of the sizes and horizons tried only one value of a setting, and don't "
@@ -173,15 +178,20 @@ def by_size_and_horizon(rows: list[Row]) -> list[list[Row]]:
     return groups
 
 
-def best_runs(rows: list[Row]) -> list[Row]:
-    """Returns each size and horizon's runs at the settings with the lowest mean loss."""
+def best_runs(rows: list[Row], diverged: list[Row]) -> list[Row]:
+    """Returns each size and horizon's runs at the settings with the lowest mean loss.
+
+    Settings at which some seed diverged come last.
+    """
     kept = []
-    for group in by_size_and_horizon(rows):
+    for group in by_size_and_horizon(rows + diverged):
         cells: dict[tuple[float, ...], list[Row]] = {}
         for row, settings in zip(group, _settings(group), strict=True):
             cells.setdefault(tuple(settings), []).append(row)
-        # Settings at which a seed diverged are no match for those at which none did.
-        kept += min(cells.values(), key=lambda cell: (-len(cell), column(cell, "loss").mean()))
+        best = min(
+            cells.values(), key=lambda cell: np.nan_to_num(column(cell, "loss"), nan=1e9).mean()
+        )
+        kept += [row for row in best if math.isfinite(row.loss)]
     return kept
 
 
@@ -189,54 +199,58 @@ def _settings(rows: list[Row]) -> Float[np.ndarray, "points 2"]:
     return np.log([[row.extra.get(name, 1) for name in NAMES] for row in rows])
 
 
-def _with_optima(grids: list[Grid], varies: Float[np.ndarray, "grids 2"]) -> list[Grid]:
-    """Moves each grid's optimum to the bottom of its bowl, by Newton's method.
-
-    A bowl is a quadratic in the logs of the two settings. A cubic term lets it rise faster above
-    the best learning rate than below. Each round fits it around the optima of the round before.
-    """
-    owner = np.concatenate([np.full(len(grid.rows), i) for i, grid in enumerate(grids)])
-    settings = np.concatenate([_settings(grid.rows) for grid in grids])
-    losses = np.log(np.concatenate([column(grid.rows, "loss") for grid in grids]))
+def _with_optima(grids: list[Grid], varies: Bool[np.ndarray, "grids 2"]) -> list[Grid]:
+    """Moves each grid's optimum from its best run to the bottom of its bowl, by Newton's method."""
+    tried = [[np.unique(values.round(2)) for values in _settings(g.rows).T] for g in grids]
+    counts = np.array([[len(values) for values in pair] for pair in tried])
+    steps = [
+        np.concatenate([np.diff(values) for values in axis]) for axis in zip(*tried, strict=True)
+    ]
+    window = np.array([max(WINDOW, 1.1 * np.median(axis)) if len(axis) else 1 for axis in steps])
     lows = np.array([_settings(grid.rows).min(0) for grid in grids])
     highs = np.array([_settings(grid.rows).max(0) for grid in grids])
-    steps = [np.diff(np.unique(_settings(g.rows).round(2)[:, a])) for a in (0, 1) for g in grids]
-    spacing = [
-        np.median(np.concatenate([[0], *part]))
-        for part in (steps[: len(grids)], steps[len(grids) :])
-    ]
-    window = np.maximum(WINDOW, 1.1 * np.array(spacing))
-    is_own = np.eye(len(grids))[owner]
 
     optima = np.array([grid.optimum for grid in grids])
-    unbounded, trust = optima, np.ones(len(losses))
+    trust = np.ones(sum(len(grid.rows) for grid in grids))
     for _ in range(ROUNDS):
-        gaps = settings - optima[owner]
-        u, v = gaps.T
-        shape = np.array([u * u, u * v, v * v, u**3]).T
-        design = np.hstack([shape, is_own, is_own * u[:, None], is_own * v[:, None]])
-        roots = np.sqrt(trust * np.exp(-0.5 * np.sum((gaps / window) ** 2, 1)))
-        # A slight ridge on the cross term and the skew keeps them at 0 where no run shows them.
-        ridge = 0.3 * np.eye(design.shape[1])[[1, 3]]
-        weighted = np.vstack([design * roots[:, None], ridge])
-        theta = np.linalg.lstsq(weighted, np.append(losses * roots, [0, 0]))[0]
-        trust = 1 / np.maximum(1, abs(design @ theta - losses) / OUTLIER)
-
-        uu, uv, vv = np.maximum(theta[0], 1e-6), theta[1], np.maximum(theta[2], 1e-6)
-        uv = np.clip(
-            uv, -1.6 * math.sqrt(uu * vv), 1.6 * math.sqrt(uu * vv)
-        )  # so that it is a bowl
-        slopes = theta[4:].reshape(3, -1)[1:].T
-        for index, is_free in enumerate(highs > lows):
-            hessian = np.array([[2 * uu, uv * is_free.all()], [uv * is_free.all(), 2 * vv]])
-            step = -np.linalg.solve(hessian, slopes[index] * is_free)
-            unbounded = unbounded.copy()
-            unbounded[index] = optima[index] + np.clip(0.7 * step, -LONGEST_STEP, LONGEST_STEP)
+        hessian, slopes, trust = _fit_bowls(grids, optima, window, trust)
+        unbounded = optima.copy()
+        for index, is_free in enumerate(counts > 2):  # two values show no bottom
+            step = np.linalg.solve(hessian[is_free][:, is_free], slopes[index, is_free])
+            unbounded[index, is_free] -= np.clip(DAMPING * step, -LONGEST_STEP, LONGEST_STEP)
         optima = np.clip(unbounded, lows, highs)
 
     beyond = np.sign((unbounded - optima).round(6))
-    beyond[:, 0] += varies[:, 0] & (highs == lows)[:, 0]  # all the other rates diverged
+    beyond = np.where(counts == 2, np.sign(2 * optima - lows - highs), beyond)
+    beyond[:, 0] += varies[:, 0] & (counts[:, 0] == 1)  # all the other rates diverged
     return [replace(g, optimum=o, beyond=b) for g, o, b in zip(grids, optima, beyond, strict=True)]
+
+
+def _fit_bowls(
+    grids: list[Grid], centres: Float[np.ndarray, "grids 2"], window: Pair, trust: Values
+) -> tuple[Float[np.ndarray, "2 2"], Float[np.ndarray, "grids 2"], Values]:
+    """Returns the bowls' one Hessian, each bowl's slopes at its centre, and each run's new trust.
+
+    A bowl is a quadratic in the logs of the two settings, fitted to the runs near its centre. A
+    cubic term lets it rise faster above the best learning rate than below.
+    """
+    owner = np.repeat(np.arange(len(grids)), [len(grid.rows) for grid in grids])
+    rows = [row for grid in grids for row in grid.rows]
+    gaps, losses = _settings(rows) - centres[owner], np.log(column(rows, "loss"))
+    u, v = gaps.T[..., None]
+    is_own = np.eye(len(grids))[owner]
+    design = np.hstack([u * u, u * v, v * v, u**3, is_own, is_own * u, is_own * v])
+    roots = np.sqrt(trust * np.exp(-0.5 * np.sum((gaps / window) ** 2, 1)))
+    # A slight ridge keeps the cross term and the cubic one at 0 where no run shows them.
+    ridge = 0.3 * np.eye(design.shape[1])[[1, 3]]
+    weighted = np.vstack([design * roots[:, None], ridge])
+    theta = np.linalg.lstsq(weighted, np.append(losses * roots, [0, 0]))[0]
+
+    uu, vv = np.maximum(theta[[0, 2]], 1e-6)
+    steepest_ridge = 1.6 * math.sqrt(uu * vv)  # at 2, it would be no bowl
+    uv = np.clip(theta[1], -steepest_ridge, steepest_ridge)
+    trust = 1 / np.maximum(1, abs(design @ theta - losses) / OUTLIER)
+    return np.array([[2 * uu, uv], [uv, 2 * vv]]), theta[4:].reshape(3, -1)[1:].T, trust
 
 
 def _fit_power_law(grids: list[Grid], axis: int, draws: int) -> SettingLaw:
@@ -246,8 +260,8 @@ def _fit_power_law(grids: list[Grid], axis: int, draws: int) -> SettingLaw:
     variables = np.hstack([np.ones((len(grids), 1)), (logs - centre) @ directions.T])
     optima: Values = np.array([grid.optimum[axis] for grid in grids])
     edges = np.array([grid.edge(axis) for grid in grids])
-    if np.equal(edges, np.array(None)).sum() < variables.shape[1]:
-        edges[:] = None  # bounds alone would leave the law free
+    if _has_too_few_optima(grids, axis):
+        edges[:], draws = None, 0  # bounds alone would leave the law free, so it goes through them
     low = np.where(edges == "lowest", optima, -np.inf)
     high = np.where(edges == "highest", optima, np.inf)
 
@@ -259,6 +273,10 @@ def _fit_power_law(grids: list[Grid], axis: int, draws: int) -> SettingLaw:
     ).thetas
     exponents = thetas[:, 1:] @ directions
     return SettingLaw(thetas[:, 0] - exponents @ centre, *exponents.T)
+
+
+def _has_too_few_optima(grids: list[Grid], axis: int) -> bool:
+    return sum(not grid.edge(axis) for grid in grids) <= len(_directions(grids))
 
 
 def _directions(grids: list[Grid]) -> Float[np.ndarray, "directions 2"]:
@@ -274,8 +292,8 @@ def _grid_warnings(grids: list[Grid], lost: list[str]) -> list[str]:
     warnings = []
     if count := sum(len(grid.diverged) for grid in grids):
         warnings.append(
-            f"{count} of the runs diverged, or ended over {BLOWN_UP - 1:.0%} above their best at a "
-            "higher learning rate. No optimum is fitted through them."
+            f"{count} of the runs diverged: they have no loss, or one over {BLOWN_UP - 1:.0%} "
+            "above the best at a higher learning rate. Remove the rows of any that weren't run."
         )
     if lost:
         warnings.append(f"Every run diverged at {_some(lost)}. Try lower learning rates there.")

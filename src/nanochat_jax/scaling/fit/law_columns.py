@@ -14,6 +14,7 @@ from nanochat_jax.scaling.fit.bootstrap import Values
 from nanochat_jax.scaling.fit.sheet import Sheet, column_key
 
 WEIGHT_PREFIX = "w_"
+SET_LOSS_PREFIXES = ("bpb_", "loss_")  # of the columns with the loss on each set's own text
 ROUNDED_SUM = 0.02  # how far from 1 a row's weights may add up without a note
 
 
@@ -25,7 +26,7 @@ def law_for(sheet: Sheet, is_from_a_sweep: bool, is_searched: bool) -> LawName:
 
 
 def law_columns(sheet: Sheet, options: FitOptions, law: LawName) -> dict[str, Values]:
-    """Returns each column by its usual name, or for a mixture, by its data set's."""
+    """Returns each column by its usual name."""
     if law == "hyperparameters":
         columns = {"lr": _named(sheet, options.lr, "--lr")}
         if sheet.has(options.batch_tokens) or options.batch_tokens != FitOptions.batch_tokens:
@@ -36,8 +37,19 @@ def law_columns(sheet: Sheet, options: FitOptions, law: LawName) -> dict[str, Va
     if law == "task":
         return {"error": _errors(sheet, options)}
     if law == "mixture":
-        return _weights(sheet)
+        weights = _weights(sheet)
+        columns = {WEIGHT_PREFIX + name: values for name, values in weights.items()}
+        for prefix in SET_LOSS_PREFIXES:
+            names = [prefix + name for name in weights]
+            if all(map(sheet.has, names)):
+                return columns | {name: np.array(sheet.numbers(name)) for name in names}
+        return columns
     return {}
+
+
+def is_optional(name: str) -> bool:
+    """Whether a run without this column's value still counts, as for the law of the loss."""
+    return name == "error" or name.startswith(SET_LOSS_PREFIXES)
 
 
 def read_candidates(path: Path, names: list[str]) -> Float[np.ndarray, "mixtures sets"]:

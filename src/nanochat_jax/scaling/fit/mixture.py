@@ -1,9 +1,10 @@
 """A law for data mixtures: the loss against the weights of the data sets, at one size and horizon.
 
-The rival forms are smooth, and all but the last are convex in the weights, so that they have one
-optimum and stay sensible far from the runs. Cross-validation chooses among them.
+The rival forms are smooth. All but the quadratic are convex in the weights, so that they have one
+optimum and stay sensible far from the runs. The law is the mean of those that cross-validate best.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -14,8 +15,9 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy import optimize, stats
 
-from nanochat_jax.errors import UserError
-from nanochat_jax.scaling.fit.bootstrap import Samples, Values, interval
+from nanochat_jax.errors import UserError, require
+from nanochat_jax.scaling.fit.backtest import TIE
+from nanochat_jax.scaling.fit.bootstrap import Samples, Values, summarise
 from nanochat_jax.scaling.fit.cells import Section, written
 from nanochat_jax.scaling.fit.huber import Design, LogSumExp
 from nanochat_jax.scaling.fit.regression import Unknown, regress
@@ -28,6 +30,8 @@ FOLDS = 5
 MOST_DRAWS = 200  # a law of many sets has many unknowns
 MOST_UNKNOWNS = 40  # of the forms that have one for each pair of sets
 POOR_RANKING = 0.7
+SET_BY_SET, SET_FORM = "set by set", "diminishing returns"
+POOLED = 1e-3  # how nearly the loss must be a weighted sum of the sets' own
 
 FLOOR = Unknown(-12, 1, starts=(-0.3,))
 SLOPE = Unknown(-30, 30, starts=(-1.4,))
@@ -37,6 +41,8 @@ RATE = Unknown(0, 100, starts=(3,))
 
 Weights = Float[np.ndarray, "mixtures sets"]
 Columns = Float[np.ndarray, "mixtures unknowns"]
+Visible = Bool[np.ndarray, "points"]
+Predictor = Callable[[Weights], Float[np.ndarray, "samples mixtures"]]
 
 
 class TooFewRuns(UserError):
@@ -111,7 +117,7 @@ FORMS = {
 class Rival(NamedTuple):
     name: str
     held_out: Values  # each run's loss, as predicted without it
-    miss: float  # the root mean square, as a share of the loss
+    miss: float  # on average, as a share of the loss
     spearman: float
 
 
@@ -121,7 +127,8 @@ class MixtureLaw:
     weights: Weights
     losses: Values
     rivals: list[Rival]  # the best first
-    predict: Callable[[Weights], Float[np.ndarray, "samples mixtures"]]
+    used: list[Rival]  # those that tie with it, whose mean is the law
+    predict: Predictor
     best: Float[np.ndarray, "sets"]
     candidates: Weights | None
     warnings: list[str]
@@ -134,39 +141,40 @@ class MixtureLaw:
     def predictions(self) -> list[float] | None:
         return None if self.candidates is None else self.predict(self.candidates)[0].tolist()
 
-    def against_uniform(self) -> tuple[Samples, Samples]:
-        """Returns the loss of the recommended mixture, and that minus the uniform one's."""
-        uniform = np.full_like(self.best, 1 / len(self.best))
-        best, other = self.predict(np.array([self.best, uniform])).T
-        return best, best - other
+    @property
+    def best_loss(self) -> Samples:
+        return self.predict(self.best[None])[:, 0]
+
+    @property
+    def against_uniform(self) -> Samples | None:
+        """The best loss minus that of equal weights, if those are within what was tried."""
+        uniform = np.full((1, len(self.best)), 1 / len(self.best))
+        return (
+            None
+            if _outside(uniform, self.weights)
+            else self.best_loss - self.predict(uniform)[:, 0]
+        )
 
     def result(self) -> dict[str, Any]:
-        loss, difference = self.against_uniform()
         rivals = [{"form": r.name, "miss": r.miss, "spearman": r.spearman} for r in self.rivals]
-        return {
-            "form": self.rivals[0].name,
-            "loss": float(loss[0]),
-            "against_uniform": float(difference[0]),
-            "intervals": {"loss": interval(loss), "against_uniform": interval(difference)},
-            "rivals": rivals,
-        }
+        estimates = summarise(loss=self.best_loss, against_uniform=self.against_uniform)
+        return estimates | {"forms": [rival.name for rival in self.used], "rivals": rivals}
 
     def sections(self) -> list[Section]:
-        loss, difference = self.against_uniform()
         best = [["set", "weight", "lowest tried", "highest tried"]]
         for name, weight, tried in zip(self.names, self.best, self.weights.T, strict=True):
             best.append([name, *(f"{share:.3f}" for share in (weight, tried.min(), tried.max()))])
-        text = (
-            f"At the runs' own size, its loss should be {written(loss, '.4f')}, which is "
-            f"{written(difference, '+.4f')} from that of equal weights."
-        )
-        forms = [["form", "L =", "miss", "Spearman"]]
-        for rival in self.rivals:
-            figures = [f"{rival.miss:.2%}", f"{rival.spearman:.3f}"]
-            forms.append([rival.name, FORMS[rival.name].formula, *figures])
-        note = (
-            "Each run is predicted by a fit without it (cross-validation). The first form is used."
-        )
+        text = f"At the runs' own size, its loss should be {written(self.best_loss, '.4f')}."
+        if (difference := self.against_uniform) is not None:
+            text += f" That is {written(difference, '+.4f')} from the loss of equal weights."
+        forms = [["form", "L =", "miss", "Spearman", ""]]
+        for place, rival in enumerate(self.rivals):
+            mark = "used" if place < len(self.used) else ""
+            figures = [f"{rival.miss:.2%}", f"{rival.spearman:.3f}", mark]
+            form = FORMS.get(rival.name)
+            formula = form.formula if form else f"Σ each set's own law of {SET_FORM}"
+            forms.append([rival.name, formula, *figures])
+        note = "The misses are by cross-validation. The law is the mean of the forms that are used."
         sections = [
             Section("mixture", "The recommended mixture", text, best),
             Section("mixture-forms", "The loss against the weights w", note, forms),
@@ -180,53 +188,85 @@ class MixtureLaw:
 
 
 def fit_mixture(
-    names: list[str], weights: Weights, losses: Values, candidates: Weights | None, draws: int
+    names: list[str],
+    weights: Weights,
+    losses: Values,
+    by_set: list[Values],
+    candidates: Weights | None,
+    draws: int,
 ) -> MixtureLaw:
-    """Fits the loss against weights whose rows add up to 1, and finds the best mixture."""
+    """Fits the loss against weights whose rows add up to 1, and finds the best mixture.
+
+    `by_set` has the loss on each set's own text, if the table has that.
+    """
+    if candidates is not None:
+        for name, tried, asked in zip(names, weights.T, candidates.T, strict=True):
+            require(
+                tried.any() or not asked.any(),
+                f"No run trained on {name}, so a candidate that does can't be predicted. "
+                "Add such runs, or leave those candidates out.",
+            )
     _, mixture_of_run = np.unique(weights.round(6), axis=0, return_inverse=True)
     mixtures = mixture_of_run.max() + 1
     folds = mixture_of_run.ravel() % min(mixtures, FOLDS if mixtures > 30 else 2 * FOLDS)
     fewest_visible = mixtures - math.ceil(mixtures / (folds.max() + 1))
+    most_unknowns = min(fewest_visible - 1, max(MOST_UNKNOWNS, 2 * len(names) + 1))
+    fitters: dict[str, Callable[[Visible, int], Predictor]] = {
+        name: functools.partial(_fit, form, weights, losses)
+        for name, form in FORMS.items()
+        if len(form.unknowns(weights)) <= most_unknowns
+    }
+    if SET_FORM in fitters and (parts := _parts_of(losses, by_set)):
+        fitters[SET_BY_SET] = functools.partial(_fit_parts, weights, parts)
     rivals = []
-    for name, form in FORMS.items():
-        unknowns = len(form.unknowns(weights))
-        if unknowns < fewest_visible and unknowns <= max(MOST_UNKNOWNS, 2 * len(names) + 1):
-            held_out = np.empty(len(losses))
-            for fold in np.unique(folds):
-                predict = _fit(form, weights, losses, folds != fold, 0)
-                held_out[folds == fold] = predict(weights[folds == fold])[0]
-            miss = math.sqrt(np.mean(np.log(held_out / losses) ** 2))
-            ranks = (
-                np.corrcoef(stats.rankdata([held_out, losses], axis=1))[0, 1]
-                if np.ptp(losses)
-                else 0
-            )
-            rivals.append(Rival(name, held_out, miss, float(ranks)))
+    for name, fit in fitters.items():
+        held_out = np.empty(len(losses))
+        for fold in np.unique(folds):
+            held_out[folds == fold] = fit(folds != fold, 0)(weights[folds == fold])[0]
+        ranks = stats.rankdata([held_out, losses], axis=1)
+        spearman = float(np.corrcoef(ranks)[0, 1]) if np.ptp(ranks, axis=1).all() else 0.0
+        rivals.append(Rival(name, held_out, float(np.mean(abs(held_out / losses - 1))), spearman))
     if not rivals:
         raise TooFewRuns(
-            f"{mixtures} different mixtures are too few for a law of {len(names)} sets. "
+            f"A law of {len(names)} sets takes more different mixtures than {mixtures}. "
             f"Train {4 * len(names)} or more, as `sweep --mixtures` does."
         )
     rivals.sort(key=lambda rival: rival.miss)
-    everything = np.ones(len(losses), bool)
-    predict = _fit(FORMS[rivals[0].name], weights, losses, everything, min(draws, MOST_DRAWS))
-    best = _best_mixture(_fit(FORMS[rivals[0].name], weights, losses, everything, 0), weights)
+    used = [rival for rival in rivals if rival.miss <= TIE * rivals[0].miss]
+
+    def mean_of_used(draws: int) -> Predictor:
+        """Forms that predict alike may still have optima far apart. Their mean is the safer law."""
+        laws = [fitters[rival.name](np.ones(len(losses), bool), draws) for rival in used]
+        return lambda mixtures: np.mean([law(mixtures) for law in laws], axis=0)
+
+    predict, best = mean_of_used(min(draws, MOST_DRAWS)), _best_mixture(mean_of_used(0), weights)
     warnings = _warnings(names, weights, rivals[0], best, candidates)
-    return MixtureLaw(names, weights, losses, rivals, predict, best, candidates, warnings)
+    return MixtureLaw(names, weights, losses, rivals, used, predict, best, candidates, warnings)
 
 
-def _fit(
-    form: Form, weights: Weights, losses: Values, visible: Bool[np.ndarray, "points"], draws: int
-) -> Callable[[Weights], Float[np.ndarray, "samples mixtures"]]:
+def _parts_of(losses: Values, by_set: list[Values]) -> list[Values]:
+    """Returns each set's part of the loss, if that is a weighted sum of several sets' own."""
+    if not by_set or not (np.array(by_set) > 0).all():
+        return []
+    shares, residual = optimize.nnls(np.transpose(by_set), losses)
+    parts = [share * own for share, own in zip(shares, by_set, strict=True) if share > 1e-6]
+    return parts if len(parts) > 1 and residual < POOLED * np.linalg.norm(losses) else []
+
+
+def _fit_parts(weights: Weights, parts: list[Values], visible: Visible, draws: int) -> Predictor:
+    """A small set's steep loss near a weight of 0 shows in its own part, and hardly in the sum."""
+    laws = [_fit(FORMS[SET_FORM], weights, part, visible, draws) for part in parts]
+    return lambda mixtures: np.sum([law(mixtures) for law in laws], axis=0)
+
+
+def _fit(form: Form, weights: Weights, losses: Values, visible: Visible, draws: int) -> Predictor:
     level = np.log(losses[visible]).mean()
     model = LogSumExp(form.design(weights[visible]))
     fit = regress(model, np.log(losses[visible]) - level, form.unknowns(weights), draws, DELTA)
     return lambda mixtures: np.exp(level + LogSumExp(form.design(mixtures))(fit.thetas))
 
 
-def _best_mixture(
-    predict: Callable[[Weights], Float[np.ndarray, "samples mixtures"]], tried: Weights
-) -> Float[np.ndarray, "sets"]:
+def _best_mixture(predict: Predictor, tried: Weights) -> Float[np.ndarray, "sets"]:
     """Minimises the loss, with each weight inside the range that was tried."""
     bounds = optimize.Bounds(tried.min(0), tried.max(0))
     searches = [
@@ -266,10 +306,17 @@ def _warnings(
             f"The best weight of {', '.join(pressed)} is at the edge of those that were tried, and "
             "the recommendation stays inside. Add mixtures beyond it."
         )
-    others = tried if candidates is None else candidates
-    if outside := ((others < low - 0.01) | (others > high + 0.01)).any(1).sum():
+    if untried := [name for name, most in zip(names, high, strict=True) if not most]:
+        warnings.append(f"No run trained on {', '.join(untried)}, so the law says nothing of that.")
+    if candidates is not None and (outside := _outside(candidates, tried)):
         warnings.append(
             f"{outside} of the candidates have a weight outside the range that was tried, so "
             "their losses are extrapolated."
         )
     return warnings
+
+
+def _outside(mixtures: Weights, tried: Weights) -> int:
+    """Counts the mixtures that have some weight outside the range that was tried."""
+    is_outside = (mixtures < tried.min(0) - 0.01) | (mixtures > tried.max(0) + 0.01)
+    return int(is_outside.any(1).sum())

@@ -21,6 +21,7 @@ from nanochat_jax.scaling.fit.forecast import (
     LEAST_DRIFT,
     Forecast,
     Target,
+    beyond,
     distance_warnings,
 )
 from nanochat_jax.scaling.fit.parametric import EXPONENTS, LOG_SHARES
@@ -97,6 +98,8 @@ class RepeatsLaw:
         return (total - worth(epochs - 1, limit))[:, 0], total[:, 0]
 
     def at(self, params: float, tokens: float) -> Target:
+        """Returns the run of this size, or of the one size that all the runs have."""
+        params = params if "A" in self.coefficients else self.rows[0].params
         return Target(params, tokens, self._cost * params * tokens)
 
     @property
@@ -129,11 +132,18 @@ class RepeatsLaw:
         alike = 1 / (1 + (log_epochs - max(0, math.log(target.tokens / available))) ** 4)
         runs = Evidence(self.inputs, losses, scale, alike)
         inputs = np.log([target.params, target.tokens, available])[:, None, None]
-        distance = max(0, math.log(target.flops) / DECADE - scale.max())
+        used = np.minimum(inputs[:, 0, 0], [math.inf, math.inf, math.log(target.tokens)])
+        params, _, unique = map(beyond, used, self.inputs[:, 0])
+        flops = beyond(math.log(target.flops), scale * DECADE)
+        distance = max(flops, math.sqrt(2) * math.hypot(params, unique))
         verdict = contest({"repeated data": fit}, runs, inputs, distance, LEAST_DRIFT, draws)
         if not verdict:
             return None
         warnings = distance_warnings(verdict, distance, float(np.ptp(scale)))
+        if (epochs := target.tokens / available) > 2 * math.exp(log_epochs.max()):
+            warnings.append(
+                f"The forecast is for {epochs:,.3g} epochs, far more than any run took."
+            )
         formulas = {"repeated data": f"{FORMULA}, with {available:.3g} unique tokens"}
         return Forecast(target, np.exp(verdict.samples), verdict, formulas, runs, warnings)
 

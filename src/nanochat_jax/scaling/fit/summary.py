@@ -30,7 +30,7 @@ def introduction(analysis: Analysis) -> str:
     runs = "runs" if count > 1 else "run"
     counted = "" if analysis.mixture else f" N is {analysis.table.counted}."
     text = f"{count} {runs}.{counted} Brackets hold 95% intervals."
-    if analysis.hyperparameters or analysis.table.is_searched:
+    if analysis.hyperparameters:
         text += " Laws of the loss take the best run of each size and horizon."
     if analysis.ablation and (analysis.law or analysis.profiles):
         baseline = analysis.ablation["baseline"]

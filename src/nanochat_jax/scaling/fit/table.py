@@ -4,6 +4,7 @@ Both become a `Sheet` of text first, so that the same flags choose columns and r
 As in the papers, N is a run's parameters, D its tokens, and C its training FLOPs.
 """
 
+import functools
 import math
 import re
 from collections import Counter
@@ -17,7 +18,7 @@ from nanochat_jax.config.commands import FitOptions, LawName
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.scaling.fit.bootstrap import Values
-from nanochat_jax.scaling.fit.law_columns import law_columns, law_for, positive
+from nanochat_jax.scaling.fit.law_columns import is_optional, law_columns, law_for, positive
 from nanochat_jax.scaling.fit.sheet import Sheet
 from nanochat_jax.scaling.fit.status import unfinished_runs
 from nanochat_jax.scaling.folder import COUNTS, Sweep, columns_of
@@ -70,7 +71,7 @@ class Table:
     warnings: list[str]
     law: LawName
     is_searched: bool  # each variant of a sweep has tried several rates or batch sizes
-    lost: list[Row]  # for hyperparameters, the runs that diverged, whose loss is NaN
+    lost: list[Row]  # in a grid or a search, the runs that diverged, whose loss is NaN
 
     @property
     def counted(self) -> str:
@@ -108,15 +109,21 @@ def load_table(source: Path, options: FitOptions) -> Table:
     warnings += status_warnings
     is_searched = _is_from_a_sweep(sheet) and any(_labels(sheet, "search"))
     law = options.law or law_for(sheet, _is_from_a_sweep(sheet), is_searched)
-    read = "hyperparameters" if is_searched and law == "loss" else law
+    is_tuned = law == "hyperparameters" or (is_searched and law in ("loss", "task"))
+    read = functools.partial(_complete_rows, options, list(meanings), law, is_tuned)
     # The numbers of an unfinished run aren't read, so they may be anything.
-    rows_by_line = _complete_rows(sheet.without(set(reasons)), options, list(meanings), read)
+    rows_by_line = read(sheet.without(set(reasons)))
     finished = {line: row for line, row in rows_by_line.items() if math.isfinite(row.loss)}
     lost = {}
-    if law == "hyperparameters":
+    if is_tuned:
         lost = {line: row for line, row in rows_by_line.items() if line not in finished}
         others = {line for line in sheet.rows if reasons.get(line) != "diverged"}
-        lost |= _complete_rows(sheet.without(others), options, list(meanings), law, has_loss=False)
+        lost |= read(sheet.without(others), has_loss=False)
+    elif options.law is None and _is_grid_of_rates(sheet, finished):
+        warnings.append(
+            "Runs of one size and horizon differ in the column lr, and all are fitted alike. "
+            "--law hyperparameters takes the best, and recommends a rate."
+        )
     left_out = [line for line in sheet.rows if line not in finished and line not in lost]
     if left_out:
         why = {line: reasons.get(line, "with a value missing") for line in left_out}
@@ -181,12 +188,26 @@ def _is_from_a_sweep(sheet: Sheet) -> bool:
     return all(sheet.has(name) for name in COUNTS.values())
 
 
+def _is_grid_of_rates(sheet: Sheet, rows: dict[int, Row]) -> bool:
+    rates = dict(zip(sheet.rows, _labels(sheet, "lr"), strict=True))
+    runs = {(row.variant, row.params, row.tokens, rates[line]) for line, row in rows.items()}
+    return len({run[:-1] for run in runs}) < len(runs)
+
+
 def _complete_rows(
-    sheet: Sheet, options: FitOptions, count_columns: list[str], law: LawName, has_loss: bool = True
+    options: FitOptions,
+    count_columns: list[str],
+    law: LawName,
+    is_tuned: bool,
+    sheet: Sheet,
+    has_loss: bool = True,
 ) -> dict[int, Row]:
     """Returns the rows that have N, D, C and what their law reads, by line. A loss may be NaN."""
     blank = np.full(len(sheet.rows), math.nan)
     extra = law_columns(sheet, options, law)
+    if is_tuned:
+        extra |= law_columns(sheet, options, "hyperparameters")
+    required = [values for name, values in extra.items() if not is_optional(name)]
     losses = positive(sheet, options.loss) if has_loss else blank
     has_sizes = bool(options.params) or sheet.has("params")
     has_horizons = (
@@ -194,7 +215,6 @@ def _complete_rows(
     )
     if law == "mixture" and not (has_sizes and has_horizons):  # all its runs are of one size
         counts, params, tokens, flops = {}, blank, blank, blank
-        required = list(extra.values())
     else:
         require(
             has_sizes,
@@ -204,8 +224,7 @@ def _complete_rows(
         counts = {name: positive(sheet, name) for name in count_columns}
         params = counts[count_columns[0]]
         tokens, flops = _tokens_and_flops(sheet, options, params)
-        # A run that wasn't scored on the task still counts towards the law of the loss.
-        required = [tokens, flops, *counts.values(), *(extra.values() if law != "task" else [])]
+        required += [tokens, flops, *counts.values()]
 
     budgets = _positive_or_nan(sheet, "budget")
     bpbs = _positive_or_nan(sheet, "bpb")

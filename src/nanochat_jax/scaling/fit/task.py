@@ -123,7 +123,7 @@ def fit_task(losses: Values, errors: Values, loss: Samples, draws: int) -> TaskL
     if verdict.disagreement > DISAGREEMENT:
         estimates = [rival.estimate for rival in verdict.contenders]
         warnings.append(
-            f"The forms disagree: those that do as well on these runs give errors from "
+            f"The forms disagree: those that these runs can't tell apart give errors from "
             f"{min(estimates):.3f} to {max(estimates):.3f}."
         )
     return TaskLaw(losses, errors, loss, verdict, warnings)
