@@ -13,10 +13,10 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 from nanochat_jax.reports import style
 from nanochat_jax.reports.scaling import AXIS_NAMES, COMPUTE, LAW_COLOUR, draw_band
 from nanochat_jax.reports.style import COLOURS, log_axis, panels, shades
-from nanochat_jax.scaling.fit.analysis import Analysis
 from nanochat_jax.scaling.fit.backtest import Rival, Verdict
 from nanochat_jax.scaling.fit.bootstrap import Samples, Values, interval
 from nanochat_jax.scaling.fit.cells import short
+from nanochat_jax.scaling.fit.findings import Analysis
 from nanochat_jax.scaling.fit.forecast import Forecast
 from nanochat_jax.scaling.fit.hyperparameters import NAMES, Hyperparameters
 from nanochat_jax.scaling.fit.mixture import MixtureLaw

@@ -20,7 +20,8 @@ from nanochat_jax.reports.snapshots import Snapshot, holds_runs, open_runs
 from nanochat_jax.reports.style import styled
 from nanochat_jax.runs import forecasts, scores
 from nanochat_jax.runs.folder import split_step
-from nanochat_jax.scaling.fit.analysis import Analysis, analyse
+from nanochat_jax.scaling.fit.analysis import analyse
+from nanochat_jax.scaling.fit.findings import Analysis
 from nanochat_jax.scaling.fit.summary import introduction, sections
 from nanochat_jax.scaling.fit.table import Row
 from nanochat_jax.scaling.folder import PLAN, Sweep, columns_of

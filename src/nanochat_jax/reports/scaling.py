@@ -8,9 +8,9 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from nanochat_jax.reports import style
 from nanochat_jax.reports.style import COLOURS, log_axis, panels, shades
-from nanochat_jax.scaling.fit.analysis import BEYOND_LARGEST, Analysis
 from nanochat_jax.scaling.fit.bootstrap import Samples, Values, interval
 from nanochat_jax.scaling.fit.cells import short
+from nanochat_jax.scaling.fit.findings import BEYOND_LARGEST, Analysis
 from nanochat_jax.scaling.fit.summary import TITLES
 from nanochat_jax.scaling.fit.table import column
 

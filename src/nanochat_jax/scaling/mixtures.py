@@ -5,6 +5,8 @@ import numpy as np
 from nanochat_jax.data.mixture import split_weight
 from nanochat_jax.errors import require
 
+DRAWN = "drawn mixture"  # begins the name of each one's variant
+
 
 def drawn_mixtures(data: tuple[str, ...], count: int) -> dict[str, tuple[str, ...]]:
     """Returns `count` mixtures of the sets in `data`, by name. A larger count begins with the same.
@@ -22,5 +24,5 @@ def drawn_mixtures(data: tuple[str, ...], count: int) -> dict[str, tuple[str, ..
     for number in range(1, count + 1):
         amounts = -np.log((0.5 + number * strides) % 1)
         pairs = zip(folders, amounts / amounts.sum(), strict=True)
-        mixtures[f"mixture {number}"] = tuple(f"{folder}={share:.3f}" for folder, share in pairs)
+        mixtures[f"{DRAWN} {number}"] = tuple(f"{folder}={share:.3f}" for folder, share in pairs)
     return mixtures

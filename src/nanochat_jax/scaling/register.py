@@ -30,8 +30,9 @@ from nanochat_jax.model.experiments import load_experiment, load_file
 from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.runs import forecasts
 from nanochat_jax.runtime.console import printable, say
-from nanochat_jax.scaling.fit.analysis import Analysis, analyse
+from nanochat_jax.scaling.fit.analysis import analyse
 from nanochat_jax.scaling.fit.bootstrap import interval
+from nanochat_jax.scaling.fit.findings import Analysis
 from nanochat_jax.scaling.fit.forecast import Target
 from nanochat_jax.scaling.folder import COUNTS, PLAN, Point, Sweep, main_rate
 from nanochat_jax.scaling.ladder import RUNGS, WIDTHS, Shape, nearest_rung

@@ -1,14 +1,13 @@
-"""Fits whatever a table of runs can support, and warns of what it can't.
+"""Fits whatever a table of runs can support.
 
-`analyse` does the work, for `fit` and `report` alike. result.py turns its `Analysis` into
-plain data, and summary.py into words.
+`analyse` does the work, for `fit` and `report` alike, and returns the `Analysis` of findings.py.
+doubts.py adds its warnings, result.py turns it into plain data, and summary.py into words.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,82 +15,33 @@ from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.errors import require, suggestion
 from nanochat_jax.scaling.fit import isoflop
 from nanochat_jax.scaling.fit.ablation import compare
-from nanochat_jax.scaling.fit.bootstrap import Frontier, PowerLaw, group_close, interval
-from nanochat_jax.scaling.fit.envelope import Envelope, fit_envelope
-from nanochat_jax.scaling.fit.forecast import DISAGREEMENT, Forecast, Forecaster, Target
+from nanochat_jax.scaling.fit.bootstrap import PowerLaw
+from nanochat_jax.scaling.fit.doubts import doubts_about
+from nanochat_jax.scaling.fit.envelope import fit_envelope
+from nanochat_jax.scaling.fit.findings import (
+    COLLINEAR,
+    SAME_LEVEL,
+    Analysis,
+    correlation,
+    count_distinct,
+    count_levels,
+)
+from nanochat_jax.scaling.fit.forecast import Forecast, Forecaster, Target
 from nanochat_jax.scaling.fit.hyperparameters import (
-    Hyperparameters,
     best_runs,
     by_size_and_horizon,
     fit_hyperparameters,
 )
 from nanochat_jax.scaling.fit.law_columns import WEIGHT_PREFIX, read_candidates
-from nanochat_jax.scaling.fit.mixture import MixtureLaw, fit_mixture
-from nanochat_jax.scaling.fit.parametric import (
-    EXPONENTS,
-    Law,
-    count_unknowns,
-    fit_law,
-)
-from nanochat_jax.scaling.fit.regression import POINTS_PER_UNKNOWN
-from nanochat_jax.scaling.fit.repeats import RepeatsLaw, fit_repeats
+from nanochat_jax.scaling.fit.mixture import fit_mixture
+from nanochat_jax.scaling.fit.parametric import Law, count_unknowns, fit_law
+from nanochat_jax.scaling.fit.repeats import fit_repeats
 from nanochat_jax.scaling.fit.table import Row, Table, column, load_table
-from nanochat_jax.scaling.fit.task import TaskLaw, fit_task
+from nanochat_jax.scaling.fit.task import fit_task
 
-# Sizes or horizons this close count as one, since horizons are rounded to whole batches.
-SAME_LEVEL = 0.05
-COLLINEAR = 0.999  # the correlation of log N and log D above which they can't be told apart
 HELD_OUT_SHARE = 0.2
-FEWEST_MINIMA = 4  # for a law of the best loss against FLOPs
-BEYOND_LARGEST = 3  # by default, laws are extrapolated to this many times the largest run
 
-Settle = Callable[["Analysis", Target], Target]
-
-
-@dataclass
-class Analysis:
-    """All that was fitted. What the runs can't support stays None or empty."""
-
-    table: Table
-    options: FitOptions
-    rows: list[Row]  # the baseline's
-    variables: tuple[str, ...] = ()  # those of "params" and "tokens" that vary
-    law: Law | None = None  # the loss against those variables
-    compute_law: Law | None = None  # the best loss against FLOPs
-    profiles: list[isoflop.Profile] = field(default_factory=list)
-    envelope: Envelope | None = None
-    frontiers: dict[str, Frontier] = field(default_factory=dict)  # by approach
-    held_out: list[tuple[Row, float]] = field(default_factory=list)  # with the loss predicted
-    # The frontiers again, for each column that counts N.
-    conventions: dict[str, dict[str, Frontier]] = field(default_factory=dict)
-    ablation: dict[str, Any] | None = None
-    forecast: Forecast | None = None
-    # The one of these that --law names.
-    hyperparameters: Hyperparameters | None = None
-    mixture: MixtureLaw | None = None
-    repeats: RepeatsLaw | None = None
-    task: TaskLaw | None = None
-    warnings: list[str] = field(default_factory=list)
-
-    @property
-    def bracketed(self) -> list[isoflop.Profile]:
-        """The IsoFLOP curves that have runs on both sides of their minimum."""
-        return [profile for profile in self.profiles if not profile.edge]
-
-    @property
-    def budget(self) -> float:
-        """The FLOPs of the run to plan for."""
-        largest = max(row.budget if row.budget > 0 else row.flops for row in self.rows)
-        return self.options.optimal or float(BEYOND_LARGEST * largest)
-
-    @property
-    def size_and_horizon(self) -> tuple[float, float]:
-        """The N and D to recommend settings for: as asked, as forecast, or the largest run's."""
-        if self.options.predict:
-            return self.options.predict
-        largest = max(self.rows, key=lambda row: row.flops)
-        run = self.forecast.target if self.forecast else largest
-        return run.params, run.tokens
+Settle = Callable[[Analysis, Target], Target]
 
 
 def analyse(source: Path, options: FitOptions, settle: Settle | None = None) -> Analysis:
@@ -156,8 +106,7 @@ def _analyse_losses(
     if len(table.variants) > 1:
         analysis.ablation = compare(tuned, baseline, options.loss)
     analysis.forecast = _forecast(analysis, settle)
-    analysis.warnings = _law_warnings(analysis) + _frontier_warnings(analysis)
-    analysis.warnings += _flag_warnings(analysis) + _rival_warnings(analysis)
+    analysis.warnings = doubts_about(analysis)
     return analysis
 
 
@@ -166,20 +115,16 @@ def _forecast(analysis: Analysis, settle: Settle | None) -> Forecast | None:
     variables, options = analysis.variables, analysis.options
     if not variables:
         return None
-    forecaster = Forecaster(analysis.rows, analysis.bracketed, variables, _is_line(analysis))
-    target = (
-        forecaster.at(*options.predict) if options.predict else forecaster.best_for(analysis.budget)
-    )
+    forecaster = Forecaster(analysis.rows, analysis.bracketed, variables, analysis.is_line)
+    if options.predict:
+        target: Target | None = forecaster.at(*options.predict)
+    else:
+        target = forecaster.best_for(analysis.budget)
     if target and options.available and not options.predict:
         target = forecaster.within(target, options.available)
     if target and settle:
         target = settle(analysis, target)
     return target and forecaster.forecast(target, options.bootstrap)
-
-
-def _is_line(analysis: Analysis) -> bool:
-    """Whether the runs lie along one line, so that the effects of N and D can't be told apart."""
-    return len(analysis.variables) < 2 or abs(_correlation(analysis.rows)) > COLLINEAR
 
 
 def _add_task(analysis: Analysis) -> None:
@@ -248,7 +193,7 @@ def _analyse_repeats(table: Table, options: FitOptions) -> Analysis:
 def _fit_laws(table: Table, options: FitOptions, rows: list[Row]) -> Analysis:
     """Fits the law of the loss, and the compute-optimal frontier by each approach."""
     draws = options.bootstrap
-    variables = tuple(name for name in ("params", "tokens") if _count_levels(rows, name) > 1)
+    variables = tuple(name for name in ("params", "tokens") if count_levels(rows, name) > 1)
     analysis = Analysis(table, options, rows, variables)
     analysis.law = _law_or_none(rows, variables, options, draws)
     analysis.envelope = fit_envelope(rows, draws)
@@ -258,18 +203,18 @@ def _fit_laws(table: Table, options: FitOptions, rows: list[Row]) -> Analysis:
         return analysis
 
     # In a full grid of N and D, runs share a budget only by chance.
-    grid_cells = _count_levels(rows, "params") * _count_levels(rows, "tokens")
-    is_grid = grid_cells <= _count_distinct(rows, variables)
+    grid_cells = count_levels(rows, "params") * count_levels(rows, "tokens")
+    is_grid = grid_cells <= count_distinct(rows, variables)
     if options.budgets or not is_grid:
         analysis.profiles = isoflop.fit_profiles(rows, options)
     minima = analysis.bracketed
     if len(minima) >= 2:
         analysis.frontiers["isoflop"] = isoflop.fit_frontier(minima, draws)
 
-    if len(minima) >= FEWEST_MINIMA:
+    if len(minima) >= isoflop.FEWEST_MINIMA:
         flops, losses = np.array([(profile.flops, profile.best_loss[0]) for profile in minima]).T
         analysis.compute_law = fit_law([flops], losses, draws=draws)
-    elif _correlation(rows) > COLLINEAR:
+    elif correlation(rows) > COLLINEAR:
         analysis.compute_law = _law_or_none(rows, ("flops",), options, draws)
 
     if analysis.law:
@@ -285,7 +230,7 @@ def _law_or_none(
 ) -> Law | None:
     """Fits the loss against `variables`, if there are more different runs than unknowns."""
     unknowns = count_unknowns(len(variables), options.tied)
-    if not variables or _count_distinct(rows, variables) <= unknowns:
+    if not variables or count_distinct(rows, variables) <= unknowns:
         return None
     values = [column(rows, name) for name in variables]
     return fit_law(values, column(rows, "loss"), options.tied, draws, options.least_squares)
@@ -305,153 +250,3 @@ def _predict_held_out(analysis: Analysis) -> list[tuple[Row, float]]:
         return []
     predictions = law.predict(*(column(held_out, name) for name in analysis.variables))
     return list(zip(held_out, predictions.tolist(), strict=True))
-
-
-def _law_warnings(analysis: Analysis) -> list[str]:
-    """Returns the reasons to doubt the law of the loss, or why there is none."""
-    variables = analysis.variables
-    distinct = _count_distinct(analysis.rows, variables)
-    unknowns = count_unknowns(max(1, len(variables)), analysis.options.tied)
-    warnings = []
-    if analysis.table.synthetic:
-        warnings.append(
-            "These runs trained on synthetic stories, which say little about real text."
-        )
-    if not analysis.law:
-        if variables or not analysis.ablation:
-            warnings.append(
-                f"Too few points for a law: it has {unknowns} unknowns, so it needs at least "
-                f"{unknowns + 1} different runs, and there are {distinct}."
-            )
-            if analysis.forecast:
-                warnings[-1] += " The forecast takes a form with fewer."
-        return warnings
-    if distinct < POINTS_PER_UNKNOWN * unknowns:
-        warnings.append(
-            f"There are few points: {distinct} different runs for {unknowns} unknowns. The "
-            "coefficients' intervals assume that the form is right and that the noise is normal."
-        )
-    if not analysis.held_out:
-        warnings.append("Too few points to hold out the largest runs, so the law is unchecked.")
-    if reason := _why_unidentified(analysis, analysis.law):
-        warnings.append(f"The data can't tell the coefficients apart: {reason}")
-    return warnings
-
-
-def _why_unidentified(analysis: Analysis, law: Law) -> str | None:
-    """Returns why other coefficients would fit the runs as well, or None if none would."""
-    tied = analysis.options.tied
-    if len(analysis.variables) == 2 and abs(_correlation(analysis.rows)) > COLLINEAR:
-        return "N and D move together. Add runs with other tokens per parameter, or other budgets."
-    for name in analysis.variables:
-        if _count_levels(analysis.rows, name) < 3 and not tied:
-            return f"{name} takes only two values. Add a third."
-    if law.at_bound():
-        return f"an exponent ran to the end of its range, {EXPONENTS[0]} to {EXPONENTS[1]}."
-
-    cure = "Widen the range of the runs"
-    if len(law.terms) == 2 and not tied:
-        cure += ", or try --tied"
-    exponents = [("an exponent", -term.exponent) for term in law.terms]
-    for name, samples in [("the floor", law.floor), *exponents]:
-        ends = interval(samples)
-        if ends and ends[1] < 1e-3:
-            return f"{name} ran to 0. {cure}."
-        if ends and (ends[1] > 3 * ends[0] or samples[0] < 1e-3):
-            return f"{name} could be anything from {ends[0]:.2g} to {ends[1]:.2g}. {cure}."
-    return None
-
-
-def _frontier_warnings(analysis: Analysis) -> list[str]:
-    """Returns the reasons to doubt the IsoFLOP curves and the frontiers."""
-    profiles = analysis.profiles
-    warnings = []
-    for profile in profiles:
-        if profile.edge:
-            warnings.append(
-                f"The minimum at {profile.flops:.3g} FLOPs isn't bracketed: the {profile.edge} "
-                "size is the best. That budget is left out of the IsoFLOP frontier."
-            )
-    strays = len(analysis.rows) - sum(len(profile.rows) for profile in profiles)
-    if profiles and strays:
-        warnings.append(
-            f"{strays} of the runs are on no IsoFLOP curve, which takes "
-            f"{isoflop.FEWEST_SIZES} sizes at one budget."
-        )
-    if not (profiles or _is_line(analysis)):
-        budgets = " ".join(f"{budget:.3g}" for budget in isoflop.loose_budgets(analysis.rows))
-        if budgets:
-            warnings.append(
-                f"No IsoFLOP curves were found. If these are some, pass --budgets {budgets}."
-            )
-    for name, frontier in analysis.frontiers.items():
-        if not 0 < frontier.params.exponent[0] < 1:
-            warnings.append(f"The {name} exponent is outside 0 to 1, so don't rely on it.")
-    if profiles and len(analysis.bracketed) < FEWEST_MINIMA:
-        warnings.append(
-            f"Too few bracketed budgets for a sound IsoFLOP frontier: {len(analysis.bracketed)}. "
-            f"A line takes 2, an interval 3, and a law for the best loss {FEWEST_MINIMA}."
-        )
-    return warnings
-
-
-def _flag_warnings(analysis: Analysis) -> list[str]:
-    """Returns what --predict and --optimal ask for that the runs can't give."""
-    options = analysis.options
-    warnings = []
-    if options.predict and analysis.law and len(analysis.variables) == 1:
-        fixed = "tokens" if analysis.variables == ("params",) else "params"
-        asked = dict(zip(("params", "tokens"), options.predict, strict=True))[fixed]
-        actual = getattr(analysis.rows[0], fixed)
-        if abs(asked / actual - 1) > SAME_LEVEL:
-            warnings.append(
-                f"All runs have about {actual:.3g} {fixed}, so the prediction is "
-                f"for that and not for {asked:.3g}."
-            )
-    forecast, is_line = analysis.forecast, _is_line(analysis)
-    if options.optimal and is_line:
-        warnings.append("The best N and D for a budget take runs that vary both, and apart.")
-        if forecast and not options.predict:
-            warnings[-1] += " The forecast is for the run that continues these."
-    if forecast and options.available and forecast.target.tokens > 1.001 * options.available:
-        warnings.append(
-            f"The run takes {forecast.target.tokens / options.available:,.3g} epochs of the "
-            "--available tokens, and the forecast is for new data. See --law repeats."
-        )
-    return warnings
-
-
-def _rival_warnings(analysis: Analysis) -> list[str]:
-    """Names the classic fits whose loss for the run that is forecast lies far from the forecast."""
-    if not (forecast := analysis.forecast):
-        return []
-    target, losses = forecast.target._asdict(), {}
-    is_for_budget = not (analysis.options.predict or analysis.options.available)
-    if analysis.law and is_for_budget and (frontier := analysis.frontiers.get("parametric")):
-        best = frontier.params(target["flops"]), frontier.tokens(target["flops"])
-        losses["L(N, D)"] = analysis.law(*best)[0]
-    elif analysis.law:
-        losses["L(N, D)"] = analysis.law(*(target[name] for name in analysis.variables))[0]
-    if analysis.compute_law and is_for_budget:
-        losses["the law of compute"] = analysis.compute_law(target["flops"])[0]
-    return [
-        f"The forms disagree: {name} gives {loss:.4f}, which is {loss / forecast.loss[0] - 1:+.1%} "
-        "from the forecast. Go by the forecast."
-        for name, loss in losses.items()
-        if abs(loss / forecast.loss[0] - 1) > DISAGREEMENT
-    ]
-
-
-def _count_levels(rows: list[Row], name: str) -> int:
-    """Counts the clearly different values that one variable takes."""
-    return int(group_close(column(rows, name), SAME_LEVEL).max()) + 1
-
-
-def _count_distinct(rows: list[Row], variables: tuple[str, ...]) -> int:
-    """Counts the runs, taking those that differ in none of `variables` as one."""
-    return len({tuple(getattr(row, name) for name in variables) for row in rows})
-
-
-def _correlation(rows: list[Row]) -> float:
-    """Returns the correlation of log N and log D."""
-    return float(np.corrcoef(np.log([column(rows, "params"), column(rows, "tokens")]))[0, 1])

@@ -16,11 +16,10 @@ from nanochat_jax.scaling.fit.backtest import Evidence, Fitter, Inputs, Predicto
 from nanochat_jax.scaling.fit.bootstrap import PowerLaw, Samples, Values, interval
 from nanochat_jax.scaling.fit.cells import Section, short, written
 from nanochat_jax.scaling.fit.forms import Form, Runs
-from nanochat_jax.scaling.fit.isoflop import Profile
+from nanochat_jax.scaling.fit.isoflop import FEWEST_MINIMA, Profile
 from nanochat_jax.scaling.fit.table import Row, column
 
 DECADE = math.log(10)
-FEWEST_MINIMA = 4  # which leaves three in the back-test
 SIZING_FORMS = ("additive", "coupled", "minima")  # whose best size may grow at any rate
 DISAGREEMENT = 0.02  # between forms that back-test alike, as a share of the loss
 LEAST_DRIFT, BAD_DRIFT = 0.0075, 0.02  # misses for each tenfold of compute

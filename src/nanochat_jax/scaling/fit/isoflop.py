@@ -24,6 +24,7 @@ from nanochat_jax.scaling.fit.table import Row, column
 SAME_BUDGET = 0.03
 NEAR_NAMED_BUDGET = 0.15
 FEWEST_SIZES = 3
+FEWEST_MINIMA = 4  # for a law of the best loss against FLOPs
 LEAST_SHARE_ON_CURVES = 0.8  # of the runs, where nobody has said that they lie in budgets
 GRID_POINTS = 400
 

@@ -12,6 +12,7 @@ from nanochat_jax.errors import require
 from nanochat_jax.runtime.console import say_once
 from nanochat_jax.scaling.fit.bootstrap import Values
 from nanochat_jax.scaling.fit.sheet import Sheet, column_key
+from nanochat_jax.scaling.mixtures import DRAWN
 
 WEIGHT_PREFIX = "w_"
 SET_LOSS_PREFIXES = ("bpb_", "loss_")  # of the columns with the loss on each set's own text
@@ -20,7 +21,7 @@ ROUNDED_SUM = 0.02  # how far from 1 a row's weights may add up without a note
 
 def law_for(sheet: Sheet, is_from_a_sweep: bool, is_searched: bool) -> LawName:
     """Returns the law that a sweep was made for."""
-    if is_from_a_sweep and any(re.fullmatch(r"mixture \d+", v) for v in sheet.texts("variant")):
+    if is_from_a_sweep and any(name.startswith(DRAWN) for name in sheet.texts("variant")):
         return "mixture"
     return "hyperparameters" if is_searched else "loss"
 

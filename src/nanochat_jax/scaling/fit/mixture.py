@@ -22,9 +22,7 @@ from nanochat_jax.scaling.fit.cells import Section, written
 from nanochat_jax.scaling.fit.huber import Design, LogSumExp
 from nanochat_jax.scaling.fit.regression import Unknown, regress
 
-OFFSET = (
-    0.01  # added to a weight under a power, since a set that is absent still costs a finite loss
-)
+OFFSET = 0.01  # added to a weight under a power, since an absent set's loss is still finite
 DELTA = 0.01  # of the Huber loss
 FOLDS = 5
 MOST_DRAWS = 200  # a law of many sets has many unknowns
@@ -149,11 +147,9 @@ class MixtureLaw:
     def against_uniform(self) -> Samples | None:
         """The best loss minus that of equal weights, if those are within what was tried."""
         uniform = np.full((1, len(self.best)), 1 / len(self.best))
-        return (
-            None
-            if _outside(uniform, self.weights)
-            else self.best_loss - self.predict(uniform)[:, 0]
-        )
+        if _outside(uniform, self.weights):
+            return None
+        return self.best_loss - self.predict(uniform)[:, 0]
 
     def result(self) -> dict[str, Any]:
         rivals = [{"form": r.name, "miss": r.miss, "spearman": r.spearman} for r in self.rivals]

@@ -7,8 +7,9 @@ import numpy as np
 
 from nanochat_jax.config.commands import FitOptions
 from nanochat_jax.scaling.fit import isoflop
-from nanochat_jax.scaling.fit.analysis import Analysis, analyse
+from nanochat_jax.scaling.fit.analysis import analyse
 from nanochat_jax.scaling.fit.bootstrap import Frontier, interval, summarise
+from nanochat_jax.scaling.fit.findings import Analysis
 from nanochat_jax.scaling.fit.parametric import Law
 from nanochat_jax.scaling.fit.table import Row
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from nanochat_jax.runtime.console import aligned, printable
-from nanochat_jax.scaling.fit.analysis import Analysis
 from nanochat_jax.scaling.fit.cells import Section, cell, with_interval
+from nanochat_jax.scaling.fit.findings import Analysis
 from nanochat_jax.scaling.fit.result import APPROACHES, as_result
 
 TITLES = {"envelope": "envelope", "isoflop": "IsoFLOP minima", "parametric": "L(N, D)"}
