@@ -61,11 +61,9 @@ def _forecast(forecast: Forecast) -> Figure:
     grid = np.linspace(
         min(runs.inputs[2].min(), target[2]), max(runs.inputs[2].max(), target[2]), 60
     )
-    slopes = (
-        (target - middle) / (target[2] - middle[2])
-        if forecast.reach > 1
-        else np.array([0.5, 0.5, 1])
-    )
+    slopes = np.array([0.5, 0.5, 1])  # for a target among the runs
+    if forecast.reach > 1:
+        slopes = (target - middle) / (target[2] - middle[2])
     path = (target[:, None] + slopes[:, None] * (grid - target[2]))[:, None]
     for rival, colour in zip(verdict.rivals, RIVAL_COLOURS, strict=False):
         look = _look(rival, verdict, colour)

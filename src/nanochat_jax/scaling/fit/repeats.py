@@ -68,10 +68,8 @@ def log_loss(coefficients: Coefficients, inputs: Inputs) -> Array:
     if "A" in coefficients:
         log_ratio = np.clip(np.log(coefficients["A"] / coefficients["B"]) / alpha, -50, 50)
         useful = np.minimum(params, np.exp(log_ratio) * unique)
-        loss = (
-            loss
-            + coefficients["A"] / (useful * worth(params / useful, coefficients["R_N"])) ** alpha
-        )
+        fresh_params = useful * worth(params / useful, coefficients["R_N"])
+        loss = loss + coefficients["A"] / fresh_params**alpha
     return np.log(loss)
 
 
