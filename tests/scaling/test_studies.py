@@ -16,6 +16,7 @@ from helpers import (
     planned_rate,
     plant_result,
     tiny,
+    warned,
 )
 
 from nanochat_jax.cli.study import parse_spec
@@ -98,6 +99,14 @@ def test_a_search_climbs_down_from_divergence_and_ends_at_its_limits(plan, tmp_p
     sweep = grown(tmp_path / "b", plan(f"{flags} batch"), lambda p: 2 + sum(p.search) / 100)
     assert min(point.search[0] for point in sweep.points) == -6
     assert min(point.tokens // point.steps for point in sweep.points) == 64
+
+
+def test_a_searchs_unscored_points_have_not_diverged(plan, fitted, tmp_path):
+    sweep = grown(tmp_path / "sweep", plan("--sizes 2x32 --tokens 1e6 --search lr"), planted_loss)
+    rows = [row for row in sweep.rows() if row["status"] == "finished"]
+    rows = [row | {"score": "" if row["search"] else 3} for row in rows]
+    result = fitted(rows, loss="score")
+    assert warned(result, "with a value missing") and not warned(result, "diverged")
 
 
 def test_the_written_config_continues_a_searched_ladder(plan, cli, data, tmp_path):

@@ -116,7 +116,8 @@ def load_table(source: Path, options: FitOptions) -> Table:
     finished = {line: row for line, row in rows_by_line.items() if math.isfinite(row.loss)}
     lost = {}
     if is_tuned:
-        lost = {line: row for line, row in rows_by_line.items() if line not in finished}
+        if not _is_from_a_sweep(sheet):  # whose finished runs may just lack a score
+            lost = {line: row for line, row in rows_by_line.items() if line not in finished}
         others = {line for line in sheet.rows if reasons.get(line) != "diverged"}
         lost |= read(sheet.without(others), has_loss=False)
     elif options.law is None and _is_grid_of_rates(sheet, finished):
