@@ -61,7 +61,7 @@ def test_a_variants_name_stays_text(tmp_path, cli):
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page and "&lt;script&gt;$\\x_{$" in page
     names = {path.name for path in (tmp_path / "report-figures").iterdir()}
-    assert names == {"ablation.pdf", "law.pdf", "residuals.pdf"}
+    assert names == {"ablation.pdf", "law.pdf", "residuals.pdf", "forecast.pdf"}
 
 
 @pytest.fixture

@@ -61,7 +61,9 @@ def test_a_newer_format_is_refused(tmp_path):
 
 def test_a_stored_sweep_opens_fits_and_grows(tmp_path, cli):
     out = shutil.copytree(STORED / "sweep", tmp_path / "sweep")
-    assert Sweep.open(out).rows() == EXPECTED_SWEEP["rows"]
+    rows = Sweep.open(out).rows()
+    for row, expected in zip(rows, EXPECTED_SWEEP["rows"], strict=True):
+        assert {name: row[name] for name in expected} == expected  # it has gained columns
     found = json.loads(cli("fit", out, "--json")[1])["ablation"]["variants"]
     assert [v["difference"] for v in found] == pytest.approx(EXPECTED_SWEEP["differences"])
     assert cli("report", out, out / "runs/000")[0] == 2
@@ -70,7 +72,7 @@ def test_a_stored_sweep_opens_fits_and_grows(tmp_path, cli):
     flags = [*EXPECTED_SWEEP["flags"], "--data", STORED / "data", "--out", out]
     assert cli("sweep", *flags, "--seeds", 2, "--point", 3)[0] == 0
     grown = Sweep.open(out).rows()
-    assert grown[:3] == EXPECTED_SWEEP["rows"]
+    assert grown[:3] == rows
     assert grown[3]["loss"] == pytest.approx(grown[0]["loss"], abs=0.2)
 
 

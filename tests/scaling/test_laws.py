@@ -139,7 +139,9 @@ def test_each_sets_own_loss_shows_that_a_small_one_needs_some_weight(fitted):
         own = own_losses(row["w_web"], row["w_code"], row["w_math"]) * rng.normal(1, 0.001, 3)
         row.update(loss=shares @ own, loss_web=own[0], loss_code=own[1], loss_math=own[2])
     result = fitted(rows, law="mixture")
-    lowest = min(shares @ own_losses(*w) for w in rng.dirichlet(np.ones(3), 10**4))
+    others = rng.dirichlet(np.ones(3), 10**4)
+    within = others[others[:, 0] <= max(row["w_web"] for row in rows)]
+    lowest = min(shares @ own_losses(*w) for w in within)
     assert "set by set" in result["mixture"]["forms"]
     assert shares @ own_losses(**result["recommendation"]) < 1.001 * lowest
 

@@ -1,6 +1,6 @@
 """Draws the data mixtures of a mixture study, evenly over all possible weights."""
 
-import numpy as np
+import math
 
 from nanochat_jax.data.mixture import split_weight
 from nanochat_jax.errors import require
@@ -19,10 +19,10 @@ def drawn_mixtures(data: tuple[str, ...], count: int) -> dict[str, tuple[str, ..
     ratio = 2.0
     for _ in range(60):  # towards the root of x^(sets + 1) = x + 1
         ratio = (1 + ratio) ** (1 / (len(folders) + 1))
-    strides = ratio ** -np.arange(1.0, len(folders) + 1)
+    strides = [ratio**-power for power in range(1, len(folders) + 1)]
     mixtures = {}
     for number in range(1, count + 1):
-        amounts = -np.log((0.5 + number * strides) % 1)
-        pairs = zip(folders, amounts / amounts.sum(), strict=True)
+        amounts = [-math.log((0.5 + number * stride) % 1) for stride in strides]
+        pairs = zip(folders, (amount / sum(amounts) for amount in amounts), strict=True)
         mixtures[f"{DRAWN} {number}"] = tuple(f"{folder}={share:.3f}" for folder, share in pairs)
     return mixtures

@@ -20,7 +20,6 @@ from nanochat_jax.config.limits import MOST_POINTS, require_within_limits
 from nanochat_jax.errors import UserError, require, require_at_least, suggestion
 from nanochat_jax.runtime.console import say
 from nanochat_jax.scaling.folder import STARTER_DATA, Sweep
-from nanochat_jax.scaling.mixtures import drawn_mixtures
 
 BASELINE = "baseline"
 SIZE_KEYS = ("model.depth", "model.width")
@@ -147,6 +146,8 @@ class SweepSpec:
 
         The baseline is first.
         """
+        from nanochat_jax.scaling.mixtures import drawn_mixtures  # which imports NumPy
+
         left_out = (*SIZE_KEYS, *HORIZON_KEYS, "seed")
         grid = {key: values for key, values in self.grid.items() if key not in left_out}
         labelled = {}
