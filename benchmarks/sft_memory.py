@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from nanochat_jax.data.chat_format import Message, text_of
+from nanochat_jax.data.messages import Message, text_of
 from nanochat_jax.data.readers import list_files
 from nanochat_jax.data.records import read_conversations
 from nanochat_jax.runtime.console import aligned

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from nanochat_jax.config import Device, Dtype, PretrainConfig, Sampling, SftConfig
+from nanochat_jax.config import Device, Dtype, PretrainConfig, Quantize, Sampling, SftConfig
 from nanochat_jax.config.settings import override, rl_preset, with_preset
 from nanochat_jax.data.readers import END_OF_TEXT
 from nanochat_jax.errors import UserError, require, suggestion
@@ -17,7 +17,7 @@ from nanochat_jax.errors import UserError, require, suggestion
 if TYPE_CHECKING:
     import numpy as np
 
-    from nanochat_jax.config.commands import ExportFormat
+    from nanochat_jax.config.commands import ExportFormat, ExportQuantize
     from nanochat_jax.inference.generation import Completion
     from nanochat_jax.inference.trained import TrainedModel
 
@@ -40,7 +40,9 @@ class Model:
     @property
     def weights(self) -> dict[str, Any]:
         """The weights, as JAX arrays by dotted name. Matrices are [inputs, outputs]."""
-        return dict(self._trained.params)
+        from nanochat_jax.model.quantization import dequantized
+
+        return {name: dequantized(name, value) for name, value in self._trained.params.items()}
 
     def encode(self, text: str) -> list[int]:
         """Returns the token ids of a text."""
@@ -62,7 +64,7 @@ class Reply:
     text: str
     ids: list[int]
     finish_reason: str | None
-    message: dict[str, Any]  # for the history, with any calls to the calculator
+    message: dict[str, Any]  # for the history, with any tool calls
     logprobs: list[dict[str, Any]]  # for each token, if they were asked for
 
     def __str__(self) -> str:
@@ -79,6 +81,7 @@ class _PrepareOptions:
     column: str = "text"
     separator: str = END_OF_TEXT
     dedup: bool = False
+    digits: int = 2
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,7 @@ class _BranchOptions:
 def prepare(sources: AnyPath | Sequence[AnyPath], out: AnyPath, **options: Any) -> dict[str, Any]:
     """Turns text into a tokenizer and token files, and returns their figures.
 
-    The options are val, tokenizer, vocab_size, column, separator and dedup.
+    The options are val, tokenizer, vocab_size, column, separator, dedup and digits.
     """
     from nanochat_jax.data.prepare import prepare
 
@@ -139,6 +142,7 @@ def train(
         )
 
     reward = _path(settings.pop("reward", None))
+    tools = _path(settings.pop("tools", None))
     require(len(sources) == 1, "rl takes one task.")
     return grpo.rl(
         Path(init),
@@ -147,6 +151,7 @@ def train(
         override(rl_preset(preset or "grpo"), settings),
         val=val,
         reward=reward,
+        tools=tools,
         architecture=architecture,
         task_data=task_data,
     )
@@ -159,6 +164,7 @@ def load(
     dtype: Dtype = "auto",
     architecture: AnyPath | None = None,
     experiment: AnyPath | None = None,
+    quantize: Quantize | None = None,
 ) -> Model:
     """Loads a run's newest weights, or with "RUN@STEP" those of a kept checkpoint.
 
@@ -166,7 +172,8 @@ def load(
     """
     from nanochat_jax.inference import trained
 
-    return Model(trained.load(Path(run), device, dtype, _path(experiment or architecture)))
+    file = _path(experiment or architecture)
+    return Model(trained.load(Path(run), device, dtype, file, quantize=quantize))
 
 
 def generate(model: Model | AnyPath, prompt: str = "", **sampling: Any) -> Reply:
@@ -178,21 +185,30 @@ def generate(model: Model | AnyPath, prompt: str = "", **sampling: Any) -> Reply
 
 
 def chat(
-    model: Model | AnyPath, messages: str | Sequence[Mapping[str, Any]], **sampling: Any
+    model: Model | AnyPath,
+    messages: str | Sequence[Mapping[str, Any]],
+    *,
+    tools: AnyPath | None = None,
+    **sampling: Any,
 ) -> Reply:
-    """Answers one message, or a conversation of {"role": …, "content": …}, with the calculator."""
+    """Answers one message, or a conversation of {"role": …, "content": …}, with the calculator.
+
+    `tools` is a Python file of further functions that the model may call. Its code is run.
+    """
     from nanochat_jax.data.chat_format import chat_prompt
     from nanochat_jax.inference.engine import Engine
     from nanochat_jax.inference.generation import complete
+    from nanochat_jax.inference.tools import load_tools
     from nanochat_jax.runtime.console import say
 
     trained = _trained(model)
     config = override(Sampling(), sampling)
     turns: Any = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-    prompt, dropped = chat_prompt(turns, trained.tokenizer, trained.config.context)
+    toolbox = load_tools(_path(tools))
+    prompt, dropped = chat_prompt(turns, trained.tokenizer, trained.config.context, toolbox.listed)
     if dropped:
         say(f"The {dropped} oldest messages don't fit the context, and were left out.")
-    [completion] = complete(Engine(trained), [prompt], config, tools=True)
+    [completion] = complete(Engine(trained), [prompt], config, toolbox)
     return _reply(completion)
 
 
@@ -278,7 +294,7 @@ def report(sources: AnyPath | Sequence[AnyPath], out: AnyPath | None = None) -> 
 
 
 def import_run(source: AnyPath, out: AnyPath, **options: Any) -> dict[str, Any]:
-    """Makes a run of a model of nanochat or transformers. The options are the command's flags."""
+    """Makes a run of a Llama, Qwen or nanochat model. The options are the command's flags."""
     from nanochat_jax.config.commands import ImportOptions
     from nanochat_jax.interop import importing
 
@@ -292,11 +308,13 @@ def export(
     format: "ExportFormat",
     architecture: AnyPath | None = None,
     experiment: AnyPath | None = None,
+    quantize: "ExportQuantize | None" = None,
 ) -> dict[str, Any]:
-    """Writes a run's weights for "nanochat", "transformers" or as plain "safetensors"."""
+    """Writes a run's weights as "gguf", for "nanochat" or "transformers", or as "safetensors"."""
     from nanochat_jax.interop import exporting
 
-    return exporting.export(Path(run), format, Path(out), _path(experiment or architecture))
+    file = _path(experiment or architecture)
+    return exporting.export(Path(run), format, Path(out), file, quantize)
 
 
 def _trained(model: Model | AnyPath) -> "TrainedModel":

@@ -4,7 +4,8 @@ import difflib
 import errno
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
@@ -51,6 +52,15 @@ def require(condition: bool, message: str) -> None:
     """Raises a UserError with the message unless the condition holds."""
     if not condition:
         raise UserError(message)
+
+
+@contextmanager
+def placed(place: object) -> Iterator[None]:
+    """Puts a place before the message of any UserError that the block raises."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
 
 
 def require_at_least(least: float, section: str, config: object, *names: str) -> None:

@@ -5,7 +5,8 @@ from decimal import Decimal
 import pytest
 from helpers import conversation, write_csv, write_jsonl
 
-from nanochat_jax.data.chat_format import parts_of, render
+from nanochat_jax.data.chat_format import render
+from nanochat_jax.data.messages import parts_of
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import UserError
 from nanochat_jax.evals.chat import prompt_ids

@@ -13,7 +13,8 @@ from nanochat_jax.cli.flags import (
     parse,
     print_result,
 )
-from nanochat_jax.config.commands import ExportFormat, ImportOptions
+from nanochat_jax.config import EngineConfig
+from nanochat_jax.config.commands import ExportFormat, ExportQuantize, ImportOptions, ServerConfig
 from nanochat_jax.runtime.console import say_notes
 
 
@@ -36,6 +37,8 @@ class PrepareFlags:
     """The number of tokens in a trained tokenizer. None: 32,768."""
     dedup: Switch = False
     """Keep only one of several documents that are exactly the same."""
+    digits: int = 2
+    """The most digits in a trained token. 2 is nanochat's, and 3 is what llama.cpp can split."""
     reading: Inline[ReadingFlags] = ReadingFlags()
     json: Switch = False
     """Print the figures as JSON."""
@@ -55,19 +58,22 @@ def run_prepare(arguments: list[str]) -> None:
         column=flags.reading.column,
         separator=flags.reading.literal_separator,
         dedup=flags.dedup,
+        digits=flags.digits,
     )
     print_result(manifest, flags.json, summary)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImportFlags:
-    """Make a run of a model from nanochat or transformers. No code in its files is run."""
+    """Make a run of a Llama, SmolLM2, Qwen or nanochat model. No Python in its files is run."""
 
     source: tyro.conf.Positional[str]
     """A folder, or a repository of the Hugging Face Hub as OWNER/NAME or OWNER/NAME@REVISION."""
     out: Path
     """The folder of the new run."""
     options: Inline[ImportOptions] = field(default_factory=ImportOptions)
+    serve: Switch = False
+    """Then serve the run with int8 weights, and open its chat page."""
     json: Switch = False
     """Print the result as JSON."""
 
@@ -80,18 +86,26 @@ def run_import(arguments: list[str]) -> None:
     result = import_run(flags.source, flags.out, flags.options)
     say_notes(result["warnings"])
     print_result(result, flags.json, lambda _: flags.out)
+    if flags.serve:
+        from nanochat_jax.server.app import serve
+
+        file = flags.options.experiment or flags.options.architecture
+        few = EngineConfig(rows=4)  # which leaves fewer shapes to compile
+        serve(flags.out, ServerConfig(), few, "auto", "auto", file, True, "int8", opens_page=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportFlags(ExperimentFlags):
-    """Write a run's newest weights for nanochat, for transformers, or as plain safetensors."""
+    """Write a run's weights for llama.cpp, transformers or nanochat, or as plain safetensors."""
 
     run: tyro.conf.Positional[Path]
     """The folder of a run, or RUN@STEP for a kept checkpoint."""
     format: ExportFormat
-    """What to write. nanochat is the folder layout of the original nanochat."""
+    """What to write. gguf is for llama.cpp, and nanochat is the original nanochat's layout."""
     out: Path
     """A new folder."""
+    quantize: ExportQuantize | None = None
+    """For gguf: write the matrices as Q8_0, which both names mean. None: float32."""
     json: Switch = False
     """Print the files and the notes as JSON."""
 
@@ -101,6 +115,6 @@ def run_export(arguments: list[str]) -> None:
 
     from nanochat_jax.interop.exporting import export
 
-    result = export(flags.run, flags.format, flags.out, flags.experiment_file)
+    result = export(flags.run, flags.format, flags.out, flags.experiment_file, flags.quantize)
     say_notes(result["warnings"])
     print_result(result, flags.json, lambda _: flags.out)

@@ -17,11 +17,22 @@ from typing import Annotated, Any, TypeVar
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
-from nanochat_jax.config import Device, Dtype, ModelConfig, OptionValues, PretrainConfig, settings
+from nanochat_jax.config import (
+    Device,
+    Dtype,
+    ModelConfig,
+    OptionValues,
+    PretrainConfig,
+    Quantize,
+    settings,
+)
 from nanochat_jax.config.numerals import number, whole_number
 from nanochat_jax.data.readers import END_OF_TEXT
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.runtime.console import printable, say
+
+if typing.TYPE_CHECKING:
+    from nanochat_jax.inference.trained import TrainedModel
 
 T = TypeVar("T")
 
@@ -63,10 +74,30 @@ class RunFlags(ExperimentFlags, DebugFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
+class InferenceFlags(RunFlags):
+    quantize: Quantize | None = None
+    """Round the weights to int8, which takes a quarter of the memory, and is faster on a CPU."""
+
+    def load(self, for_scoring: bool = False) -> "TrainedModel":
+        from nanochat_jax.inference.trained import load
+
+        file = self.experiment_file
+        return load(self.run, self.device, self.dtype, file, None, for_scoring, self.quantize)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFlags:
+    tools: Path | None = None
+    """A Python file of functions that the model may call, as it calls the calculator.
+    Its code is run."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class PresetFlags:
     preset: str | None = None
     """Settings to start from: nano, small, medium, large, xlarge or speedrun.
-    fast is our best recipe for small models, and 2025 gives that year's architecture."""
+    fast is our best recipe for small models, and 2025 gives that year's architecture.
+    llama is Llama's architecture, which llama.cpp can run."""
     config: Path | None = None
     """A TOML file of settings. It overrides the preset, and flags override it."""
 

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from nanochat_jax.data.chat_format import parts_of
+from nanochat_jax.data.messages import calls_of, parts_of
+from nanochat_jax.data.tool_calls import parse_call
 from nanochat_jax.errors import UserError, require, suggestion
 from nanochat_jax.files.text import is_unicode
 from nanochat_jax.inference.generation import Chat, Completion
@@ -17,8 +18,8 @@ HELP = (
     "/history shows the chat, /reset starts a new one, and /save FILE and /load FILE keep it.\n"
     "Ctrl-C stops a reply, and /quit or Ctrl-D leaves."
 )
-# How each part of a message is shown: prose, a call to the calculator, and the call's result.
-PART_FORMATS = {"text": "{}", "python": "[calculator: {}]", "python_output": "[= {}]"}
+# How each part of a message is shown: prose, a tool call, and the call's result.
+PART_FORMATS = {"text": "{}", "python": "[{}]", "python_output": "[= {}]"}
 
 
 def converse(chat: Chat) -> None:
@@ -82,7 +83,9 @@ def _run_slash_command(chat: Chat, line: str) -> None:
     match line.split(maxsplit=1):
         case ["/history"]:
             for message in chat.messages:
-                print(f"{message['role']}: {_format_parts(parts_of(message))}")
+                calls = [{"type": "python", "text": str(call)} for call in calls_of(message)]
+                parts = parts_of(message) + calls
+                print(f"{message['role']}: {_format_parts(parts)}")
         case ["/reset"]:
             chat.reset()
             say("New chat.")
@@ -106,4 +109,9 @@ def _typed_path(name: str) -> Path:
 
 
 def _format_parts(parts: list[dict[str, str]]) -> str:
-    return printable("".join(PART_FORMATS[part["type"]].format(part["text"]) for part in parts))
+    shown = ""
+    for part in parts:
+        is_sum = part["type"] == "python" and not parse_call(part["text"])
+        label = "calculator: " if is_sum else ""
+        shown += PART_FORMATS[part["type"]].format(label + part["text"])
+    return printable(shown)

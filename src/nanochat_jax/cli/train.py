@@ -21,6 +21,7 @@ from nanochat_jax.cli.flags import (
     ScoringFlags,
     Switch,
     TaskDataFlags,
+    ToolFlags,
     parse,
     parse_layered,
     parse_pretraining,
@@ -117,14 +118,15 @@ def run_sft(arguments: list[str]) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RlFlags(FinetuneFlags):
+class RlFlags(ToolFlags, FinetuneFlags):
     """Improve a chat run on a task by its rewards, with GRPO. The same command again resumes."""
 
     task: str
     """gsm8k, arithmetic, spelling, letters, mmlu, arc-easy or arc-challenge.
     Or a file of your own, whose records have a `prompt` and an `answer`."""
     reward: Path | None = None
-    """A Python file whose `reward(reply, record)` replaces the task's own. Its code is run."""
+    """A Python file whose `reward(reply, record)` replaces the task's own. Its code is run.
+    With a third parameter, `calls`, it sees the reply's tool calls."""
     val: Path | None = None
     """Prompts for validation. None: a task's own test split, or 5% of a file."""
     preset: str = "grpo"
@@ -144,6 +146,7 @@ def run_rl(arguments: list[str]) -> None:
         config,
         val=flags.val,
         reward=flags.reward,
+        tools=flags.tools,
         architecture=flags.architecture,
         task_data=flags.task_data,
     )

@@ -7,11 +7,12 @@ from pathlib import Path
 import tyro
 
 from nanochat_jax.cli.flags import (
+    InferenceFlags,
     Inline,
     ReadingFlags,
-    RunFlags,
     ScoringFlags,
     Switch,
+    ToolFlags,
     parse,
     print_json,
     print_result,
@@ -24,7 +25,7 @@ from nanochat_jax.runtime.console import printable, say
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateFlags(RunFlags):
+class GenerateFlags(InferenceFlags):
     """Continue a text."""
 
     prompt: str = ""
@@ -40,9 +41,8 @@ def run_generate(arguments: list[str]) -> None:
 
     from nanochat_jax.inference.engine import Engine
     from nanochat_jax.inference.generation import generate, stream, text_prompt
-    from nanochat_jax.inference.trained import load
 
-    model = load(flags.run, flags.device, flags.dtype, flags.experiment_file)
+    model = flags.load()
     if flags.json:
         reply = generate(model, flags.prompt, flags.sampling)
         print_json(
@@ -62,7 +62,7 @@ def run_generate(arguments: list[str]) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatFlags(RunFlags):
+class ChatFlags(ToolFlags, InferenceFlags):
     """Talk to a run in the terminal."""
 
     prompt: str = ""
@@ -78,11 +78,11 @@ def run_chat(arguments: list[str]) -> None:
 
     from nanochat_jax.cli.terminal_chat import answer, converse
     from nanochat_jax.inference.generation import Chat
-    from nanochat_jax.inference.trained import load
+    from nanochat_jax.inference.tools import load_tools
     from nanochat_jax.runs.folder import Run
 
-    model = load(flags.run, flags.device, flags.dtype, flags.experiment_file)
-    chat = Chat(model, flags.sampling, flags.system)
+    tools = load_tools(flags.tools)
+    chat = Chat(flags.load(), flags.sampling, flags.system, tools)
     if Run.open(flags.run).is_base:
         say("This is a base model: it has seen no conversations. `nanochat sft` teaches it.")
     if flags.prompt:
@@ -92,7 +92,7 @@ def run_chat(arguments: list[str]) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeFlags(RunFlags):
+class ServeFlags(InferenceFlags):
     """Serve a run over HTTP, with OpenAI's routes and a chat page."""
 
     server: Inline[ServerConfig] = ServerConfig()
@@ -104,11 +104,19 @@ def run_serve(arguments: list[str]) -> None:
 
     from nanochat_jax.server.app import serve
 
-    serve(flags.run, flags.server, flags.engine, flags.device, flags.dtype, flags.experiment_file)
+    serve(
+        flags.run,
+        flags.server,
+        flags.engine,
+        flags.device,
+        flags.dtype,
+        flags.experiment_file,
+        quantize=flags.quantize,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreFlags(RunFlags):
+class ScoreFlags(InferenceFlags):
     """Measure how well a run predicts each document in a file."""
 
     file: tyro.conf.Positional[Path]
@@ -122,10 +130,9 @@ def run_score(arguments: list[str]) -> None:
     flags = parse(ScoreFlags, "score", arguments)
 
     from nanochat_jax.evals.likelihood import Likelihood, score
-    from nanochat_jax.inference.trained import load
 
     texts = read_documents(flags.file, flags.reading.column, flags.reading.literal_separator)
-    model = load(flags.run, flags.device, flags.dtype, flags.experiment_file, for_scoring=True)
+    model = flags.load(for_scoring=True)
     likelihoods = score(model, texts)
     if flags.json:
         print_json([likelihood.figures() for likelihood in likelihoods])
@@ -138,7 +145,7 @@ def run_score(arguments: list[str]) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalFlags(ScoringFlags, RunFlags):
+class EvalFlags(ToolFlags, ScoringFlags, InferenceFlags):
     """Score a run, or each point of a sweep, and save the scores. The same command resumes."""
 
     tasks: tuple[str, ...] = ()
@@ -149,7 +156,8 @@ class EvalFlags(ScoringFlags, RunFlags):
     data: Path | None = None
     """Text or prepared data for bpb. None: the figure of the run's own final validation."""
     reward: Path | None = None
-    """A Python file with a `reward(reply, record)`, for tasks outside chatcore. Its code is run."""
+    """A Python file with a `reward(reply, record)`, for tasks outside chatcore. Its code is run.
+    With a third parameter, `calls`, it sees the reply's tool calls."""
     all_checkpoints: Switch = False
     """Score every checkpoint that the run has, such as those of --monitor.keep-every."""
     json: Switch = False
@@ -169,6 +177,8 @@ def run_eval(arguments: list[str]) -> None:
         limit=flags.limit,
         run_code=flags.run_code,
         reward=flags.reward,
+        tools=flags.tools,
+        quantize=flags.quantize,
     )
     asked = flags.run, flags.tasks, options, flags.device, flags.dtype, flags.experiment_file
     if (flags.run / PLAN).exists():
@@ -183,7 +193,7 @@ def run_eval(arguments: list[str]) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class HarnessFlags(RunFlags):
+class HarnessFlags(InferenceFlags):
     """Score a run with lm-evaluation-harness. What follows `--` goes to `lm-eval run`, as in:
 
     nanochat harness RUN -- --tasks lambada_openai --limit 100
@@ -203,8 +213,7 @@ def run_harness(arguments: list[str]) -> None:
         "lm-evaluation-harness isn't installed. In the project's folder: pip install '.[lm-eval]'",
     )
 
-    from nanochat_jax.inference.trained import load
     from nanochat_jax.interop import harness
 
-    model = load(flags.run, flags.device, flags.dtype, flags.experiment_file, for_scoring=True)
+    model = flags.load(for_scoring=True)
     harness.run_harness(model, harness_arguments)

@@ -14,10 +14,18 @@ from nanochat_jax.config.finetuning import (
     SftConfig,
     SpeedrunConfig,
 )
-from nanochat_jax.config.inference import MOST_LOGPROBS, SCRATCH_PAGE, EngineConfig, Sampling
+from nanochat_jax.config.inference import (
+    MOST_LOGPROBS,
+    SCRATCH_PAGE,
+    EngineConfig,
+    Quantize,
+    Sampling,
+)
 from nanochat_jax.config.model import (
     BUILT_IN,
     HASH_PREFIX,
+    LLAMA,
+    NOT_IN_LLAMA,
     WIDTH_PER_LAYER,
     WINDOW_MULTIPLE,
     ModelConfig,

@@ -14,7 +14,8 @@ from nanochat_jax.config.numerals import number
 from nanochat_jax.errors import require, require_at_least
 
 KEY_VARIABLE = "NANOCHAT_API_KEY"
-ExportFormat = Literal["nanochat", "safetensors", "transformers"]
+ExportFormat = Literal["gguf", "nanochat", "safetensors", "transformers"]
+ExportQuantize = Literal["q8_0", "int8"]
 LawName = Literal["loss", "hyperparameters", "mixture", "repeats", "task"]
 LAW_FLAGS = {
     "hyperparameters": ("lr", "batch_tokens"),
@@ -218,3 +219,5 @@ class ImportOptions:
     """Another name for --experiment."""
     experiment: Path | None = None
     """The Python file of exported safetensors that have a model of their own. Its code is run."""
+    context: int | None = None
+    """For the Llama family: the run's context. None: the model's own, but at most 8,192."""

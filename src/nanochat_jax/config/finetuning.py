@@ -24,13 +24,16 @@ class FinetuneConfig(Optimization):
     steps: int | None = None
     """Optimizer steps, going over the data again as needed. None: one epoch."""
     batch_tokens: int | None = None
-    """The batch size: tokens in a step, a multiple of the context. None: as in the starting run."""
+    """The batch size: tokens in a step, a multiple of a row's. None: as in the starting run."""
     lr_scale: float | None = None
     """Multiplies every learning rate of the optimizer."""
+    row_length: int | None = None
+    """Tokens in a training row, at which a longer conversation is cut. Shorter rows save memory.
+    None: the model's context, but at most 1,024 for an imported Llama or Qwen."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(1, "train.", self, "steps", "batch_tokens")
+        require_at_least(1, "train.", self, "steps", "batch_tokens", "row_length")
         require_within_limits("train.", self, "batch_tokens")
         require_at_least(0, "train.", self, "lr_scale")
 

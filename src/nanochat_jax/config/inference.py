@@ -8,6 +8,8 @@ from typing import Literal, Self
 from nanochat_jax.config.limits import require_within_limits
 from nanochat_jax.errors import require, require_at_least
 
+Quantize = Literal["int8"]
+
 MOST_LOGPROBS = 20
 SCRATCH_PAGE = 0  # the page of the KV cache that padding writes to. No request ever holds it
 
@@ -34,11 +36,20 @@ class Sampling:
     """The same seed gives the same text. None: a new one each time."""
     logprobs: int | None = None
     """Report each token's log-probability, and those of this many of the likeliest tokens."""
+    min_p: float = 0.0
+    """Min-p sampling: leave out tokens with less than this share of the likeliest's probability."""
+    repetition_penalty: float = 1.0
+    """Makes each token of the prompt and of the text so far less likely, if above 1.
+    It divides a positive logit, and multiplies a negative one."""
 
     def __post_init__(self) -> None:
         require(0 <= self.temperature < math.inf, "temperature must be 0 or more.")
         require(0 <= self.top_k < 2**31, f"top_k must be from 0 to {2**31 - 1:,}.")
         require(0 <= self.top_p <= 1, "top_p must be from 0 to 1.")
+        require(0 <= self.min_p <= 1, "min_p must be from 0 to 1.")
+        require(
+            0.01 <= self.repetition_penalty <= 100, "repetition_penalty must be from 0.01 to 100."
+        )
         for name in ("presence_penalty", "frequency_penalty"):
             require(-2 <= getattr(self, name) <= 2, f"{name} must be from -2 to 2.")
         require(1 <= self.max_tokens < 2**30, f"max_tokens must be from 1 to {2**30 - 1:,}.")
@@ -48,10 +59,6 @@ class Sampling:
             0 <= (self.logprobs or 0) <= MOST_LOGPROBS,
             f"logprobs must be from 0 to {MOST_LOGPROBS}.",
         )
-
-    @property
-    def has_penalties(self) -> bool:
-        return bool(self.presence_penalty or self.frequency_penalty)
 
     def draw_seed(self) -> int:
         """Returns the seed as 32 bits, or a fresh random one if none was given."""

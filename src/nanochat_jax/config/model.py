@@ -13,7 +13,13 @@ WINDOW_MULTIPLE = 128
 HASH_PREFIX = "sha256:"  # of `architecture`, once its file has been run
 # The experiments that come with the package. A run stores the name, so each must go on computing
 # what it does today. A better recipe takes a new name.
-BUILT_IN = {"builtin:fast": "fast.py"}
+LLAMA = "builtin:llama"
+BUILT_IN = {"builtin:fast": "fast.py", LLAMA: "llama.py"}
+# The settings that only nanochat's model reads, at the values that describe a Llama.
+NOT_IN_LLAMA: dict[str, Any] = {
+    "value_embeddings": "off", "layer_scalars": False, "smear": False, "backout": False,
+    "qk_norm": "off", "rope": True, "norm": "rms", "activation": "relu2", "mlp_ratio": 4,
+}  # fmt: skip
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -93,6 +99,8 @@ class ModelConfig:
     """Give each name of a weight that an experiment has tied a weight of its own."""
     # --options.NAME sets these. An experiment's `Model` finds its own `Options` here.
     options: OptionValues = field(default_factory=OptionValues)
+    head_size: int = 0
+    """For --preset llama, or a model of your own: the channels in a head. 0: width / heads."""
 
     def __post_init__(self) -> None:
         if type(self.options) is dict:  # as it was stored
@@ -101,7 +109,7 @@ class ModelConfig:
         require_at_least(1, "model.", self, "rope_base", "value_gate_channels", "smear_channels")
         require_at_least(0, "model.", self, "width", "heads", "kv_heads", "vocab_size", "qk_scale")
         require_at_least(0, "model.", self, "short_window", "logit_cap", "attention_cap")
-        require_at_least(0, "model.", self, "norm_eps", "value_gate_scale")
+        require_at_least(0, "model.", self, "norm_eps", "value_gate_scale", "head_size")
         require_within_limits("model.", self, "depth", "width", "context", "mlp_ratio")
         require_within_limits("model.", self, "vocab_size", "vocab_multiple")
         require(
@@ -116,11 +124,17 @@ class ModelConfig:
             f"model.vocab_size is {self.vocab_size}, but the tokenizer has {vocab_size} tokens. "
             "Leave it out, or prepare the data with that --vocab-size.",
         )
+        for name, value in NOT_IN_LLAMA.items() if self.architecture == LLAMA else ():
+            require(
+                getattr(self, name) == value,
+                f"Llama has no model.{name}. Take --preset llama, and see its --options in --help.",
+            )
         width = self.width or round_up(WIDTH_PER_LAYER * self.depth, HEAD_SIZE)
         heads = self.heads or _default_heads(width)
         kv_heads = self.kv_heads or heads
+        require(self.head_size % 2 == 0, "model.head_size must be even, for RoPE.")
         require(
-            width % (2 * heads) == 0,
+            bool(self.head_size) or width % (2 * heads) == 0,
             f"model.width ({width}) must be a multiple of twice model.heads ({heads}), "
             "since RoPE turns the channels of a head in pairs.",
         )
@@ -148,7 +162,7 @@ class ModelConfig:
 
     @property
     def head_dim(self) -> int:
-        return self.width // self.heads
+        return self.head_size or self.width // self.heads
 
     @property
     def padded_vocab_size(self) -> int:

@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from nanochat_jax.config import (
+    LLAMA,
+    NOT_IN_LLAMA,
     LoraConfig,
     ModelConfig,
     Optimization,
@@ -72,6 +74,15 @@ PRESETS: dict[str, dict[str, Any]] = {
             "backout": False,
         },
         "train": {"batch_scale": 2.0, "group_lr": {"matrices": 1.5}},
+    },
+    "llama": {
+        "model": {
+            **NOT_IN_LLAMA,
+            "architecture": LLAMA,
+            "window_pattern": "L",
+            "norm_eps": 1e-5,
+            "logit_cap": 0.0,
+        }
     },
 }
 RL_PRESETS: dict[str, dict[str, Any]] = {

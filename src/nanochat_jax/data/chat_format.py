@@ -1,39 +1,39 @@
-"""The chat template: turns messages into token ids, with a loss mask for SFT.
+"""The chat format: turns messages into token ids, with a loss mask for SFT.
 
-The format is nanochat's. After one BOS token, the turns follow each other like this:
+An imported model brings a template of its own (`chat_template.py`). Any other has nanochat's
+format, in which the turns follow one BOS token like this:
 
     <|user_start|>What is 6 * 7?<|user_end|>
     <|assistant_start|><|python_start|>6*7<|python_end|><|output_start|>42<|output_end|>
     That is 42.<|assistant_end|>
 
-A system message has no tokens of its own. Its text goes before the user's first message.
+A system message has no tokens of its own. Its text goes before the user's first message, and so
+does a list of the tools. A tool's call and its result stand where the calculator's do.
 """
 
 import bisect
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
+from nanochat_jax.data.messages import (
+    Message,
+    Rendered,
+    calls_of,
+    check_messages,
+    parts_of,
+    results_of,
+    text_of,
+)
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.errors import BadRecord, PromptTooLong, UserError
-from nanochat_jax.files.text import is_unicode
-
-# {"role": ..., "content": text or a list of {"type": ..., "text": ...}}
-Message = dict[str, Any]
-
-PART_TYPES = {
-    "system": ("text",),
-    "user": ("text",),
-    "assistant": ("text", "python", "python_output"),
-}
+from nanochat_jax.data.tool_calls import Tool, signature
+from nanochat_jax.errors import PromptTooLong
 
 
-class Rendered(NamedTuple):
-    ids: list[int]
-    supervised: list[bool]  # the loss mask: True for each token that the model is to learn
-
-
-def render(messages: Sequence[Message], tokenizer: Tokenizer) -> Rendered:
+def render(
+    messages: Sequence[Message], tokenizer: Tokenizer, tools: Sequence[Tool] = ()
+) -> Rendered:
     """Encodes a conversation, and supervises only the assistant's text, calls and end token."""
+    if tokenizer.template:
+        return tokenizer.template.render(messages, tools)
     control = tokenizer.control
     rendered = Rendered([control.bos], [False])
 
@@ -41,44 +41,74 @@ def render(messages: Sequence[Message], tokenizer: Tokenizer) -> Rendered:
         rendered.ids.extend(ids)
         rendered.supervised.extend([supervised] * len(ids))
 
-    system_text = ""
-    for message in messages:
-        if message["role"] == "system":
-            system_text += text_of(message) + "\n\n"
-        elif message["role"] == "user":
+    system_text = "".join(text_of(m) + "\n\n" for m in messages if m["role"] == "system")
+    if tools:
+        system_text += "\n".join(map(signature, tools)) + "\n\n"
+    is_open = False  # the assistant's turn, which goes on after a tool's result
+    for index, message in enumerate(messages):
+        if message["role"] == "user":
+            if is_open:
+                add([control.assistant_end], False)
             ids = tokenizer.encode(system_text + text_of(message))
             add([control.user_start, *ids, control.user_end], False)
-            system_text = ""
-        else:
-            add([control.assistant_start], False)
+            system_text, is_open = "", False
+        elif message["role"] == "assistant":
+            if not is_open:
+                add([control.assistant_start], False)
             # A weight of 0 is OpenAI's mark for a reply that is only context.
             is_learned = message.get("weight") != 0
-            for part in parts_of(message):
+            for part in _parts_with_calls(messages, index):
                 ids = tokenizer.encode(part["text"])
                 if part["type"] == "python":
                     ids = [control.python_start, *ids, control.python_end]
                 elif part["type"] == "python_output":
                     ids = [control.output_start, *ids, control.output_end]
                 add(ids, is_learned and part["type"] != "python_output")
-            add([control.assistant_end], is_learned)
+            is_open = bool(message.get("tool_calls"))
+            if not is_open:
+                add([control.assistant_end], is_learned)
     return rendered
 
 
+def reply_prompt(
+    messages: Sequence[Message],
+    tokenizer: Tokenizer,
+    tools: Sequence[Tool] = (),
+    goes_on: bool = True,
+) -> list[int]:
+    """Returns the ids that ask for a reply. A closing reply is continued if it `goes_on`.
+
+    A model that has never seen a list of tools isn't shown one, which would only confuse it.
+    """
+    tools = tools if tokenizer.lists_tools else ()
+    if tokenizer.template:
+        return tokenizer.template.prompt(messages, tools, goes_on)
+    if all(message["role"] != "user" for message in messages):  # system text needs a user's turn
+        system = [text_of(message) for message in messages if message["role"] == "system"]
+        messages = [{"role": "user", "content": "\n\n".join(system)}, *messages[len(system) :]]
+    ids, control = render(messages, tokenizer, tools).ids, tokenizer.control
+    if ids[-1] == control.assistant_end and goes_on:
+        return ids[:-1]
+    is_open = ids[-1] not in (control.user_end, control.assistant_end)
+    return ids if is_open else [*ids, control.assistant_start]
+
+
 def chat_prompt(
-    messages: Sequence[Message], tokenizer: Tokenizer, context: int
+    messages: Sequence[Message],
+    tokenizer: Tokenizer,
+    context: int,
+    tools: Sequence[Tool] = (),
+    goes_on: bool = True,
 ) -> tuple[list[int], int]:
     """Returns the ids that ask for a reply, and how many old messages were dropped to fit."""
-    check_messages(messages, "messages")
-    if messages[-1]["role"] != "user":
-        raise UserError("messages: the last one must be the user's.")
+    check_messages(messages, "messages", needs_user=False)
     system = [message for message in messages if message["role"] == "system"]
     turns = messages[len(system) :]
     # Old messages are dropped in whole exchanges, so these are the places to start from.
-    starts = [place for place, turn in enumerate(turns) if turn["role"] == "user" or place == 0]
+    starts = [0, *(place for place, turn in enumerate(turns) if turn["role"] == "user" and place)]
 
     def prompt_from(start: int) -> list[int]:
-        ids = render([*system, *turns[start:]], tokenizer).ids
-        return [*ids, tokenizer.control.assistant_start]
+        return reply_prompt([*system, *turns[start:]], tokenizer, tools, goes_on)
 
     def fits(start: int) -> bool:
         return len(prompt_from(start)) <= context
@@ -86,6 +116,8 @@ def chat_prompt(
     shortest = len(prompt_from(starts[-1]))
     if shortest > context:
         subject = "The last message with the system message" if system else "The last message"
+        if tools and tokenizer.lists_tools:
+            subject += " and the tools"
         raise PromptTooLong(
             f"{subject} makes a prompt of {shortest:,} tokens, "
             f"and the model's context is {context:,}. Shorten it."
@@ -94,41 +126,19 @@ def chat_prompt(
     return prompt_from(start), start
 
 
-def check_messages(messages: Sequence[Any], place: str) -> None:
-    """Refuses a conversation that can't be rendered. `place` says where it came from."""
-    previous = None
-    for number, message in enumerate(messages, 1):
-        where = f"{place}, message {number}"
-        check_message(message, where)
-        if message["role"] == "system" and previous not in (None, "system"):
-            raise BadRecord(f"{where}: a system message can only come first. Move it there.")
-        previous = message["role"]
-    if not any(message["role"] == "user" for message in messages):
-        raise BadRecord(f"{place}: a conversation needs a message from the user.")
+def last_prompt_length(ids: Sequence[int], mask: bytes, tokenizer: Tokenizer) -> int:
+    """Returns how many of a rendered conversation's ids come before its last reply."""
+    if tokenizer.template:
+        return mask.rindex(b"\0\1") + 1
+    return len(ids) - ids[::-1].index(tokenizer.control.assistant_start)
 
 
-def check_message(message: Any, where: str) -> None:
-    """Refuses a message with an unknown role, or content that its role may not have."""
-    role = message.get("role") if isinstance(message, dict) else None
-    if not isinstance(role, str) or role not in PART_TYPES:
-        raise BadRecord(f"{where}: the role must be system, user or assistant, not {role!r}.")
-    if not isinstance(message.get("content"), str | list):
-        raise BadRecord(f"{where}: the content must be text or a list of parts.")
-    for part in parts_of(message):
-        is_known = isinstance(part, dict) and part.get("type") in PART_TYPES[role]
-        if not (is_known and isinstance(part.get("text"), str)):
-            types = " or ".join(PART_TYPES[role])
-            raise BadRecord(f'{where}: each part needs a "text", and the "type" {types}.')
-        if not is_unicode(part["text"]):
-            raise BadRecord(f"{where}: the text has half a surrogate pair. Remove it.")
-
-
-def parts_of(message: Message) -> list[dict[str, str]]:
-    """Returns a message's content as a list of parts, even if it is plain text."""
-    content = message["content"]
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def text_of(message: Message) -> str:
-    """Returns the text of all of a message's parts."""
-    return "".join(part["text"] for part in parts_of(message))
+def _parts_with_calls(messages: Sequence[Message], index: int) -> list[dict[str, str]]:
+    """Returns a reply's parts, and then each of its "tool_calls" with its result."""
+    parts = list(parts_of(messages[index]))
+    if calls := calls_of(messages[index]):
+        for call, result in zip(calls, results_of(messages, index), strict=True):
+            parts.append({"type": "python", "text": str(call)})
+            if result:
+                parts.append({"type": "python_output", "text": text_of(result)})
+    return parts

@@ -9,13 +9,13 @@ from math import isnan
 from typing import Any
 
 from nanochat_jax.data import records
-from nanochat_jax.data.chat_format import Message, check_messages
+from nanochat_jax.data.messages import Message, check_messages
 from nanochat_jax.data.records import fields_of, scalar_as_text
 from nanochat_jax.errors import BadRecord
 
 WARNING = (
     'An earlier release began this run. It goes on ignoring fields such as "tool_calls", which a '
-    "run with a new --out would refuse."
+    "run with a new --out would learn or refuse."
 )
 REQUESTS = ("instruction", "prompt", "question")
 SPEAKERS = {"human": "user"} | dict.fromkeys(
@@ -74,6 +74,7 @@ def _as_message(turn: Any) -> Any:
         return {"role": role, "content": fields.get("value"), "weight": fields.get("weight")}
     if isinstance(fields.get("role"), str):
         fields["role"] = fields["role"].strip().lower()
+    fields.pop("tool_calls", None)
     return fields
 
 

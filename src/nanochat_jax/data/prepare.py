@@ -23,7 +23,7 @@ from nanochat_jax.data.readers import END_OF_TEXT
 from nanochat_jax.data.sources import Source, is_named_set, open_source
 from nanochat_jax.data.splits import Corpus, Document
 from nanochat_jax.data.store import FORMAT_VERSION, MANIFEST, SPLITS, SplitSize, SplitWriter
-from nanochat_jax.data.tokenizer import SMALLEST_BPE, Tokenizer
+from nanochat_jax.data.tokenizer import DIGITS, SMALLEST_BPE, Tokenizer
 from nanochat_jax.data.upstream_tokenizer import named_tokenizer
 from nanochat_jax.errors import require
 from nanochat_jax.files.storage import (
@@ -54,12 +54,16 @@ def prepare(
     column: str = "text",
     separator: str = END_OF_TEXT,
     dedup: bool = False,
+    digits: int = DIGITS,
 ) -> dict[str, Any]:
     """Writes the prepared data to `out` and returns its manifest.
 
     `tokenizer` is "bpe" to train one, "bytes", or where to take one from: a run, prepared data
     or upstream's tokenizer.pkl. `dedup` keeps only one of several documents that are the same.
+    `digits` is the most that a trained token may have.
     """
+    require(digits in (1, 2, 3), f"--digits must be 1, 2 or 3, not {digits}.")
+    require(digits == DIGITS or tokenizer == "bpe", "--digits is for a tokenizer that is trained.")
     require(bool(sources), "Name at least one source of text.")
     given_tokenizer = _given_tokenizer(tokenizer, vocab_size)
     for spec in [*sources, val] if val else sources:
@@ -85,6 +89,8 @@ def prepare(
             "column": column,
             "separator": separator,
         }
+        if digits != DIGITS:
+            request["digits"] = digits
         return train_sources, val_source, request if is_legacy else request | {"dedup": dedup}
 
     legacy_request = None if dedup else _legacy_request(out)
@@ -99,7 +105,7 @@ def prepare(
         state = _resume_or_start(out, request)
         corpus.survey(dedup, mends_leaks=not is_legacy)
         if not (out / TOKENIZER_NAME).exists():
-            new_tokenizer = given_tokenizer or _train_tokenizer(corpus, vocab_size)
+            new_tokenizer = given_tokenizer or _train_tokenizer(corpus, vocab_size, digits)
             new_tokenizer.save(out)
         saved_tokenizer = Tokenizer.load(out)
         sizes = _encode(corpus, saved_tokenizer, out, state)
@@ -141,9 +147,8 @@ def _legacy_request(out: Path) -> dict[str, Any] | None:
 def _finished_manifest(out: Path, request: dict[str, Any]) -> dict[str, Any]:
     """Returns the manifest of finished data, if that is what was asked for and is undamaged."""
     manifest = read_versioned(out / MANIFEST, FORMAT_VERSION)
-    changed = "; ".join(
-        differences({"dedup": False} | manifest["request"], {"dedup": False} | request)
-    )
+    defaults = {"dedup": False, "digits": DIGITS}
+    changed = "; ".join(differences(defaults | manifest["request"], defaults | request))
     require(not changed, f"{out} holds other data ({changed}). Choose a new --out.")
     (out / PROGRESS_FILE).unlink(missing_ok=True)  # if a crash left it
     return dict.fromkeys(["duplicates", "leaks"]) | store.PreparedData.open(out).manifest
@@ -179,7 +184,7 @@ def _given_tokenizer(choice: str | Path, vocab_size: int | None) -> Tokenizer | 
     return tokenizer
 
 
-def _train_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
+def _train_tokenizer(corpus: Corpus, vocab_size: int, digits: int) -> Tokenizer:
     """Trains a BPE tokenizer on the start of the training text."""
 
     def training_texts(progress: Progress) -> Iterator[str]:
@@ -194,7 +199,7 @@ def _train_tokenizer(corpus: Corpus, vocab_size: int) -> Tokenizer:
 
     say(f"Training a tokenizer of {vocab_size:,} tokens.")
     with Progress() as progress:
-        return Tokenizer.train(training_texts(progress), vocab_size)
+        return Tokenizer.train(training_texts(progress), vocab_size, digits)
 
 
 def _encode(

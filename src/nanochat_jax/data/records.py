@@ -1,7 +1,7 @@
 """Reads conversations from records, in the forms that people keep them in.
 
 Those are OpenAI's "messages", ShareGPT's "conversations", Alpaca's "instruction" and "output", and
-a plain prompt with its answer. All become the messages of `chat_format.py`.
+a plain prompt with its answer. All become the messages of `messages.py`.
 
 A record with a fault raises a `BadRecord`, and a few of those are left out. A record whose meaning
 we would lose refuses the whole file, which `unlearnable.py` sees to. `unused.py` names the fields
@@ -14,9 +14,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax.data import unlearnable, unused
-from nanochat_jax.data.chat_format import Message, check_messages, text_of
+from nanochat_jax.data import tool_records, unlearnable, unused
 from nanochat_jax.data.json_records import decode_cell
+from nanochat_jax.data.messages import Message, check_messages, text_of
 from nanochat_jax.data.readers import read_records
 from nanochat_jax.data.tables import Record
 from nanochat_jax.data.unlearnable import Fields, is_missing
@@ -92,7 +92,7 @@ def messages_of(record: Any, place: str, for_sft: bool = True) -> list[Message]:
     system = _as_message({"role": "system", "content": system_text})
     if system_text and messages[:1] != [system]:
         messages.insert(0, system)
-    if _role(messages[-1]) == "user":
+    if _role(messages[-1]) in ("user", "tool"):
         messages += _reply_messages(_first_present(fields, *REPLIES), messages, is_listed, place)
     elif for_sft and _first_present(fields, *TURNS) is None:
         completion = _reply_messages(_first_present(fields, "completion"), messages, True, place)
@@ -103,18 +103,22 @@ def messages_of(record: Any, place: str, for_sft: bool = True) -> list[Message]:
             )
 
     # Refusals come before faults: a tool call has no content, and isn't to be left out for that.
+    tools = tool_records.tools_of(fields, messages, place)
     fields = unused.without_copies(fields, messages)
+    fields = {name: value for name, value in fields.items() if name not in tool_records.LISTS}
     unlearnable.refuse_tools_and_media(fields, place)
     for number, message in enumerate(messages, 1):
         if isinstance(message, dict) and not _is_plain(message):
             where = f"{place}, message {number}"
-            apart = unused.without_copies(message, [message])
+            message = messages[number - 1] = tool_records.with_calls(message)
+            apart = unused.without_copies(message | {"tool_calls": None}, [message])
             unlearnable.refuse_tools_and_media(apart, where)
             if for_sft:
                 unlearnable.refuse_reasoning(apart, where)
                 if not unlearnable.is_message_learned(message, where):
                     message["weight"] = 0
     check_messages(messages, place)
+    tool_records.drop_foreign_arguments(messages, tools)
     if not any(text_of(message).strip() for message in messages):
         raise BadRecord(f"{place}: the conversation has no text.")
     unused.refuse_lettered_choices(fields, messages, place)
@@ -137,6 +141,7 @@ def used_names(fields: Fields) -> set[str | None]:
     """Returns the fields that are honoured though they aren't copied into the conversation."""
     turns = _first_name(fields, *TURNS)
     names = {turns or _request_name(fields), "history", *unlearnable.WEIGHTS}
+    names |= {*tool_records.LISTS, "parallel_tool_calls"}
     if not turns and (name := _first_name(fields, *REPLIES)):
         reply = decode_cell(fields[name])
         if any(map(_role, map(_as_message, reply if isinstance(reply, list) else [reply]))):
@@ -220,7 +225,7 @@ def _reply_messages(reply: Any, prompt: list[Any], is_listed: bool, place: str) 
         text = f"[{content}]" if is_one_message else content
         stored = _stored_messages(text, place if is_listed and not is_one_message else None)
         turns = _after(prompt, stored)
-        if turns and _role(turns[0]) in {"assistant", *unlearnable.TOOL_ROLES}:
+        if turns and _role(turns[0]) in {"assistant", "tool", "function", *unlearnable.TOOL_ROLES}:
             if not is_listed and _ROLE_AS_TEXT.search(str(prompt[-1]["content"])):
                 raise _undecodable(place)  # or else the model would be shown raw JSON
             return turns

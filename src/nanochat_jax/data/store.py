@@ -93,7 +93,7 @@ def _verify(folder: Path, data: PreparedData) -> None:
     if fingerprint(folder, data.tokenizer) != data.manifest["fingerprint"]:
         raise UserError(f"The tokens or the tokenizer in {folder} are damaged. {cure}")
     for split, documents in zip(SPLITS, (data.train, data.val), strict=True):
-        if not _offsets_are_right(documents, data.tokenizer.control.bos):
+        if not _offsets_are_right(documents, data.tokenizer.bos):
             raise UserError(f"{folder / split}.offsets is damaged. {cure}")
     _verified.add(identity)
     if is_large:
@@ -130,7 +130,7 @@ class SplitWriter:
     def __init__(self, folder: Path, split: str, tokenizer: Tokenizer, size: SplitSize) -> None:
         self.size = size
         self._type = token_type(tokenizer)
-        self._bos = np.array(tokenizer.control.bos, self._type).tobytes()
+        self._bos = np.array(tokenizer.bos, self._type).tobytes()
         self._tokens = (folder / f"{split}.tokens").open("ab")
         self._offsets = (folder / f"{split}.offsets").open("ab")
         for file, committed_bytes in (

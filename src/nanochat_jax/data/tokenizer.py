@@ -3,6 +3,8 @@
 As in nanochat, rustbpe trains the BPE (byte pair encoding) and tiktoken encodes with it. The
 vocabulary ends with nine special tokens, here called control tokens: the BOS (beginning of
 sequence) token, and those of the chat format. Text never becomes one, even if it spells its name.
+
+An imported model's tokenizer has the same interface, but for `control` (`imported_tokenizer.py`).
 """
 
 import base64
@@ -12,7 +14,7 @@ import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Int, Integer
@@ -21,7 +23,11 @@ from nanochat_jax.errors import UserError
 from nanochat_jax.files.storage import TOKENIZER_NAME, read_versioned, write_versioned
 from nanochat_jax.files.text import is_unicode
 
+if TYPE_CHECKING:
+    from nanochat_jax.data.chat_template import ChatTemplate
+
 FORMAT_VERSION = 1
+IMPORTED_VERSION = 2  # only an imported tokenizer's file needs it
 
 # Pre-tokenization: text is split by this pattern first, and no token spans two of the pieces.
 # It is nanochat's, which is GPT-4's with digits in groups of at most two.
@@ -29,6 +35,7 @@ SPLIT_PATTERN = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,2}"
     r"| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
 )
+DIGITS = 2
 # rustbpe and tiktoken overflow their regex stack on about a million spaces in a row, and
 # tiktoken takes 50 bytes for each letter of a word. So such runs are cut into blocks.
 RUN_BLOCK = 2**16
@@ -62,11 +69,19 @@ class Tokenizer:
     of BPE's merges. Without a split `pattern` there are no merges, and each byte is its own id.
     """
 
+    adds_bos = True  # to a plain prompt
+    adds_space = False  # before a text, as SentencePiece does
+    template: "ChatTemplate | None" = None  # in place of nanochat's chat format
+    lists_tools = False  # whether its model has learned from prompts that list their tools
+
     def __init__(self, tokens: Sequence[bytes], pattern: str | None) -> None:
         self.tokens = list(tokens)
         self.pattern = pattern
         self.vocab_size = len(tokens) + CONTROL_COUNT
         self.control = Control(*range(len(tokens), self.vocab_size))
+        self.control_ids = list(self.control)
+        self.bos = self.control.bos  # starts a document
+        self.ends = frozenset({self.bos, self.control.assistant_end})  # each stops generation
         self._spellings = self.tokens + [f"<|{name}|>".encode() for name in Control._fields]
 
     @classmethod
@@ -94,7 +109,7 @@ class Tokenizer:
         return tokenizer
 
     @classmethod
-    def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
+    def train(cls, texts: Iterable[str], vocab_size: int, digits: int = DIGITS) -> Self:
         """Learns BPE merges. A small text may yield fewer tokens than asked for."""
         import rustbpe
 
@@ -103,27 +118,32 @@ class Tokenizer:
             for text in texts
             for start in range(0, len(text), TRAINING_PIECE_CHARACTERS)
         )
+        pattern = split_pattern(digits)
         trainer = rustbpe.Tokenizer()
-        trainer.train_from_iterator(pieces, vocab_size - CONTROL_COUNT, pattern=SPLIT_PATTERN)
+        trainer.train_from_iterator(pieces, vocab_size - CONTROL_COUNT, pattern=pattern)
         ranked = sorted(trainer.get_mergeable_ranks(), key=lambda pair: pair[1])
         # Two merges can spell the same bytes, and the encoder can use only the first.
         distinct = dict.fromkeys(bytes(token) for token, _ in ranked)
-        return cls(list(distinct), SPLIT_PATTERN)
+        return cls(list(distinct), pattern)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Path) -> "Tokenizer":
         """Reads the tokenizer of a run or of prepared data."""
         path = folder / TOKENIZER_NAME
         if not path.is_file():
             raise UserError(
                 f"{folder} has no {TOKENIZER_NAME}. Name a run or a folder of prepared data."
             )
-        stored = read_versioned(path, FORMAT_VERSION, "tokens", "pattern")
+        stored = read_versioned(path, IMPORTED_VERSION)
         try:
+            if "imported" in stored:
+                from nanochat_jax.data.imported_tokenizer import ImportedTokenizer, Source
+
+                return ImportedTokenizer(Source(**stored["imported"]))
             tokens = [base64.b64decode(token, validate=True) for token in stored["tokens"]]
-        except (ValueError, TypeError):
+            return cls(tokens, stored["pattern"])
+        except (ValueError, TypeError, LookupError, AttributeError):
             raise UserError(f"{path} is damaged. Restore it from a copy.") from None
-        return cls(tokens, stored["pattern"])
 
     def save(self, folder: Path) -> None:
         """Writes tokenizer.json into a folder, with the tokens in base64."""
@@ -191,17 +211,25 @@ class Tokenizer:
 class StreamDecoder:
     """Decodes one token at a time, and holds back the bytes of an unfinished character."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, starts_text: bool = False) -> None:
+        self._added = " " if starts_text and tokenizer.adds_space else ""
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token: int) -> str:
         """Returns the text that this token completes, which may be empty."""
-        return self._utf8.decode(self._tokenizer.spelling(token))
+        text = self._utf8.decode(self._tokenizer.spelling(token)).removeprefix(self._added)
+        self._added = ""
+        return text
 
     def finish(self) -> str:
         """Returns what is still held back, as U+FFFD."""
         return self._utf8.decode(b"", final=True)
+
+
+def split_pattern(digits: int) -> str:
+    """Returns the pattern with numbers in groups of at most this many digits."""
+    return SPLIT_PATTERN.replace(f"{{1,{DIGITS}}}", f"{{1,{digits}}}")
 
 
 def _cut_long_runs(text: str) -> Iterator[str]:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from math import isnan
 from typing import Any
 
-from nanochat_jax.data.chat_format import PART_TYPES, Message
+from nanochat_jax.data.messages import PART_TYPES, Message
 from nanochat_jax.errors import UserError
 
 Fields = Mapping[str, Any]
@@ -21,8 +21,8 @@ TOOL_FIELDS = {
     *("toolcalls", "functioncall", "toolconfig", "tooluse", "toolresult"),  # from camelCase
 }
 TOOL_ROLES = {
-    *("tool", "tool_call", "tool_calls", "tool_response", "tool_result", "observation", "ipython"),
-    *("function", "function_call", "function_response", "environment"),
+    *("tool_call", "tool_calls", "tool_response", "tool_result", "observation", "ipython"),
+    *("function_call", "function_response", "environment"),
 }
 MEDIA_FIELDS = {
     f"{medium}{ending}"
@@ -63,7 +63,7 @@ _SPELLED_NOTHING = ("", "[]", "{}", "null", "none", "nan", "false")
 
 
 def refuse_tools_and_media(fields: Fields, place: str) -> None:
-    """Refuses a record or a message that has tools, pictures or sound."""
+    """Refuses a record or a message that has pictures or sound, or tools in an unknown form."""
     role = fields.get("role")
     if isinstance(role, str) and role.replace("-", "_") in TOOL_ROLES:
         raise _tool_use(f'the role "{role}"', place)
@@ -208,6 +208,6 @@ def _refuse_masks(fields: Fields, names: Iterable[str], place: str) -> None:
 
 def _tool_use(subject: str, place: str) -> UserError:
     return UserError(
-        f"{place}: {subject} is part of tool calling, which isn't supported. "
-        "Remove the records that use tools, or write the tools and their calls into the text."
+        f"{place}: {subject} is tool calling in a form that isn't supported. Write it as OpenAI "
+        'does: with "tools", a reply\'s "tool_calls", and messages of the role "tool".'
     )

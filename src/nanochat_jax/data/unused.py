@@ -9,8 +9,8 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 from nanochat_jax.data import unlearnable
-from nanochat_jax.data.chat_format import Message, text_of
 from nanochat_jax.data.json_records import decode_cell
+from nanochat_jax.data.messages import Message, text_of
 from nanochat_jax.data.unlearnable import Fields, is_filled, is_missing
 from nanochat_jax.errors import UserError
 from nanochat_jax.runtime.console import say_once
@@ -20,7 +20,14 @@ METADATA = re.compile(
     r"(.*[ _.])?(u?u?id|idx|index|source|dataset|split|category|topic|domain|subject|language|lang"
     r"|licen[cs]e|url|author|model|score|date|timestamp)"
 )
-OF_A_MESSAGE = {"role", "content", "masked", *unlearnable.MESSAGE_WEIGHTS}
+OF_A_MESSAGE = {
+    "role",
+    "content",
+    "masked",
+    "tool_calls",
+    "tool_call_id",
+    *unlearnable.MESSAGE_WEIGHTS,
+}
 MOST_NAMES = 100  # since a file may have other names in every record
 
 
@@ -34,7 +41,10 @@ class UnusedFields:
         """`fields` are a record's own, of which the `used` ones have made the `messages`."""
         others = [item for item in fields.items() if item[0] not in used]
         others += [
-            item for turn in messages for item in turn.items() if item[0] not in OF_A_MESSAGE
+            (name, value)
+            for turn in messages
+            for name, value in turn.items()
+            if name not in OF_A_MESSAGE and (turn["role"], name) != ("tool", "name")
         ]
         for name, value in others:
             is_new = name not in self._names and len(self._names) < MOST_NAMES

@@ -272,7 +272,7 @@ def _from_data(
 ) -> dict[int, Row]:
     """Makes the batch again, which depends only on the data, the seed and the step."""
     stored = run.description
-    context = run.model.context
+    context = run.row_length
     require(stored["stage"] != "rl", "RL samples its rows, so only those that diverged are kept.")
     source: Rows | MixedRows
     if run.is_base:

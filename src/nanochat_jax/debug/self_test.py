@@ -186,7 +186,7 @@ def engine(devices: list[jax.Device]) -> Outcome:
     tokenizer = Tokenizer.for_bytes()
     compute = selection.intended(MODEL, SystemConfig(attention="xla"), devices[0])
     model = TrainedModel(MODEL, jax.device_put(weights, devices[0]), tokenizer, compute)
-    prompt = rng.integers(tokenizer.control.bos, size=PROMPT_TOKENS).tolist()
+    prompt = rng.integers(tokenizer.bos, size=PROMPT_TOKENS).tolist()
     sampling = Sampling(temperature=1, top_k=50, max_tokens=NEW_TOKENS, seed=0, logprobs=0)
     # Each gets a new engine, since on a CPU prefix caching would round the second differently.
     reply, repeated = (complete(Engine(model), [prompt], sampling)[0].outputs for _ in range(2))

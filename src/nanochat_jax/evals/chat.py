@@ -12,8 +12,9 @@ import numpy as np
 from jaxtyping import Float
 
 from nanochat_jax.config import EngineConfig, Sampling
-from nanochat_jax.data.chat_format import render
+from nanochat_jax.data.chat_format import render, reply_prompt
 from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.errors import placed
 from nanochat_jax.evals.likelihood import Continuation, answer_bits_per_byte, score_continuations
 from nanochat_jax.inference.generation import Completion, Engines, text_prompt
 from nanochat_jax.inference.trained import TrainedModel
@@ -45,7 +46,7 @@ def score_chat_task(
             warnings.append(f"This system ran the code with no limit on: {', '.join(missing)}.")
         greedy = Sampling(temperature=0, max_tokens=task.longest_reply or MAX_TOKENS)
         cropped_prompts = [prompt[-context:] for prompt in prompts]
-        replies = Engines(model, EngineConfig()).complete(cropped_prompts, greedy)
+        replies = Engines(model, EngineConfig()).complete(cropped_prompts, greedy, task.tools)
         if cut := sum(reply.finish_reason == "length" for reply in replies):
             warnings.append(f"{cut:,} replies were cut at {greedy.max_tokens} tokens.")
         values = reward_replies(task, chosen, replies)[:, 0]
@@ -78,14 +79,16 @@ def _right_answers(problems: Sequence[Problem], tokenizer: Tokenizer) -> Iterato
         if not replies and problem.answer is not None:
             replies = [{"role": "assistant", "content": problem.answer}]
         if replies:
-            ids, supervised = render([*problem.prompt, *replies], tokenizer)
+            tools = problem.tools if tokenizer.lists_tools else ()
+            ids, supervised = render([*problem.prompt, *replies], tokenizer, tools)
             start = len(prompt_ids(problem, tokenizer))
             yield Continuation(np.array(ids), start, np.array(supervised, bool))
 
 
 def prompt_ids(problem: Problem, tokenizer: Tokenizer) -> list[int]:
     """Returns the problem in the chat format, up to where the assistant's reply begins."""
-    return [*render(problem.prompt, tokenizer).ids, tokenizer.control.assistant_start]
+    with placed(problem.place or "A problem"):
+        return reply_prompt(problem.prompt, tokenizer, problem.tools)
 
 
 def reward_replies(
@@ -102,6 +105,9 @@ def reward_replies(
         # Only child processes gain from threads, and a user's function may not be safe in them.
         if task.runs_code:
             results = pool.map(task.reward, texts, problem_of_reply)
+        elif task.rewards_calls:
+            calls = [reply.calls(task.tools) for reply in replies]
+            results = map(task.reward, texts, problem_of_reply, calls)
         else:
             results = map(task.reward, texts, problem_of_reply)
         with Progress() as progress:
@@ -133,7 +139,7 @@ def standard_error(values: Float[np.ndarray, "examples"]) -> float | None:
 
 
 def transcript(reply: Completion) -> str:
-    """Returns the reply's text with its calculator calls, as in [12*3 = 36]."""
+    """Returns the reply's text with its tool calls, as in [12*3 = 36]."""
     shown = ""
     for part in reply.parts:
         if part["type"] == "python":

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanochat_jax.config import Device, Dtype
+from nanochat_jax.config import Device, Dtype, Quantize
 from nanochat_jax.data import store
 from nanochat_jax.data.sources import open_source
 from nanochat_jax.errors import UserError, require, require_at_least, suggestion
@@ -21,7 +21,7 @@ from nanochat_jax.evals import likelihood
 from nanochat_jax.evals.chat import score_chat_task
 from nanochat_jax.evals.core import CoreTask, Scorer, core_tasks, score_core_task
 from nanochat_jax.files.containers import STANDARD_INPUT
-from nanochat_jax.inference.generation import text_prompt
+from nanochat_jax.inference.tools import load_tools
 from nanochat_jax.inference.trained import TrainedModel, load, step_to_load
 from nanochat_jax.model.experiments import load_run_experiment
 from nanochat_jax.runs import checkpoints, scores
@@ -31,7 +31,7 @@ from nanochat_jax.runtime import hosts
 from nanochat_jax.runtime.console import aligned, printable, say
 from nanochat_jax.runtime.devices import compute_dtype, select_devices
 from nanochat_jax.runtime.eager import is_eager
-from nanochat_jax.tasks.catalogue import NAMES, open_task, scorable, task_folder
+from nanochat_jax.tasks.catalogue import NAMES, open_task, scorable, task_folder, with_listed_tools
 
 SUITES = {"core": CORE_TASKS, "chatcore": CHAT_TASKS}
 NEEDS_CONSENT = (
@@ -49,6 +49,8 @@ class EvalOptions:
     limit: int | None = None
     run_code: bool = False
     reward: Path | None = None
+    tools: Path | None = None
+    quantize: Quantize | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, "--", self, "limit")
@@ -126,6 +128,8 @@ def _evaluate_steps(
             results.append(closing_bits)
             _save(run.folder, closing_bits, {"step": step}, warnings)
         settings = {"step": step, "limit": options.limit, "dtype": computed_in}
+        if options.quantize:
+            settings["quantize"] = options.quantize
         model = None  # loaded only if some score isn't saved yet
         for name, fingerprint, measure in measurements:
             conditions = settings | {"fingerprint": fingerprint}
@@ -142,7 +146,7 @@ def _evaluate_steps(
                 warnings.append(f"Step {step:,} was left out: {fault}.")
                 break
             else:
-                model = load(run.folder, device, dtype, architecture, step, for_scoring=True)
+                model = load(run.folder, device, dtype, architecture, step, True, options.quantize)
                 score = measure(model)
             results.append(score)
             _save(run.folder, score, conditions, warnings)  # an old one too, to make it the newest
@@ -158,7 +162,9 @@ def _task_names(
 ) -> tuple[list[str], list[str]]:
     """Returns the full names of the tasks to score, and notes on what the default leaves out."""
     # A run doesn't keep its validation text, so only its last step has a figure without --data.
-    has_closing_bits = [bool(_closing_bits(run.result_at(step))) for step in steps]
+    has_closing_bits = [
+        bool(_closing_bits(run.result_at(step))) and not options.quantize for step in steps
+    ]
     is_early = steps[0] < run.steps
     needs_data = "Before a run's last step, bits per byte needs a text. Name one with --data."
     notes = []
@@ -171,6 +177,7 @@ def _task_names(
         if not (run.is_base or options.run_code):
             notes.append(f"There is no ChatCORE without humaneval. {NEEDS_CONSENT}")
     elif BITS_PER_BYTE in expand(tasks, options) and not (options.data or all(has_closing_bits)):
+        require(not options.quantize, "With --quantize, bpb needs a text. Name one with --data.")
         require(not (is_early and run.result()), needs_data)
         raise UserError(f"{run.folder} has no closing validation. Name a text with --data.")
     names = expand(tasks, options)
@@ -261,8 +268,9 @@ def plan(names: Sequence[str], options: EvalOptions) -> tuple[list[Measurement],
         require(absent != core, f"{lack}. Fetch it again.")
         notes.append(f"{lack}, so those were left out.")
     fixed = [name for name in names if name in CHAT_TASKS]
-    if options.reward and fixed:
-        notes.append(f"--reward wasn't used for {', '.join(fixed)}, whose scoring is fixed.")
+    for flag, file in {"--reward": options.reward, "--tools": options.tools}.items():
+        if file and fixed:
+            notes.append(f"{flag} wasn't used for {', '.join(fixed)}, whose scoring is fixed.")
 
     measurements = []
     for name in names:
@@ -278,7 +286,7 @@ def plan(names: Sequence[str], options: EvalOptions) -> tuple[list[Measurement],
 def _plan_core_task(task: CoreTask, limit: int | None) -> Measurement:
     def measure(model: TrainedModel) -> Score:
         scorer = Scorer(
-            encode=functools.partial(text_prompt, tokenizer=model.tokenizer),
+            encode=functools.partial(likelihood.document_ids, tokenizer=model.tokenizer),
             score=functools.partial(likelihood.score_continuations, model),
         )
         return score_core_task(scorer, task, limit)
@@ -289,7 +297,9 @@ def _plan_core_task(task: CoreTask, limit: int | None) -> Measurement:
 
 def _plan_chat_task(name: str, options: EvalOptions, all_names: Sequence[str]) -> Measurement:
     reward = None if name in CHAT_TASKS else options.reward  # or ChatCORE would be something else
-    task = open_task(name, options.task_data, reward, other_names=_OTHER_NAMES)
+    tools_file = None if name in CHAT_TASKS else options.tools
+    tools = load_tools(tools_file)
+    task = open_task(name, options.task_data, reward, other_names=_OTHER_NAMES, tools=tools)
     require(options.run_code or not task.runs_code, NEEDS_CONSENT)
 
     # A score is saved by its task's name, so no two tasks may have the same.
@@ -297,6 +307,8 @@ def _plan_chat_task(name: str, options: EvalOptions, all_names: Sequence[str]) -
         task = replace(task, name=name)
     if reward:
         task = replace(task, name=f"{task.name} by {reward.name}")
+    if tools_file:
+        task = replace(task, name=f"{task.name} with {tools_file.name}")
     if task.test is None and task.name in (*CHAT_TASKS, BITS_PER_BYTE):
         task = replace(task, name=f"./{task.name}")  # a folder of the user's is not that task
 
@@ -305,8 +317,10 @@ def _plan_chat_task(name: str, options: EvalOptions, all_names: Sequence[str]) -
     problems = scorable(task, split() if task.reward else ())
     contents = [[problem.messages, problem.answer, problem.record] for problem in problems]
     reward_code = reward.read_bytes() if reward else None
+    task = with_listed_tools(task, problems)
     measure = functools.partial(score_chat_task, task=task, problems=problems, limit=options.limit)
-    return Measurement(task.name, _digest((contents, reward_code)), measure)
+    facts = (contents, reward_code, tools.source) if tools_file else (contents, reward_code)
+    return Measurement(task.name, _digest(facts), measure)
 
 
 def _plan_bits_per_byte(options: EvalOptions) -> Measurement:

@@ -13,7 +13,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,7 +21,10 @@ from jaxtyping import Array, Bool, Float, Int, Integer
 
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.data.packing import NO_TARGET, Documents
-from nanochat_jax.inference.generation import text_prompt
+from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.inference.reply import Logprobs
+from nanochat_jax.inference.sampling import Scores, read_logprobs
+from nanochat_jax.inference.sampling import score as score_tokens
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.loss import cross_entropy, token_nats
@@ -30,6 +33,7 @@ from nanochat_jax.runtime.compilation import model_program, reported
 from nanochat_jax.runtime.console import Progress
 
 SHORTEST_ROW = 128  # tokens
+LARGE_MODEL = 2**23  # depth × width². From here on, padding costs more than compiling
 PASS_TOKENS = {"cpu": 1024, "gpu": 32_768, "tpu": 32_768}  # in one forward pass
 HEAD_POSITIONS = {"cpu": 64, "gpu": 1024, "tpu": 1024}  # scored ones that the head takes at once
 
@@ -119,8 +123,29 @@ Bucket = dict[Hashable, list[tuple[int, Window]]]
 
 def score(model: TrainedModel, texts: Iterable[str]) -> list[Likelihood]:
     """Returns the likelihood of each text, after a BOS token."""
-    documents = (Continuation(np.array(text_prompt(text, model.tokenizer)), 1) for text in texts)
+    documents = (Continuation(np.array(document_ids(text, model.tokenizer)), 1) for text in texts)
     return model.share_out(_score_documents, documents, Likelihood)
+
+
+def document_ids(text: str, tokenizer: Tokenizer) -> list[int]:
+    """Returns a text's ids after a BOS token, without which the first couldn't be scored."""
+    return [tokenizer.bos, *tokenizer.encode(text)]
+
+
+def prompt_logprobs(model: TrainedModel, ids: list[int], top: int) -> list[Logprobs]:
+    """Returns the log-probability of each token but the first, and the likeliest in its place."""
+    config, compute, params = model.config, model.compute, model.params
+    if len(ids) < 2:
+        return []
+    inputs = np.zeros((1, _row_length(len(ids) - 1, config)), np.int32)
+    inputs[0, : len(ids) - 1] = ids[:-1]
+    hidden = _hidden(config, compute, params, inputs)
+    picks = np.array(list(enumerate(ids[1:])), np.int32)
+    at_once = min(HEAD_POSITIONS[model.device.platform], inputs.size)
+    logprobs: list[Any] = []
+    for group in np.pad(picks, ((0, -len(picks) % at_once), (0, 0))).reshape(-1, at_once, 2):
+        logprobs += read_logprobs(_top(config, compute, params, hidden, group), [top] * at_once)
+    return logprobs[: len(picks)]
 
 
 def validate_each(
@@ -189,9 +214,7 @@ def _batches(
     buckets: dict[tuple[int, int], Bucket] = defaultdict(dict)  # by the shape of their batch
     for index, continuation in enumerate(continuations):
         for part, window in enumerate(windows(continuation, context)):
-            # Rows come in a few lengths, to spare both padding and compilations.
-            power_of_two = 1 << (len(window.inputs) - 1).bit_length()
-            length = min(context, max(SHORTEST_ROW, power_of_two))
+            length = _row_length(len(window.inputs), model.config)
             rows = max(1, pass_tokens // length)
             shape = rows, length
             key = tuple(window.inputs) if share_rows else (index, part)
@@ -200,6 +223,13 @@ def _batches(
             buckets[shape].setdefault(key, []).append((index, window))
     for shape, bucket in buckets.items():
         yield _pack(bucket, shape)
+
+
+def _row_length(tokens: int, config: ModelConfig) -> int:
+    """Rows come in a few lengths, to spare both padding and compilations."""
+    is_large = config.depth * config.width**2 >= LARGE_MODEL
+    shortest = SHORTEST_ROW // 4 if is_large else SHORTEST_ROW
+    return min(config.context, max(shortest, 1 << (tokens - 1).bit_length()))
 
 
 def _pack(bucket: Bucket, shape: tuple[int, int]) -> Batch:
@@ -330,3 +360,17 @@ def _pick(
     positions, targets = picks.T
     logits = bind(config, params, compute).logits(hidden[positions])
     return cross_entropy(logits, targets), logits.argmax(1) == targets
+
+
+@model_program()
+@reported("the prompt's logits", planned=("hidden", "picks"))
+def _top(
+    config: ModelConfig,
+    compute: Compute,
+    params: Params,
+    hidden: Float[Array, "tokens width"],
+    picks: Int[Array, "picks 2"],
+) -> Scores:
+    positions, targets = picks.T
+    logits = bind(config, params, compute).logits(hidden[positions])
+    return score_tokens(logits, targets, compute.platform)

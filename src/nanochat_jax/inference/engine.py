@@ -22,6 +22,8 @@ from nanochat_jax.inference.model_runner import ModelRunner, Pass, choose_layout
 from nanochat_jax.inference.reply import Output, Reply
 from nanochat_jax.inference.sampling import pack
 from nanochat_jax.inference.scheduler import Piece, Request, Scheduler
+from nanochat_jax.inference.steering import Constraints, Steering
+from nanochat_jax.inference.tools import Toolbox
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.cache_check import how_it_decodes
 from nanochat_jax.model.kernels.selection import choose_decoding
@@ -81,18 +83,22 @@ class Engine:
     def check(self, prompt: list[int]) -> None:
         check_prompt(prompt, self.model.config)
 
-    def add(self, prompt: list[int], sampling: Sampling, tools: bool = False) -> int:
-        """Queues a prompt, which starts with a BOS token, and returns the id of the request.
-
-        With `tools`, the calculator answers the model's calls.
-        """
+    def add(
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        tools: Toolbox | None = None,
+        constraints: Constraints | None = None,
+    ) -> int:
+        """Queues a prompt, and returns the id of the request. `tools` answer the model's calls."""
         self.check(prompt)
         room = self.model.config.context - len(prompt) + 1
         if not self._slides and sampling.max_tokens > room:
             say_once("Note: This model has absolute positions, so a text ends at its context.")
             sampling = replace(sampling, max_tokens=room)
         settings = pack(sampling, sampling.draw_seed())
-        request = Request(next(self._ids), list(prompt), sampling, settings)
+        steering = Steering.if_needed(sampling, constraints)
+        request = Request(next(self._ids), list(prompt), sampling, settings, steering)
         reply = Reply(request.id, self.model.tokenizer, sampling, tools)
         self._requests[request.id] = request, reply
         self.scheduler.waiting.append(request)
@@ -159,11 +165,14 @@ class Engine:
         for (request, _, end), (token, logprobs) in zip(pieces, sampled, strict=True):
             if end < len(request.ids):  # more of its prompt is to come, so the token is not needed
                 continue
-            request.counts[token] = request.counts.get(token, 0) + 1
             _, reply = self._requests[request.id]
             for output in reply.add(token, logprobs):
                 request.ids.append(output.token)
                 outputs.append(output)
+            if request.steering and request.steering.has_given_up:  # so it didn't end by itself
+                output = outputs[-1] = output._replace(finish_reason="length")
+            elif request.steering:
+                request.steering.add(token)
             if output.finish_reason:
                 self.cancel(request.id)
         return outputs
@@ -173,7 +182,7 @@ def check_prompt(prompt: list[int], config: ModelConfig) -> None:
     """Refuses a prompt that is empty, is longer than the context, or has an unknown id."""
     if len(prompt) > config.context:
         raise PromptTooLong(
-            f"The prompt takes {len(prompt):,} tokens with its BOS token, and the model's "
+            f"The prompt takes {len(prompt):,} tokens, and the model's "
             f"context is {config.context:,}. Shorten it."
         )
     # The device would clamp an id that is out of range, and say nothing.

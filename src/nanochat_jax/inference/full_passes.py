@@ -7,13 +7,13 @@ looks at earlier tokens without declaring it. Past the context, the oldest token
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from nanochat_jax.config import ModelConfig
 from nanochat_jax.inference import sampling
 from nanochat_jax.inference.model_runner import ModelRunner, Pass, Shape
 from nanochat_jax.inference.scheduler import Piece
-from nanochat_jax.inference.step import Weights
+from nanochat_jax.inference.weights import Weights
 from nanochat_jax.model.kernels import Compute
 
 SHORTEST_PASS = 32  # tokens. Longer ones are padded to a power of two, so that few are compiled
@@ -34,7 +34,7 @@ class FullPassRunner(ModelRunner):
         return super().start(pieces, length)
 
     def _forward(
-        self, pieces: list[Piece], shape: Shape, counts: Float[Array, "rows vocab"], _: Pass | None
+        self, pieces: list[Piece], shape: Shape, _: Pass | None
     ) -> tuple[sampling.Tokens, sampling.Batch]:
         config = self._model.config
         longest = max(SHORTEST_PASS, *(piece.end for piece in pieces))
@@ -45,7 +45,7 @@ class FullPassRunner(ModelRunner):
         for row, (request, _start, end) in enumerate(pieces):
             seen = request.ids[:end][-length:]
             ids[row, : len(seen)], ends[row], settings[row] = seen, end, request.settings
-        return _full_pass(config, self._model.compute, self._weights, ids, ends, settings, counts)
+        return _full_pass(config, self._model.compute, self._weights, ids, ends, settings)
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -56,10 +56,9 @@ def _full_pass(
     ids: Int[Array, "rows length"],
     ends: Int[Array, "rows"],
     settings: Int[Array, "rows settings"],
-    counts: Float[Array, "rows vocab"],
 ) -> tuple[sampling.Tokens, sampling.Batch]:
     rows, length = ids.shape
-    model = weights.bound(config, compute, ids.size)
+    model = weights.bound(config, compute)
     logits = model.logits(model(ids)[0])[jnp.arange(rows), jnp.minimum(ends, length) - 1]
     batch = sampling.Batch(logits, settings, ends)
-    return sampling.from_shortlist(batch, counts, compute.platform), batch
+    return sampling.from_shortlist(batch, compute.platform), batch

@@ -5,6 +5,7 @@ prompts to their ends. `Engines` shares such a batch among all devices, for eval
 `Chat` keeps a conversation's history, and leaves out old turns when they no longer fit.
 """
 
+import itertools
 import json
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -13,12 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from nanochat_jax.config import EngineConfig, Sampling
-from nanochat_jax.data.chat_format import Message, chat_prompt
+from nanochat_jax.data.chat_format import chat_prompt
+from nanochat_jax.data.messages import Message
 from nanochat_jax.data.records import read_conversations
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import require
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.reply import FinishReason, Output
+from nanochat_jax.inference.tools import CALCULATOR, Toolbox
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.runtime import hosts
 from nanochat_jax.runtime.console import Progress
@@ -40,7 +43,7 @@ class Completion:
 
     @property
     def text(self) -> str:
-        """The prose, without calls to the calculator or their results."""
+        """The prose, without tool calls or their results."""
         return "".join(output.text for output in self.outputs)
 
     @property
@@ -69,24 +72,39 @@ class Completion:
     def has_calls(self) -> bool:
         return any(output.tool_text for output in self.outputs)
 
+    def calls(self, tools: Toolbox) -> list[dict[str, Any]]:
+        """Each call's name, arguments and result, as a reward sees them. None: no answer."""
+        calls: list[dict[str, Any]] = []
+        by_kind = itertools.groupby(self.parts, lambda part: part["type"])
+        for kind, group in by_kind:
+            texts = [part["text"] for part in group]
+            if kind == "python":
+                for name, arguments, _ in map(tools.read, texts):
+                    calls.append({"name": name, "arguments": arguments, "result": None})
+            elif kind == "python_output":  # they answer the latest calls
+                for call, result in zip(calls[-len(texts) :], texts, strict=True):
+                    call["result"] = result
+        return calls
+
     @property
     def message(self) -> Message:
         return {"role": "assistant", "content": self.parts if self.has_calls else self.text}
 
 
 def generate(model: TrainedModel, prompt: str, sampling: Sampling) -> Completion:
-    """Continues plain text, after a BOS token."""
+    """Continues plain text."""
     [completion] = complete(Engine(model), [text_prompt(prompt, model.tokenizer)], sampling)
     return completion
 
 
 def text_prompt(text: str, tokenizer: Tokenizer) -> list[int]:
-    """Returns the ids of plain text, after a BOS token."""
-    return [tokenizer.control.bos, *tokenizer.encode(text)]
+    """Returns the ids of plain text, after any BOS token. An empty text always gets one."""
+    ids = tokenizer.encode(text)
+    return [tokenizer.bos, *ids] if tokenizer.adds_bos or not ids else ids
 
 
 def stream(
-    engine: Engine, prompt: list[int], sampling: Sampling, tools: bool = False
+    engine: Engine, prompt: list[int], sampling: Sampling, tools: Toolbox | None = None
 ) -> Generator[Output, None, None]:
     """Yields the tokens of one request, on an engine that has no other."""
     request = engine.add(prompt, sampling, tools)
@@ -101,7 +119,7 @@ def complete(
     engine: Engine,
     prompts: Sequence[list[int]],
     sampling: Sampling,
-    tools: bool = False,
+    tools: Toolbox | None = None,
     first: int = 0,
 ) -> list[Completion]:
     """Generates a reply to each prompt, and returns them in the prompts' order.
@@ -146,11 +164,13 @@ class Engines:
         for engine, replica in zip(self._engines, model.replicas, strict=True):
             engine.set_weights(replica.params)
 
-    def complete(self, prompts: Sequence[list[int]], sampling: Sampling) -> list[Completion]:
-        """Generates with the calculator. Every host gets every reply, whichever device wrote it."""
+    def complete(
+        self, prompts: Sequence[list[int]], sampling: Sampling, tools: Toolbox = CALCULATOR
+    ) -> list[Completion]:
+        """Generates with tools. Every host gets every reply, whichever device wrote it."""
 
         def complete_share(engine: Engine, share: slice) -> list[Completion]:
-            return complete(engine, prompts[share], sampling, tools=True, first=share.start)
+            return complete(engine, prompts[share], sampling, tools, first=share.start)
 
         if not self._is_shared:
             return complete_share(self._engines[0], slice(0, None))
@@ -162,10 +182,17 @@ def _completion_from_json(fields: dict[str, Any]) -> Completion:
 
 
 class Chat:
-    """A conversation with one model, in which the calculator answers the model's calls."""
+    """A conversation with one model, in which tools answer the model's calls."""
 
-    def __init__(self, model: TrainedModel, sampling: Sampling, system: str | None = None) -> None:
+    def __init__(
+        self,
+        model: TrainedModel,
+        sampling: Sampling,
+        system: str | None = None,
+        tools: Toolbox = CALCULATOR,
+    ) -> None:
         self.engine = Engine(model)
+        self._tools = tools
         self._sampling = sampling
         self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
         self.reset()
@@ -180,11 +207,11 @@ class Chat:
         model = self.engine.model
         question = {"role": "user", "content": text}
         prompt, self.dropped = chat_prompt(
-            [*self.messages, question], model.tokenizer, model.config.context
+            [*self.messages, question], model.tokenizer, model.config.context, self._tools.listed
         )
         reply = Completion()
         try:
-            with closing(stream(self.engine, prompt, self._sampling, tools=True)) as outputs:
+            with closing(stream(self.engine, prompt, self._sampling, self._tools)) as outputs:
                 for output in outputs:
                     reply.outputs.append(output)
                     yield output
@@ -196,7 +223,10 @@ class Chat:
         """Adds the conversation to a file as one line, which `sft` can train on."""
         require(len(self.messages) > len(self._opening), "There is nothing to save yet.")
         require(path.suffix == ".jsonl", f"{path}: give the file a name that ends in .jsonl.")
-        line = json.dumps({"messages": self.messages}, ensure_ascii=False) + "\n"
+        record: dict[str, Any] = {"messages": self.messages}
+        if self._tools.listed and self.engine.model.tokenizer.lists_tools:
+            record["tools"] = self._tools.listed
+        line = json.dumps(record, ensure_ascii=False) + "\n"
         with path.open("a+b") as file:
             file.seek(max(0, file.tell() - 1))
             if file.read(1) not in (b"", b"\n"):  # the file ends in mid-line

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from nanochat_jax.config import SCRATCH_PAGE, EngineConfig
 from nanochat_jax.config.limits import require_room
@@ -21,8 +21,9 @@ from nanochat_jax.inference import sampling
 from nanochat_jax.inference.kv_cache import Layout
 from nanochat_jax.inference.reply import Logprobs
 from nanochat_jax.inference.scheduler import Piece
-from nanochat_jax.inference.step import HEADER, Weights, step_for
+from nanochat_jax.inference.step import HEADER, step_for
 from nanochat_jax.inference.trained import TrainedModel
+from nanochat_jax.inference.weights import Weights
 from nanochat_jax.model.decoding_state import Pools, empty_pools, page_bytes, pool_shapes
 from nanochat_jax.model.gpt import NO_TOKEN
 from nanochat_jax.runtime.console import Progress
@@ -99,7 +100,6 @@ class ModelRunner:
                 self._widths[length] = layout.table_widths
         self.set_model(model)
         self._pages: Pools | None = None
-        self._zero_counts = functools.cache(lambda rows: self._token_counts([], rows))
         self._zero_tokens = functools.cache(
             lambda rows: jax.device_put(np.zeros(rows, np.int32), self._model.device)
         )
@@ -139,12 +139,13 @@ class ModelRunner:
     def start_after(self, last: Pass, pieces: list[Piece]) -> Pass | None:
         """Starts decoding pieces whose tokens `last` may still be sampling, if that can be done.
 
-        Penalties need those tokens on the host, and another size of batch another program.
+        Penalties and grammars need those tokens on the host, and another size of batch another
+        program.
         """
         if not pieces:
             return None
         shape, needs = self._shape(pieces, 1), _needs(pieces)
-        if needs.counts or shape.rows != last.shape.rows:
+        if needs.adjustments or shape.rows != last.shape.rows:
             return None
         return self._dispatch(pieces, shape, needs, last)
 
@@ -174,21 +175,18 @@ class ModelRunner:
     def _dispatch(
         self, pieces: list[Piece], shape: Shape, needs: sampling.Needs, last: Pass | None = None
     ) -> Pass:
-        platform, rows = self._model.compute.platform, shape.rows
-        counts = self._token_counts(pieces, rows) if needs.counts else self._zero_counts(rows)
-        tokens, batch = self._forward(pieces, shape, counts, last)
-        tokens, scores = sampling.finish(batch, counts, tokens, needs, platform)
+        platform = self._model.compute.platform
+        tokens, batch = self._forward(pieces, shape, last)
+        # The host works these out while the device runs the model.
+        adjustments = self._adjustments(pieces, shape.rows) if needs.adjustments else None
+        tokens, scores = sampling.finish(batch, adjustments, tokens, needs, platform)
         if platform != "cpu":
             for result in (tokens, *(scores or ())):
                 result.copy_to_host_async()  # or the copy could queue behind the next pass
         return Pass(shape, {piece: row for row, piece in enumerate(pieces)}, tokens, scores)
 
     def _forward(
-        self,
-        pieces: list[Piece],
-        shape: Shape,
-        counts: Float[Array, "rows vocab"],
-        last: Pass | None,
+        self, pieces: list[Piece], shape: Shape, last: Pass | None
     ) -> tuple[sampling.Tokens, sampling.Batch]:
         config, compute = self._model.config, self._model.compute
         feed = _feed(pieces, shape, last.row_of if last else {})
@@ -202,18 +200,16 @@ class ModelRunner:
             self._weights,
             self._kv_cache(),
             feed,
-            counts,
             last_tokens,
         )
         return tokens, batch
 
-    def _token_counts(self, pieces: list[Piece], rows: int) -> Float[Array, "rows vocab"]:
-        """Returns how often each request has sampled each token, which the penalties need."""
-        counts = np.zeros((rows, self._model.config.vocab_size), np.float32)
-        for row, (request, _, _) in zip(counts, pieces, strict=False):
-            if request.sampling.has_penalties:
-                row[list(request.counts)] = list(request.counts.values())
-        return jax.device_put(counts, self._model.device)
+    def _adjustments(self, pieces: list[Piece], rows: int) -> sampling.Adjustments:
+        adjustments = sampling.Adjustments.neutral(rows, self._model.config.vocab_size)
+        for row, (request, _, end) in enumerate(pieces):
+            if request.steering and end == len(request.ids):
+                request.steering.fill(request.ids, *(array[row] for array in adjustments))
+        return adjustments
 
     def _kv_cache(self) -> Pools:
         """Returns each layer's pages, which are allocated when they are first needed."""
@@ -227,7 +223,7 @@ class ModelRunner:
 
 
 def _needs(pieces: list[Piece]) -> sampling.Needs:
-    return sampling.Needs.of([piece.request.sampling for piece in pieces])
+    return sampling.Needs.of([piece.request for piece in pieces])
 
 
 def _feed(

@@ -1,18 +1,20 @@
 """Turns one request's tokens into text as they come, and decides when the request has ended.
 
-Text is passed on in whole characters, and never includes a stop string. With tools, what the model
-writes between the tokens that open and close a call goes to the calculator, and the result's tokens
-are forced into the sequence.
+Text is passed on in whole characters, and never includes a stop string. With tools, a call is
+answered, and the result's tokens are forced into the sequence: at once for our own models, and at
+the end of its turn for an imported one, whose template gives results a turn of their own.
 """
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from nanochat_jax.config import Sampling
-from nanochat_jax.data.tokenizer import StreamDecoder, Tokenizer
-from nanochat_jax.inference.tools import calculate
+from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.data.tool_calls import named_call
+from nanochat_jax.inference.call_readers import reader_for
+from nanochat_jax.inference.tools import Toolbox
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 # The first three are the types of a message's parts.
 Kind = Literal["text", "python", "python_output", "end"]
 
@@ -37,75 +39,71 @@ class Output(NamedTuple):
 
     @property
     def forced(self) -> bool:
-        """Whether the calculator wrote the token, and not the model."""
+        """Whether a tool wrote the token, and not the model."""
         return self.kind == "python_output"
 
 
 class Reply:
     """The state of one request's text."""
 
-    def __init__(self, request: int, tokenizer: Tokenizer, sampling: Sampling, tools: bool) -> None:
+    def __init__(
+        self, request: int, tokenizer: Tokenizer, sampling: Sampling, tools: Toolbox | None
+    ) -> None:
         self._request = request
         self._tokenizer = tokenizer
         self._tools = tools
-        self._decoder = StreamDecoder(tokenizer)
+        self._reader = reader_for(tokenizer, tools)
         self._stops = StopStrings(sampling.stop)
         self._tokens_left = sampling.max_tokens
-        self._open_call: list[int] | None = None  # the tokens of a call that hasn't been closed
+        self._calls: list[str] = []  # that haven't been answered
 
     def add(self, token: int, logprobs: Logprobs | None) -> list[Output]:
-        """Returns the output for a sampled token, and then any that the calculator forces."""
-        control = self._tokenizer.control
+        """Returns the output for a sampled token, and then any that a tool's result forces."""
         self._tokens_left -= 1
-        is_end = token in (control.bos, control.assistant_end)
+        is_end = token in self._tokenizer.ends
         is_last = is_end or not self._tokens_left
+        prose, call, is_call = self._reader.add(token, is_last)
+        text = self._stops.add(prose, is_last or is_call)  # nothing is held back past the prose
+        kind: Kind = "end" if is_end else "python" if is_call else "text"
+        output = Output(self._request, token, kind, text, call, logprobs)
+        if self._stops.has_stopped:
+            return [output._replace(finish_reason="stop")]
 
-        kind: Kind = "end" if is_end else "python"
-        text = call = ""
-        if self._open_call is not None:
-            if not is_end and token != control.python_end:
-                self._open_call.append(token)
-            if is_last or token == control.python_end:
-                call = self._tokenizer.decode(self._open_call)
-                self._open_call = None
-        elif is_end or (self._tools and token == control.python_start):
-            text = self._prose("", is_last=True)  # the prose ends here, so nothing is held back
-            self._open_call = []
-        else:
-            kind = "text"
-            text = self._prose(self._decoder.add(token), is_last)
-
-        finish_reason: FinishReason | None = None
-        if is_end or self._stops.has_stopped:
-            finish_reason = "stop"
-        elif is_last:
-            finish_reason = "length"
-        output = Output(self._request, token, kind, text, call, logprobs, finish_reason)
-        if call and not finish_reason:
-            return [output, *self._answer(call)]
+        if call:
+            self._calls.append(call)
+        if self._tools and self._calls and (is_end or not self._tokenizer.template):
+            calls, self._calls = self._calls, []
+            if any(map(self._tools.runs_elsewhere, calls)):
+                return [output._replace(finish_reason="tool_calls")]
+            may_go_on = self._tokens_left and (self._tokenizer.template or not is_end)
+            if may_go_on and (forced := self._answer(self._tools, calls)):
+                return [output._replace(kind="python"), *forced]
+        if is_last:
+            return [output._replace(finish_reason="stop" if is_end else "length")]
         return [output]
 
-    def _prose(self, text: str, is_last: bool) -> str:
-        """Returns what can be shown once this text is added."""
-        if is_last:
-            text += self._decoder.finish()
-        return self._stops.add(text, is_last)
-
-    def _answer(self, call: str) -> list[Output]:
-        """Returns the calculator's result as forced tokens, or none if it refuses the call."""
-        result = calculate(call)
-        if result is None:
+    def _answer(self, tools: Toolbox, calls: list[str]) -> list[Output]:
+        """Returns the results as forced tokens, or none if no tool takes the calls."""
+        answers = [tools.answer(call) for call in calls]
+        if not any(answers):
             return []
-        control = self._tokenizer.control
-        tokens = [control.output_start, *self._tokenizer.encode(result), control.output_end]
+        results = [answer or "Error" for answer in answers]
+        if template := self._tokenizer.template:
+            tokens = template.after_calls([named_call(call) for call in calls], results)
+        else:
+            control = self._tokenizer.control
+            tokens = [control.output_start, *self._tokenizer.encode(results[0]), control.output_end]
         tokens = tokens[: self._tokens_left]
         self._tokens_left -= len(tokens)
-        outputs = [Output(self._request, token, "python_output", "") for token in tokens]
-        # The whole result, even where max_tokens cuts its tokens: half of a number would pass for
-        # another.
-        outputs[-1] = outputs[-1]._replace(
-            tool_text=result, finish_reason=None if self._tokens_left else "length"
-        )
+        # Each result comes whole, even where max_tokens cuts its tokens: half of a number would
+        # pass for another.
+        texts = ([""] * len(tokens) + results)[-len(tokens) :]
+        outputs = [
+            Output(self._request, token, "python_output", "", text)
+            for token, text in zip(tokens, texts, strict=True)
+        ]
+        if not self._tokens_left:
+            outputs[-1] = outputs[-1]._replace(finish_reason="length")
         return outputs
 
 

@@ -1,10 +1,10 @@
-"""Samples the next token on the device: greedy, temperature, top-k and nucleus sampling (top-p).
+"""Samples the next token on the device: greedy, temperature, top-k, nucleus (top-p) and min-p.
 
 Every row has its own settings, which are data and not constants. A small top-k, as by default, and
 greedy decoding take a shortlist of the likeliest tokens, inside the engine's step. The rest is in
-small programs that follow the step only if a row asks for them: sampling from the whole vocabulary,
-and log-probabilities. The host decides that, since it would have to wait for a GPU at every
-conditional and at every turn of a loop.
+small programs that follow the step only if a row asks for them: penalties, biases and a grammar's
+mask, sampling from the whole vocabulary, and log-probabilities. The host decides that, since it
+would have to wait for a GPU at every conditional and at every turn of a loop.
 
 A row's random numbers depend on its seed and position alone, never on its neighbours.
 """
@@ -17,10 +17,11 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from nanochat_jax.config import MOST_LOGPROBS, Sampling
 from nanochat_jax.inference.reply import Logprobs
+from nanochat_jax.inference.scheduler import Request
 
 Logits = Float[Array, "rows vocab"]
 Column = Float[Array, "rows 1"]
@@ -45,28 +46,53 @@ class Batch(NamedTuple):
     positions: Int[Array, "rows"]  # of the tokens to be sampled
 
 
+class Adjustments(NamedTuple):
+    """What changes the logits before sampling. A set of tokens has one bit for each."""
+
+    bias: Float[np.ndarray, "rows vocab"]  # logit_bias, less the presence and frequency penalties
+    repeated: UInt8[np.ndarray, "rows vocab/8"]  # the tokens that the repetition penalty is for
+    banned: UInt8[np.ndarray, "rows vocab/8"]  # by a grammar
+
+    @classmethod
+    def neutral(cls, rows: int, vocab: int) -> Self:
+        repeated, banned = np.zeros((2, rows, -(-vocab // 8)), np.uint8)
+        return cls(np.zeros((rows, vocab), np.float32), repeated, banned)
+
+
+class Settings(NamedTuple):
+    """Each row's settings, on the device."""
+
+    temperature: Column
+    top_k: Column
+    top_p: Column
+    min_p: Column
+    repetition_penalty: Column
+    keys: Array
+
+
 class Needs(NamedTuple):
     """What some row of a batch asks for, beyond the shortlist."""
 
     vocabulary: bool = False
     cut: bool = False  # of the whole vocabulary, by top-k or top-p
     logprobs: bool = False
-    counts: bool = False  # of the tokens so far, for the penalties
+    adjustments: bool = False
 
     @classmethod
-    def of(cls, rows: Sequence[Sampling]) -> Self:
-        vocabulary = cut = logprobs = counts = False
-        for row in rows:
+    def of(cls, requests: Sequence[Request]) -> Self:
+        vocabulary = cut = logprobs = adjustments = False
+        for request in requests:
+            row = request.sampling
             if row.temperature and not 0 < row.top_k <= SHORTLIST:
                 vocabulary = True
                 cut |= row.top_k > 0 or row.top_p < 1
             logprobs |= row.logprobs is not None
-            counts |= row.has_penalties
-        return cls(vocabulary, cut, logprobs, counts)
+            adjustments |= request.steering is not None
+        return cls(vocabulary, cut, logprobs, adjustments)
 
 
 # Between them, these run every program that `finish` has.
-ALL_NEEDS = Needs(vocabulary=True), Needs(vocabulary=True, cut=True, logprobs=True)
+ALL_NEEDS = Needs(vocabulary=True), Needs(True, True, True, True)
 
 
 def pack(sampling: Sampling, seed: int) -> tuple[int, ...]:
@@ -74,61 +100,72 @@ def pack(sampling: Sampling, seed: int) -> tuple[int, ...]:
     # Beyond these, logits / temperature would overflow or vanish, and no choice changes.
     temperature = min(max(sampling.temperature, 1e-9), 1e9) if sampling.temperature else 0
     top_p = max(sampling.top_p, 1e-9)
-    floats = temperature, top_p, sampling.presence_penalty, sampling.frequency_penalty
+    floats = temperature, top_p, sampling.min_p, sampling.repetition_penalty
     packed = struct.pack("4fIi", *floats, seed, sampling.top_k)
     return struct.unpack(f"{SETTINGS}i", packed)
 
 
-def from_shortlist(batch: Batch, counts: Logits, platform: str) -> Tokens:
-    """Samples from each row's SHORTLIST likeliest tokens, after top-k and top-p.
-
-    `counts` is how often the row has sampled each token, for the presence and frequency penalties.
-    """
-    logits, top_k, top_p, keys = _unpack(batch, counts)
-    values, ids = _top(logits, SHORTLIST, platform)
+def from_shortlist(batch: Batch, platform: str) -> Tokens:
+    """Samples from each row's SHORTLIST likeliest tokens, after top-k, top-p and min-p."""
+    temperature, top_k, top_p, min_p, _, keys = _unpack(batch)
+    values, ids = _top(batch.logits / temperature, SHORTLIST, platform)
     ranks = jnp.arange(values.shape[1])[None]
     values = jnp.where(ranks < top_k, values - values[:, :1], -jnp.inf)
     # The probability of all the likelier tokens together: a cumulative sum, as a matmul.
     likelier = jnp.matmul(jax.nn.softmax(values), 1.0 * (ranks > ranks.T), precision="highest")
     in_nucleus = (likelier < top_p) | (top_p == 1) | (ranks == 0)
-    values = jnp.where(in_nucleus, values, -jnp.inf)
+    values = jnp.where(in_nucleus & (values >= jnp.log(min_p)), values, -jnp.inf)
     return jnp.take_along_axis(ids, _draw(values, keys)[:, None], axis=1)[:, 0]
 
 
 def finish(
-    batch: Batch, counts: Logits, tokens: Tokens, needs: Needs, platform: str
+    batch: Batch, adjustments: Adjustments | None, tokens: Tokens, needs: Needs, platform: str
 ) -> tuple[Tokens, Scores | None]:
     """Takes the shortlist's tokens, and starts the programs for whatever else the rows ask for."""
+    logits = batch.logits
+    if adjustments:
+        batch, tokens = adjust(batch, adjustments, platform)
     if needs.vocabulary:
-        scaled = scale(batch, counts) if needs.cut else None
-        tokens = from_vocabulary(batch, counts, tokens, scaled, platform)
-    return tokens, score(batch.logits, tokens, platform) if needs.logprobs else None
+        tokens = from_vocabulary(batch, tokens, scale(batch) if needs.cut else None, platform)
+    return tokens, score(logits, tokens, platform) if needs.logprobs else None
+
+
+@jax.jit(static_argnums=2)
+def adjust(batch: Batch, adjustments: Adjustments, platform: str) -> tuple[Batch, Tokens]:
+    """Applies the penalties, the biases and the bans, and samples from the shortlist anew."""
+    logits, penalty = batch.logits, _unpack(batch).repetition_penalty
+    is_repeated, is_banned = (
+        jnp.unpackbits(bits, 1, logits.shape[1], "little") > 0 for bits in adjustments[1:]
+    )
+    logits = jnp.where(is_repeated, logits * jnp.where(logits > 0, 1 / penalty, penalty), logits)
+    batch = batch._replace(logits=jnp.where(is_banned, -jnp.inf, logits + adjustments.bias))
+    return batch, from_shortlist(batch, platform)
 
 
 @jax.jit
-def scale(batch: Batch, counts: Logits) -> Logits:
-    """The logits after penalties and temperature, less their largest."""
-    logits, *_ = _unpack(batch, counts)
+def scale(batch: Batch) -> Logits:
+    """The logits over the temperature, less their largest."""
+    logits = batch.logits / _unpack(batch).temperature
     return logits - logits.max(-1, keepdims=True)
 
 
-@jax.jit(static_argnums=4)
-def from_vocabulary(
-    batch: Batch, counts: Logits, tokens: Tokens, to_cut: Logits | None, platform: str
-) -> Tokens:
+@jax.jit(static_argnums=3)
+def from_vocabulary(batch: Batch, tokens: Tokens, to_cut: Logits | None, platform: str) -> Tokens:
     """Samples anew, from the whole vocabulary, in the rows that the shortlist is too short for.
 
     Top-k and top-p need the result of `scale` from a program of its own. In this one XLA would
     compute it anew for each use, and the last token to be kept could round past its own threshold.
     """
-    _, top_k, top_p, keys = _unpack(batch, counts)
+    _, top_k, top_p, min_p, _, keys = _unpack(batch)
     is_wide = (top_k == 0) | (top_k > SHORTLIST)
-    logits = scale(batch, counts) if to_cut is None else to_cut
+    logits = scale(batch) if to_cut is None else to_cut
     if to_cut is not None:
         ones = jnp.ones(logits.shape, jnp.int32)
         logits = _keep_largest(logits, is_wide & (top_k > 0), ones, top_k, platform)
         probs = jax.nn.softmax(logits)
         logits = _keep_largest(logits, is_wide & (top_p < 1), probs, top_p, platform)
+    # The likeliest token has 0 here, give or take a rounding, and must stay at a min-p of 1.
+    logits = jnp.where(logits >= jnp.minimum(jnp.log(min_p), -1e-3), logits, -jnp.inf)
 
     # Gumbel noise for every token would cost more than all the rest. So a group of about √vocab
     # tokens is drawn, and then a member of it.
@@ -164,17 +201,16 @@ def read_logprobs(scores: Scores, top_counts: list[int | None]) -> list[Logprobs
     return rows
 
 
-def _unpack(batch: Batch, counts: Logits) -> tuple[Logits, Column, Column, Array]:
-    """Returns the logits after penalties and temperature, and each row's top-k, top-p and key."""
+def _unpack(batch: Batch) -> Settings:
+    """Undoes `pack`. Greedy decoding becomes a top-k of 1."""
     floats = jax.lax.bitcast_convert_type(batch.settings[:, :4], jnp.float32)
-    temperature, top_p, presence, frequency = jnp.split(floats, 4, axis=1)
+    temperature, top_p, min_p, repetition_penalty = jnp.split(floats, 4, axis=1)
     seed, top_k = jnp.split(batch.settings[:, 4:], 2, axis=1)
     key_data = jnp.concatenate([seed, batch.positions[:, None]], axis=1).astype(jnp.uint32)
     keys = jax.random.wrap_key_data(key_data, impl="threefry2x32")
     is_greedy = temperature == 0
-    penalised = batch.logits - presence * (counts > 0) - frequency * counts
-    scaled = penalised / jnp.where(is_greedy, 1, temperature)
-    return scaled, jnp.where(is_greedy, 1, top_k), top_p, keys
+    temperature, top_k = (jnp.where(is_greedy, 1, column) for column in (temperature, top_k))
+    return Settings(temperature, top_k, top_p, min_p, repetition_penalty, keys)
 
 
 def _keep_largest(

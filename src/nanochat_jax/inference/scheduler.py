@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from nanochat_jax.config import Sampling
 from nanochat_jax.inference.kv_cache import Layout, PagePool, extend_prefix
+from nanochat_jax.inference.steering import Steering
 
 
 @dataclass(eq=False)
@@ -26,7 +27,7 @@ class Request:
     ids: list[int]  # the prompt, then what was generated
     sampling: Sampling
     settings: tuple[int, ...] = ()  # the sampling and the seed, as the device takes them
-    counts: dict[int, int] = field(default_factory=dict)  # of the tokens sampled, for penalties
+    steering: Steering | None = None  # its penalties, biases and grammar, if it has any
     cached: int = 0  # how many of the ids have been through the model
     pages: list[int] = field(default_factory=list)  # its page table
     dropped_pages: int = 0  # those before `pages`, which no layer's window reaches any more

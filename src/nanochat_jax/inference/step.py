@@ -4,27 +4,21 @@ Prefill and decoding are this same step at two lengths. `model_runner.py` calls 
 """
 
 import functools
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from nanochat_jax.config import EngineConfig, ModelConfig
 from nanochat_jax.inference import sampling
 from nanochat_jax.inference.kv_cache import Layout
+from nanochat_jax.inference.weights import Weights
 from nanochat_jax.model.decoding_state import Pools, decode, pool_shapes
-from nanochat_jax.model.gpt import GPT
 from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.kv_cache import PADDING
-from nanochat_jax.model.layers import linears
-from nanochat_jax.model.params import Params, bind, param_shapes
+from nanochat_jax.model.params import param_shapes
 from nanochat_jax.runtime.compilation import CUBLAS_MATMULS, reported
-
-FEW_TOKENS = 64  # up to this many, a CPU's matmul is faster with the weights first
-QKV = "query.kernel", "key.kernel", "value.kernel"
 
 # To merge the matmuls of one input, XLA would join their matrices anew at every step.
 GPU_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0}
@@ -38,63 +32,6 @@ SETTINGS_AT = 3
 HEADER = SETTINGS_AT + sampling.SETTINGS  # the columns before the page table
 
 
-class Weights(NamedTuple):
-    """A model's weights, in the dtype and the layout that a step of the engine reads fastest."""
-
-    plain: Params
-    # Matrices as [outputs, inputs]. A CPU needs that for `Linear.weights_first`, and on a GPU a
-    # single row's matmul is then one pass along each of the matrix's rows.
-    transposed: Params
-    joined: Params  # on a GPU, a layer's transposed QKV in one matrix, by the start of their names
-
-    @classmethod
-    def of(cls, params: Params, compute: Compute) -> Self:
-        weights = cls({}, {}, {})
-        for name, value in params.items():
-            if name.endswith((".kernel", ".table")):
-                value = value.astype(compute.dtype)
-            if name.endswith(".kernel") and compute.platform != "tpu":
-                weights.transposed[name] = value.T
-            else:
-                weights.plain[name] = value
-        if compute.platform == "gpu":
-            for layer in _layers_with_qkv(params):
-                kernels = [weights.transposed.pop(layer + name) for name in QKV]
-                weights.joined[layer] = jnp.concatenate(kernels)
-        return weights
-
-    def bound(self, config: ModelConfig, compute: Compute, tokens: int) -> GPT:
-        """Returns the model, set up for matmuls of this many tokens.
-
-        Call it inside a compiled step, where the transposes fold into the matmuls.
-        """
-        kernels = {name: kernel.T for name, kernel in self.transposed.items()}
-        parts = {}
-        for layer, transposed in self.joined.items():
-            matrix, start = transposed.T, 0
-            for name in (layer + name for name in QKV):
-                columns = slice(start, start + param_shapes(config)[name].shape[1])
-                kernels[name], parts[name] = matrix[:, columns], (matrix, columns)
-                start = columns.stop
-        model = bind(config, self.plain | kernels, compute)
-        if parts:
-            for name, linear in linears(model).items():
-                linear.joined = nnx.data(parts.get(name + ".kernel"))
-        if compute.platform == "cpu" and 1 < tokens <= FEW_TOKENS:  # one token needs no repacking
-            model.set_attributes(weights_first=True)
-        return model
-
-
-def _layers_with_qkv(params: Params) -> list[str]:
-    """Finds the layers whose QKV can be joined. A user's architecture may have none."""
-    layers = []
-    for layer in [name.removesuffix(QKV[0]) for name in params if name.endswith("." + QKV[0])]:
-        shapes = [np.shape(params.get(layer + name, ())) for name in QKV]
-        if all(len(shape) == 2 and shape[0] == shapes[0][0] for shape in shapes):
-            layers.append(layer)
-    return layers
-
-
 @functools.cache
 def step_for(platform: str, is_prefill: bool) -> Any:
     """Returns `step` under `jax.jit`. Its `pages` are donated, so they are updated in place."""
@@ -104,7 +41,7 @@ def step_for(platform: str, is_prefill: bool) -> Any:
     return jax.jit(step, static_argnums=(0, 1, 2), donate_argnums=4, compiler_options=options)
 
 
-@reported("the engine's step", planned=("length", "pages", "feed", "counts", "last_tokens"))
+@reported("the engine's step", planned=("length", "pages", "feed", "last_tokens"))
 def step(
     config: ModelConfig,
     compute: Compute,
@@ -112,7 +49,6 @@ def step(
     weights: Weights,
     pages: Pools,
     feed: Int[Array, "rows columns"],
-    counts: Float[Array, "rows vocab"],
     last_tokens: sampling.Tokens | None,
 ) -> tuple[sampling.Tokens, sampling.Batch, Pools]:
     """Runs the model on up to `length` tokens in each row, and samples the token after them.
@@ -127,13 +63,11 @@ def step(
         ids = jnp.where(ids < 0, last_tokens[~ids], ids)
     positions = start[:, None] + jnp.arange(length)[None]
     positions = jnp.where(positions < end[:, None], positions, PADDING)
-    model = weights.bound(config, compute, rows * length)
+    model = weights.bound(config, compute)
     hidden, pages = decode(model, ids, previous_ids, positions, pages, table, dropped_pages)
     last_hidden = hidden[jnp.arange(rows), jnp.maximum(end - start - 1, 0)]
-    logits = weights.bound(config, compute, rows).logits(last_hidden)
-    batch = sampling.Batch(logits, settings, end)
-    tokens = sampling.from_shortlist(batch, counts, compute.platform)
-    return tokens, batch, pages
+    batch = sampling.Batch(model.logits(last_hidden), settings, end)
+    return sampling.from_shortlist(batch, compute.platform), batch, pages
 
 
 def lower_decoding(
@@ -157,15 +91,16 @@ def lower_decoding(
     weights = jax.eval_shape(lambda params: Weights.of(params, compute), param_shapes(config))
     pages = pool_shapes(config, compute, page_count, page_size)
     feed = jax.ShapeDtypeStruct((rows, HEADER + width + 2), jnp.int32)
-    counts = placed(jax.ShapeDtypeStruct((rows, config.vocab_size), jnp.float32))
     tokens = placed(jax.ShapeDtypeStruct((rows,), jnp.int32))
-    inputs = *placed((weights, pages, feed)), counts, tokens
+    inputs = *placed((weights, pages, feed)), tokens
     lowered = step_for(platform, False).lower(config, compute, 1, *inputs)
     batch = placed(lowered.out_info[1])
+    adjustments = placed(sampling.Adjustments.neutral(rows, config.vocab_size))
     return {
         "step": lowered,
-        "vocabulary": sampling.from_vocabulary.lower(batch, counts, tokens, None, platform),
-        "scale": sampling.scale.lower(batch, counts),
-        "cut vocabulary": sampling.from_vocabulary.lower(batch, counts, tokens, counts, platform),
+        "adjust": sampling.adjust.lower(batch, adjustments, platform),
+        "vocabulary": sampling.from_vocabulary.lower(batch, tokens, None, platform),
+        "scale": sampling.scale.lower(batch),
+        "cut vocabulary": sampling.from_vocabulary.lower(batch, tokens, batch.logits, platform),
         "logprobs": sampling.score.lower(batch.logits, tokens, platform),
     }

@@ -1,63 +1,121 @@
-"""The calculator, which is the model's one tool: arithmetic, and "text".count("x").
+"""The tools that answer a model's calls: the calculator, and the functions in a user's file.
 
-An expression is parsed and worked out here. Nothing that the model writes is ever executed.
+A model only ever chooses a function and its arguments. Nothing that it writes is executed.
 """
 
-import ast
-import operator
-import re
-from decimal import Decimal
-from fractions import Fraction
+import functools
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-# Without powers, a number can have no more digits than the expression has, so this bounds the work.
-LONGEST_EXPRESSION = 500
-SIGNIFICANT_DIGITS = 15
-
-_OPERATORS = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-}
-_TEXT = r"""\s*("[^"\\]*"|'[^'\\]*')\s*"""
-_COUNT = re.compile(rf"{_TEXT}\.count\({_TEXT}\)\s*")
-_ARITHMETIC = re.compile(r"[0-9.,+\-*/() ]+")
+from nanochat_jax.data.tool_calls import CALCULATOR_NAME, Call, Tool, parse_call
+from nanochat_jax.errors import UserError, first_line, require
+from nanochat_jax.files.usercode import blamed_on, run_source
+from nanochat_jax.inference.calculator import calculate
+from nanochat_jax.runtime.console import printable, say_once
 
 
-def calculate(expression: str) -> str | None:
-    """Returns the result as the training texts spell it, or None for anything that it won't do."""
-    if len(expression) > LONGEST_EXPRESSION:
-        return None
-    if count := _COUNT.fullmatch(expression):
-        text, substring = count[1][1:-1], count[2][1:-1]  # without their quotes
-        return str(text.count(substring))
-    if not _ARITHMETIC.fullmatch(expression):
-        return None
-    source = expression.replace(",", "").strip()
-    try:
-        return _spelled(_value(ast.parse(source, mode="eval").body, source))
-    except (SyntaxError, ValueError, ArithmeticError, RecursionError, MemoryError):
-        return None
+@dataclass(frozen=True)
+class Toolbox:
+    """The calculator is always in it."""
+
+    functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    listed: tuple[Tool, ...] = ()  # the functions, as the model is told of them
+    source: bytes = b""  # of their file
+    # The names of tools that someone else runs, such as an API's client. A call ends the reply.
+    elsewhere: frozenset[str] = frozenset()
+
+    def knows(self, name: str) -> bool:
+        return name in (CALCULATOR_NAME, *self.functions, *self.elsewhere)
+
+    def runs_elsewhere(self, text: str) -> bool:
+        call = parse_call(text)
+        return call is not None and call.name in self.elsewhere
+
+    def read(self, text: str) -> Call:
+        """Returns a call with every argument by its name. All else is meant for the calculator."""
+        call = parse_call(text)
+        if call is None:
+            return Call(CALCULATOR_NAME, {"expression": text})
+        if call.name in self.functions:
+            names = inspect.signature(self.functions[call.name]).parameters
+            return Call(call.name, dict(zip(names, call.positional, strict=False)) | call.arguments)
+        return call
+
+    def answer(self, text: str) -> str | None:
+        """Returns the result of a call, or None if no tool takes it."""
+        call = parse_call(text)
+        if call and call.name in self.functions:
+            return self._run(call)
+        if call and call.name == CALCULATOR_NAME:
+            return self.answer(str(call.arguments.get("expression")))
+        return calculate(text)
+
+    def _run(self, call: Call) -> str:
+        """A failure is the model's to read, since its arguments may be to blame."""
+        from pydantic import ValidationError
+
+        try:
+            value = self.functions[call.name](*call.positional, **call.arguments)
+            is_text = isinstance(value, str) and value
+            result = value if is_text else json.dumps(value, ensure_ascii=False, default=str)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            result = f"Error: {'.'.join(map(str, fault['loc']))}: {fault['msg']}"
+        except Exception as error:
+            kind = type(error).__name__
+            say_once(printable(f"Note: The tool {call.name} raised {kind}. The model is told so."))
+            result = f"Error: {kind}: {first_line(error)}"
+        return result.encode(errors="replace").decode()
 
 
-def _value(node: ast.expr, source: str) -> Fraction:
-    """Evaluates a syntax tree in exact fractions, so that 0.1 + 0.2 is 0.3."""
-    match node:
-        case ast.Constant(value=int() | float()):
-            return Fraction(source[node.col_offset : node.end_col_offset])
-        case ast.UnaryOp(op=ast.USub()):
-            return -_value(node.operand, source)
-        case ast.UnaryOp(op=ast.UAdd()):
-            return _value(node.operand, source)
-        case ast.BinOp() if type(node.op) in _OPERATORS:
-            left, right = _value(node.left, source), _value(node.right, source)
-            return Fraction(_OPERATORS[type(node.op)](left, right))
-    raise ValueError
+CALCULATOR = Toolbox()
 
 
-def _spelled(value: Fraction) -> str:
-    """Writes a whole number in full, and any other as a rounded decimal without an exponent."""
-    if value.denominator == 1:
-        return str(value)
-    return format(Decimal(f"{float(value):.{SIGNIFICANT_DIGITS}g}"), "f")
+def load_tools(path: Path | None) -> Toolbox:
+    """Runs a user's file. Each function that it defines is a tool, unless its name starts with _.
+
+    The model is told a function's name, its docstring and the types of its parameters.
+    """
+    if path is None:
+        return CALCULATOR
+    from pydantic import TypeAdapter, validate_call
+
+    require(path.is_file(), f"{path} is not a file. --tools takes one Python file.")
+    source = path.read_bytes()
+    names = run_source(source, path)
+    functions, listed = {}, []
+    for name, value in names.items():
+        plain = inspect.unwrap(value) if callable(value) else value  # under any decorator
+        is_own = inspect.isfunction(plain) and plain.__module__ == names["__name__"]
+        if not is_own or name.startswith("_") or name == "reward":
+            continue
+        kinds = {parameter.kind.name for parameter in inspect.signature(plain).parameters.values()}
+        if inspect.iscoroutinefunction(plain) or kinds - {"POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY"}:
+            raise UserError(
+                f"{path}, line {plain.__code__.co_firstlineno}: a tool must be a plain function "
+                f"with named parameters. Change {name}, or start its name with _."
+            )
+        with blamed_on(path):
+            functions[name] = validate_call(_as_plain(value))
+            parameters = TypeAdapter(_as_plain(value)).json_schema()  # type: ignore[arg-type]
+        for schema in parameters["properties"].values():
+            schema.pop("title", None)
+        parameters.pop("additionalProperties", None)
+        function = {"name": name, "description": inspect.getdoc(plain) or ""}
+        listed.append({"type": "function", "function": function | {"parameters": parameters}})
+    require(bool(functions), f"{path} defines no function. See examples/tools.py.")
+    return Toolbox(functions, tuple(listed), source)
+
+
+def _as_plain(function: Callable[..., Any]) -> Callable[..., Any]:
+    """pydantic takes only true functions, which a decorator such as `cache` doesn't return."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **named: Any) -> Any:
+        return function(*arguments, **named)
+
+    return call

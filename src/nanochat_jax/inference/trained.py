@@ -12,10 +12,10 @@ from typing import Self, TypeVar
 import jax
 import numpy as np
 
-from nanochat_jax.config import Device, Dtype, ModelConfig, SystemConfig
+from nanochat_jax.config import Device, Dtype, ModelConfig, Quantize, SystemConfig
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import require
-from nanochat_jax.model import lora
+from nanochat_jax.model import lora, quantization
 from nanochat_jax.model.experiments import load_run_experiment
 from nanochat_jax.model.kernels import PLAIN, Compute, selection
 from nanochat_jax.model.layers import SCALE
@@ -68,6 +68,12 @@ class TrainedModel:
         is_shared = len(value.sharding.device_set) > 1
         return replace(self, params=copies[0], copies=copies if is_shared else ())
 
+    def quantized(self) -> Self:
+        """Returns the model with int8 weights."""
+        copies = tuple(map(quantization.quantize, self.copies))
+        params = copies[0] if copies else quantization.quantize(self.params)
+        return replace(self, params=params, copies=copies)
+
     def share_out(
         self,
         work: Callable[[Self, Iterable[Item]], list[Result]],
@@ -97,12 +103,14 @@ def load(
     architecture: Path | None = None,
     step: int | None = None,
     for_scoring: bool = False,
+    quantize: Quantize | None = None,
 ) -> TrainedModel:
     """Loads a run's model, from the newest checkpoint unless `step` or RUN@STEP names one.
 
     A run with an architecture of its own needs that file named. For scoring, the model goes on
     every device, with the fastest attention kernel for whole rows. Otherwise it takes one device.
     """
+    require(quantize in (None, "int8"), f"quantize can only be int8, not {quantize!r}.")
     run = Run.open(folder)
     load_run_experiment(run, architecture)
     step = step or step_to_load(run)
@@ -116,7 +124,17 @@ def load(
         say(f"Scoring on {len(devices)} × {devices[0].device_kind}, by {compute.attention}.")
     used = devices if for_scoring else jax.local_devices(backend=compute.platform)[:1]
     params = restore_weights(run, step, Placement.over(used))
-    return TrainedModel(run.model, {}, Tokenizer.load(run.folder), compute).with_weights(params)
+    model = TrainedModel(run.model, {}, tokenizer_of(run), compute).with_weights(params)
+    return model.quantized() if quantize else model
+
+
+def tokenizer_of(run: Run) -> Tokenizer:
+    """Returns a run's tokenizer, which knows what the run has learned of its tokens."""
+    tokenizer = Tokenizer.load(run.folder)
+    tokenizer.lists_tools |= run.description.get("lists_tools", False)
+    if run.is_base and "imported" not in run.description:  # here a BOS token ends each document
+        tokenizer.ends |= {tokenizer.bos}
+    return tokenizer
 
 
 def step_to_load(run: Run) -> int:

@@ -1,7 +1,8 @@
 """`export`: writes a run's weights to a folder that another program reads.
 
-The formats are upstream nanochat's (upstream.py), transformers' (hf_model.py) and plain
-safetensors (plain.py). A format that would compute the model differently is refused.
+The formats are upstream nanochat's (upstream.py), transformers' (hf_model.py), llama.cpp's GGUF
+(gguf_file.py) and plain safetensors (plain.py). A format that would compute the model differently
+is refused.
 """
 
 import tempfile
@@ -11,13 +12,13 @@ from typing import Any, get_args
 
 import jax
 
-from nanochat_jax.config import ModelConfig
-from nanochat_jax.config.commands import ExportFormat
+from nanochat_jax.config import LLAMA, ModelConfig
+from nanochat_jax.config.commands import ExportFormat, ExportQuantize
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.errors import require, suggestion
+from nanochat_jax.errors import UserError, require, suggestion
 from nanochat_jax.files.storage import UNFINISHED_SUFFIX, writing_to
-from nanochat_jax.inference.trained import restore_weights
-from nanochat_jax.interop import hf_model, plain, upstream
+from nanochat_jax.inference.trained import restore_weights, tokenizer_of
+from nanochat_jax.interop import gguf_file, hf_llama, hf_model, plain, upstream
 from nanochat_jax.interop.layouts import OutgoingModel
 from nanochat_jax.model.experiments import load_run_experiment
 from nanochat_jax.runs import checkpoints
@@ -35,7 +36,11 @@ IDLE = {
 
 
 def export(
-    folder: Path, format: ExportFormat, out: Path, architecture: Path | None = None
+    folder: Path,
+    format: ExportFormat,
+    out: Path,
+    architecture: Path | None = None,
+    quantize: ExportQuantize | None = None,
 ) -> dict[str, Any]:
     """Writes the export to `out`, and returns its format, step, files and warnings."""
     formats = get_args(ExportFormat)
@@ -45,8 +50,13 @@ def export(
         not out.exists() or (out.is_dir() and not any(out.iterdir())),
         f"{out} is there already. Choose a new folder for --out.",
     )
-    _require_same_computation(run, format)
-    is_stock = format == "transformers" and not differing(run.model, hf_model.as_stock(run.model))
+    require(quantize in (None, *get_args(ExportQuantize)), "--quantize can only be q8_0.")
+    require(not quantize or format == "gguf", "--quantize is for --format gguf. Leave it out.")
+    tokenizer = tokenizer_of(run)
+    _require_same_computation(run, format, tokenizer)
+    is_stock = format == "transformers" and (
+        run.model.architecture == LLAMA or not differing(run.model, hf_model.as_stock(run.model))
+    )
     load_run_experiment(run, architecture)
 
     step = checkpoints.latest_step(run)
@@ -56,21 +66,42 @@ def export(
         name=run.name,
         model=run.model,
         weights=weights,
-        tokenizer=Tokenizer.load(run.folder),
+        tokenizer=tokenizer,
         stage=run.description["stage"],
         step=step,
         is_synthetic=run.is_synthetic,
         result=run.result_at(step),
     )
     out = out.resolve()
-    _write(outgoing, format, is_stock, out)
+    notes = _write(outgoing, format, is_stock, bool(quantize), out)
 
     files = [path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file()]
-    warnings = _warnings(run, step, format, is_stock)
+    warnings = _warnings(run, step, format, is_stock or format == "gguf") + notes
     return {"format": format, "step": step, "files": sorted(files), "warnings": warnings}
 
 
-def _require_same_computation(run: Run, format: ExportFormat) -> None:
+def _require_same_computation(run: Run, format: ExportFormat, tokenizer: Tokenizer) -> None:
+    if run.model.architecture == LLAMA and format in ("gguf", "transformers"):
+        try:
+            hf_llama.family_of(run.model)
+            if format == "gguf":
+                gguf_file.check(run.model, tokenizer)
+        except UserError as error:
+            program = "llama.cpp" if format == "gguf" else format
+            raise UserError(
+                f"{program} would compute {run.folder} differently: {error}. "
+                "Train with --preset llama as it is, or use --format safetensors."
+            ) from None
+        return
+    require(
+        format != "gguf",
+        f"llama.cpp can't compute {run.folder}, whose architecture isn't Llama's. "
+        "Train with --preset llama.",
+    )
+    require(
+        format != "nanochat" or not tokenizer.template,
+        f"{run.folder} has an imported tokenizer, which nanochat can't read. Use another --format.",
+    )
     require(
         format == "safetensors" or run.model.architecture != "builtin:fast",
         f"{run.folder} has the model of --preset fast, which {format} can't compute. Use --format "
@@ -106,8 +137,11 @@ def differing(ours: ModelConfig, theirs: ModelConfig) -> list[str]:
     ]
 
 
-def _write(outgoing: OutgoingModel, format: ExportFormat, is_stock: bool, out: Path) -> None:
-    """Writes beside `out` and then renames, so that `out` is whole or isn't there."""
+def _write(
+    outgoing: OutgoingModel, format: ExportFormat, is_stock: bool, is_quantized: bool, out: Path
+) -> list[str]:
+    """Writes beside `out` and then renames, so that it is whole or isn't there. Returns notes."""
+    notes = []
     out.parent.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(UNFINISHED_SUFFIX, f"{out.name}.", out.parent) as scratch,
@@ -117,11 +151,14 @@ def _write(outgoing: OutgoingModel, format: ExportFormat, is_stock: bool, out: P
         unfinished.mkdir()
         if format == "transformers":
             hf_model.write(outgoing, unfinished, is_stock)
+        elif format == "gguf":
+            notes = gguf_file.write(outgoing, unfinished, is_quantized)
         elif format == "nanochat":
             upstream.write(outgoing, unfinished)
         else:
             plain.write(outgoing, unfinished)
         unfinished.replace(out)
+    return notes
 
 
 def _warnings(run: Run, step: int, format: ExportFormat, is_stock: bool) -> list[str]:

@@ -59,12 +59,15 @@ class Folder:
 
         return cls(repo, sorted(file.rfilename for file in info.siblings or ()), get)
 
-    def json(self, name: str) -> dict[str, Any]:
-        """Reads a file that must be there, and must hold a JSON object."""
+    def text(self, name: str) -> str:
+        """Reads a file that must be there."""
         require(name in self.names, f"{self.label} has no {name}. Fetch it too.")
-        path = self.get(name)
-        with open_text(path) as file:
-            text = file.read()
+        with open_text(self.get(name)) as file:
+            return file.read()
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Reads a file that must hold a JSON object."""
+        text, path = self.text(name), self.get(name)
         try:
             content = json.loads(text)
         except (ValueError, RecursionError) as error:

@@ -18,7 +18,12 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from nanochat_jax.config import EngineConfig, Sampling
 from nanochat_jax.errors import UserError, require
 from nanochat_jax.evals.core import common_prefix_length
-from nanochat_jax.evals.likelihood import Continuation, ContinuationScore, score_continuations
+from nanochat_jax.evals.likelihood import (
+    Continuation,
+    ContinuationScore,
+    document_ids,
+    score_continuations,
+)
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import complete, text_prompt
 from nanochat_jax.inference.trained import TrainedModel
@@ -44,7 +49,7 @@ def run_harness(model: TrainedModel, arguments: list[str]) -> None:
 class HarnessModel(LM):
     """A trained model behind the harness's interface.
 
-    Every text is plain text after a BOS token, as for `score` and `generate`.
+    Every text is plain text, as for `generate`.
     """
 
     def __init__(self, model: TrainedModel) -> None:
@@ -98,9 +103,10 @@ class HarnessModel(LM):
             for done, (context, continuation) in enumerate(pairs):
                 progress.show(f"Scoring: {done:,} of {len(pairs):,}")
                 # A closing space belongs to the continuation's first token.
-                prompt = text_prompt(context.rstrip(), tokenizer)
-                ids = text_prompt(context + continuation, tokenizer)
-                yield Continuation(ids, common_prefix_length([prompt, ids]))
+                encode = text_prompt if context.strip() else document_ids
+                prompt = encode(context.rstrip(), tokenizer)
+                ids = encode(context + continuation, tokenizer)
+                yield Continuation(ids, max(1, common_prefix_length([prompt, ids])))
 
         with Progress() as progress:
             return score_continuations(self.model, continuations())

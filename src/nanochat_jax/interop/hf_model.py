@@ -1,7 +1,8 @@
 """Writes and reads a model folder of Hugging Face's transformers.
 
-An export uses the stock NanoChatForCausalLM where that computes the same as the run's model. Any
-other export brings modeling_nanochat_jax.py along. Both kinds can be imported again.
+A Llama goes to the stock class of its family (`hf_llama.py`). nanochat's model takes the stock
+NanoChatForCausalLM where that computes the same, and else brings modeling_nanochat_jax.py along.
+Every kind can be imported again.
 """
 
 import functools
@@ -14,12 +15,14 @@ from typing import Any
 
 import numpy as np
 
-from nanochat_jax.config import ModelConfig, Sampling, settings
+from nanochat_jax.config import LLAMA, ModelConfig, Sampling, settings
+from nanochat_jax.data.imported_tokenizer import ImportedTokenizer
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import require
 from nanochat_jax.inference.trained import SYNTHETIC_NOTICE
-from nanochat_jax.interop import hf_tokenizer, plain
+from nanochat_jax.interop import hf_llama, hf_tokenizer, open_tokenizer, plain, templates
 from nanochat_jax.interop.folders import Folder
+from nanochat_jax.interop.hf_llama import SIZES
 from nanochat_jax.interop.layouts import (
     OUR_TORCH,
     STOCK,
@@ -35,14 +38,6 @@ TOKENIZER = "tokenizer.json"
 MODELLING = "modeling_nanochat_jax.py"
 TEMPLATE = "chat_template.jinja"
 OUR_KEY = "nanochat_jax"  # in the config, and our own model's type
-SIZES = {  # their names, and ours
-    "vocab_size": "vocab_size",
-    "hidden_size": "width",
-    "num_hidden_layers": "depth",
-    "num_attention_heads": "heads",
-    "num_key_value_heads": "kv_heads",
-    "max_position_embeddings": "context",
-}
 ACTIVATIONS = {"relu2": "relu2", "relu": "relu", "gelu": "gelu_pytorch_tanh"}  # ours, and theirs
 # What transformers takes where a config is silent.
 STOCK_DEFAULTS: dict[str, Any] = {
@@ -66,7 +61,7 @@ tags: [nanochat, nanochat-jax]
 # {name}
 
 This is {stage}. It was exported by nanochat-jax, and its design is
-[nanochat](https://github.com/karpathy/nanochat)'s, by Andrej Karpathy.{synthetic}
+{design}.{synthetic}
 
 | | |
 | --- | --- |
@@ -83,19 +78,22 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens={new})[0]))
 ```
 
 - {code}
-- The chat template keeps a message's text as text, even where it spells a control token such as
-  `<|assistant_end|>`. For the same on plain text, pass `split_special_tokens=True`.
-- transformers doesn't answer the model's calls to a calculator, which stand between
-  `<|python_start|>` and `<|python_end|>`.
+- {tokens}
 - Before you publish this, add its licence and the data that it learned from.
 """
+NANOCHAT = "[nanochat](https://github.com/karpathy/nanochat)'s, by Andrej Karpathy"
+OUR_TOKENS = """The chat template keeps a message's text as text, even where it spells a control
+  token such as `<|assistant_end|>`. For the same on plain text, pass `split_special_tokens=True`.
+- transformers doesn't answer the model's tool calls, which stand between `<|python_start|>` and
+  `<|python_end|>`."""
+THEIR_TOKENS = "The tokenizer and the chat template are those of the model that it was made from."
 PLAIN_INPUTS = 'inputs = tokenizer("Once upon a time", return_tensors="pt")'
 CHAT_INPUTS = """messages = [{"role": "user", "content": "Hello!"}]
 inputs = tokenizer.apply_chat_template(
     messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
 )"""
 STOCK_CODE = (
-    "It runs in the stock `NanoChatForCausalLM`. Past its context, that class attends to every "
+    "It runs in the stock `{}`. Past its context, that class attends to every "
     "earlier token, and nanochat-jax only to a context's worth."
 )
 OWN_CODE = "It runs in `modeling_nanochat_jax.py`, in this folder, hence `trust_remote_code`."
@@ -103,12 +101,15 @@ OWN_CODE = "It runs in `modeling_nanochat_jax.py`, in this folder, hence `trust_
 
 def write(outgoing: OutgoingModel, out: Path, is_stock: bool) -> None:
     """Writes the config, the tokenizer, the chat template, a model card and the weights."""
-    model = outgoing.model
-    control = outgoing.tokenizer.control
-    ids = {"bos_token_id": control.bos, "eos_token_id": [control.assistant_end, control.bos]}
-    config = {theirs: getattr(model, ours) for theirs, ours in SIZES.items()} | ids
+    model, tokenizer = outgoing.model, outgoing.tokenizer
+    is_llama = model.architecture == LLAMA
+    ids = {"bos_token_id": tokenizer.bos, "eos_token_id": sorted(tokenizer.ends, reverse=True)}
+    config: dict[str, Any] = {theirs: getattr(model, ours) for theirs, ours in SIZES.items()} | ids
     config |= {"dtype": "float32", "tie_word_embeddings": False, "pad_token_id": None}
-    config |= _stock_config(model) if is_stock else _custom_config(model)
+    if is_llama:
+        config |= hf_llama.config_of(model)
+    else:
+        config |= _stock_config(model) if is_stock else _custom_config(model)
     config[OUR_KEY] = {"format_version": FORMAT_VERSION} | plain.history(outgoing)
     files = {
         CONFIG: config,
@@ -117,15 +118,13 @@ def write(outgoing: OutgoingModel, out: Path, is_stock: bool) -> None:
             "do_sample": True,
             "temperature": Sampling.temperature,
             "top_k": Sampling.top_k,
-            "pad_token_id": control.bos,
+            "pad_token_id": tokenizer.bos,
             "max_length": model.context,
         },
         TOKENIZER: hf_tokenizer.as_json(outgoing.tokenizer),
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": "<|bos|>",
-            "eos_token": "<|bos|>" if outgoing.stage == "pretrain" else "<|assistant_end|>",
-            "pad_token": "<|bos|>",
+            **_special_tokens(outgoing),
             "padding_side": "left",
             "model_max_length": model.context,
             "model_input_names": ["input_ids", "attention_mask"],
@@ -134,14 +133,23 @@ def write(outgoing: OutgoingModel, out: Path, is_stock: bool) -> None:
     }
     for name, content in files.items():
         (out / name).write_text(json.dumps(content, indent=1) + "\n")
-    shutil.copyfile(Path(__file__).with_name(TEMPLATE), out / TEMPLATE)
-    (out / "README.md").write_text(_model_card(outgoing, is_stock), encoding="utf-8")
+    (out / TEMPLATE).write_text(templates.for_transformers(tokenizer), encoding="utf-8")
+    card = _model_card(outgoing, config["architectures"][0] if is_stock else None)
+    (out / "README.md").write_text(card, encoding="utf-8")
     if is_stock:
-        tensors = outgoing.tensors(STOCK, model.vocab_size)
+        tensors = outgoing.tensors(hf_llama.LAYOUT if is_llama else STOCK, model.vocab_size)
     else:
         shutil.copyfile(Path(__file__).with_name(MODELLING), out / MODELLING)
         tensors = outgoing.tensors(OUR_TORCH)
     plain.write_tensors(tensors, out, "pt")
+
+
+def _special_tokens(outgoing: OutgoingModel) -> dict[str, str]:
+    if isinstance(outgoing.tokenizer, ImportedTokenizer):
+        names = outgoing.tokenizer.source.names
+        return {"pad_token": names["eos_token"]} | names
+    eos = "<|bos|>" if outgoing.stage == "pretrain" else "<|assistant_end|>"
+    return {"bos_token": "<|bos|>", "eos_token": eos, "pad_token": "<|bos|>"}
 
 
 def as_stock(model: ModelConfig) -> ModelConfig:
@@ -183,7 +191,7 @@ def _custom_config(model: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _model_card(outgoing: OutgoingModel, is_stock: bool) -> str:
+def _model_card(outgoing: OutgoingModel, stock_class: str | None) -> str:
     model = outgoing.model
     facts = {
         "parameters": f"{sum(array.size for array in outgoing.weights.values()):,}",
@@ -198,20 +206,26 @@ def _model_card(outgoing: OutgoingModel, is_stock: bool) -> str:
         stage=STAGES[outgoing.stage],
         synthetic=f" {SYNTHETIC_NOTICE}" if outgoing.is_synthetic else "",
         facts="\n".join(f"| {name} | {value} |" for name, value in facts.items()),
-        trust="" if is_stock else ", trust_remote_code=True",
+        design="Llama's" if model.architecture == LLAMA else NANOCHAT,
+        tokens=THEIR_TOKENS if outgoing.tokenizer.template else OUR_TOKENS,
+        trust="" if stock_class else ", trust_remote_code=True",
         inputs=PLAIN_INPUTS if outgoing.stage == "pretrain" else CHAT_INPUTS,
         new=min(64, model.context // 2),
-        code=STOCK_CODE if is_stock else OWN_CODE,
+        code=STOCK_CODE.format(stock_class) if stock_class else OWN_CODE,
     )
 
 
 def read(folder: Folder) -> IncomingModel:
-    """Reads a stock NanoChat model, or an export with our own modelling file."""
+    """Reads a stock Llama, Qwen or NanoChat model, or an export with our own modelling file."""
     config = folder.json(CONFIG)
     path = folder.get(CONFIG)
     kind = config.get("model_type")
-    require(kind in ("nanochat", OUR_KEY), f"{path} is a model of type {kind}, not a NanoChat.")
-    is_stock = kind == "nanochat"
+    kinds = (*hf_llama.CLASSES, "nanochat")
+    require(
+        kind in (*kinds, OUR_KEY),
+        f"{path} is a model of type {kind}. Only {', '.join(kinds)} can be imported.",
+    )
+    is_stock, is_llama = kind == "nanochat", kind in hf_llama.CLASSES
     history = config[OUR_KEY] if isinstance(config.get(OUR_KEY), dict) else {}
     require(
         history.get("format_version", 1) in range(FORMAT_VERSION + 1),
@@ -221,19 +235,31 @@ def read(folder: Folder) -> IncomingModel:
     def tokenizer() -> Tokenizer | None:
         if TOKENIZER not in folder.names:
             return None
-        return hf_tokenizer.from_json(folder.json(TOKENIZER), folder.get(TOKENIZER))
+        content = folder.json(TOKENIZER)
+        if (is_llama or history) and not hf_tokenizer.has_our_control_tokens(content):
+            return open_tokenizer.read(folder, config)
+        return hf_tokenizer.from_json(content, folder.get(TOKENIZER))
 
-    fields = _stock_fields(config, path) if is_stock else config.get("settings")
+    if is_llama:
+        fields, layout = hf_llama.fields_of(config, path), hf_llama.LAYOUT
+    elif is_stock:
+        fields, layout = _stock_fields(config, path), STOCK
+    else:
+        fields, layout = config.get("settings", {}), OUR_TORCH
     incoming = IncomingModel(
         format="transformers",
         place=path.parent,
         model=plain.stored_model(fields, path),
-        layout=STOCK if is_stock else OUR_TORCH,
+        layout=layout,
         tensors=plain.read_tensors(folder),
         tokenizer=tokenizer,
         **plain.read_history(history),
     )
-    if is_stock:
+    if is_llama:
+        _drop_spare_tensors(incoming)
+        if not history:
+            incoming.stage = "sft" if open_tokenizer.own_template(folder) else "pretrain"
+    elif is_stock:
         config = STOCK_DEFAULTS | config
         if config.get("tie_word_embeddings"):
             _untie_head(incoming)
@@ -270,6 +296,21 @@ def _stock_fields(given: dict[str, Any], path: Path) -> dict[str, Any]:
         "logit_cap": config["final_logit_softcapping"] or 0.0,
         "vocab_multiple": 1,
     }
+
+
+def _drop_spare_tensors(incoming: IncomingModel) -> None:
+    """Some files hold RoPE's frequencies, which transformers ignores, or a tied head twice."""
+    tensors = incoming.tensors
+    for name in [name for name in tensors if name.endswith("rotary_emb.inv_freq")]:
+        del tensors[name]
+    table, head = STOCK.name("embedding.table"), STOCK.name("head.kernel")
+    if incoming.model.options["tied"] and head in tensors:
+        stored = tensors.pop(head)
+        require(
+            np.array_equal(tensors.setdefault(table, stored).read(), stored.read()),
+            f"{incoming.place}: tie_word_embeddings is true, but {head} differs from the "
+            f"embedding. Set it to false in {CONFIG}.",
+        )
 
 
 def _untie_head(incoming: IncomingModel) -> None:

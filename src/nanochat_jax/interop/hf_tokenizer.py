@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 from typing import Any
 
+from nanochat_jax.data.imported_tokenizer import BYTE_OF, LETTER_OF, ImportedTokenizer
 from nanochat_jax.data.tokenizer import Control, Tokenizer
 from nanochat_jax.errors import UserError
 
@@ -13,27 +14,26 @@ CONTROL_NAMES = [f"<|{name}|>" for name in Control._fields]
 ESCAPED = "<\ufdd0"
 _NORMALIZER = {"type": "Replace", "pattern": {"String": ESCAPED}, "content": "<"}
 
-# A byte-level vocabulary spells the visible bytes of Latin-1 as they are, and the rest from U+0100.
-_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_INVISIBLE = [byte for byte in range(256) if byte not in _VISIBLE]
-_LETTER_OF = {byte: chr(byte) for byte in _VISIBLE}
-_LETTER_OF |= {byte: chr(code) for code, byte in enumerate(_INVISIBLE, 256)}
-_BYTE_OF = {letter: byte for byte, letter in _LETTER_OF.items()}
+
+def merges_of(words: list[str]) -> list[list[str]]:
+    """tiktoken joins any two neighbours that spell a token, the earliest token first."""
+    known = set(words)
+    return [
+        [word[:cut], word[cut:]]
+        for word in words
+        for cut in range(1, len(word))
+        if word[:cut] in known and word[cut:] in known
+    ]
 
 
 def as_json(tokenizer: Tokenizer) -> dict[str, Any]:
     """Returns the content of a tokenizer.json that gives any text the same ids as we do."""
+    if isinstance(tokenizer, ImportedTokenizer):
+        return tokenizer.source.tokenizer
     vocab = {
-        "".join(_LETTER_OF[byte] for byte in token): number
+        "".join(LETTER_OF[byte] for byte in token): number
         for number, token in enumerate(tokenizer.tokens)
     }
-    # tiktoken joins any two neighbours that spell a token, the earliest token first.
-    merges = [
-        [word[:cut], word[cut:]]
-        for word in vocab
-        for cut in range(1, len(word))
-        if word[:cut] in vocab and word[cut:] in vocab
-    ]
     as_bytes = {
         "type": "ByteLevel",
         "add_prefix_space": False,
@@ -73,8 +73,18 @@ def as_json(tokenizer: Tokenizer) -> dict[str, Any]:
             "special_tokens": {bos: {"id": bos, "ids": [tokenizer.control.bos], "tokens": [bos]}},
         },
         "decoder": as_bytes,
-        "model": {"type": "BPE", "ignore_merges": True, "vocab": vocab, "merges": merges},
+        "model": {
+            "type": "BPE",
+            "ignore_merges": True,
+            "vocab": vocab,
+            "merges": merges_of([*vocab]),
+        },
     }
+
+
+def has_our_control_tokens(content: dict[str, Any]) -> bool:
+    added = str(content.get("added_tokens"))
+    return all(name in added for name in CONTROL_NAMES)
 
 
 def from_json(content: dict[str, Any], path: Path) -> Tokenizer:
@@ -104,7 +114,7 @@ def _from_json(content: dict[str, Any]) -> Tokenizer:
         raise ValueError("its merges aren't in the order of its ids")
     if content.get("normalizer") not in (None, _NORMALIZER):
         raise ValueError("it normalises the text")
-    tokens = [bytes(_BYTE_OF[letter] for letter in word) for word in words]
+    tokens = [bytes(BYTE_OF[letter] for letter in word) for word in words]
     match content["pre_tokenizer"].get("pretokenizers", [content["pre_tokenizer"]]):
         case [*splits, {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}]:
             match splits:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanochat_jax.config import BUILT_IN, TrainConfig
+from nanochat_jax.config import BUILT_IN, LLAMA, ModelConfig, TrainConfig
 from nanochat_jax.config.commands import ImportOptions
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.data.upstream_tokenizer import named_tokenizer
@@ -29,10 +29,11 @@ from nanochat_jax.runs.folder import DESCRIPTION, Run, start_run
 from nanochat_jax.runs.start import finished_result
 from nanochat_jax.runtime.console import Progress, say
 from nanochat_jax.runtime.devices import select_devices
-from nanochat_jax.training.recipe import pretraining_schedule
+from nanochat_jax.training.recipe import imported_schedule, pretraining_schedule
 from nanochat_jax.training.results import store_model_files
 
 MOST_NAMED = 5  # tensors in a message
+USUAL_CONTEXT = 8192  # the KV cache must hold one request of the whole context
 
 
 def import_run(
@@ -43,9 +44,10 @@ def import_run(
     `source` is a folder, or a repository of the hub as OWNER/NAME or OWNER/NAME@REVISION.
     """
     options = options or ImportOptions()
+    select_devices("cpu", 1)  # starts JAX, which must come before any other use
     incoming = _read_model(Folder.open(source), options)
     _check_architecture(incoming, options.experiment or options.architecture)
-    model = incoming.model
+    incoming.model = model = _with_context(incoming, options.context)
     tokenizer = _tokenizer(incoming, options)
     _check_tensors(incoming)
     stage = upstream.STAGES[options.stage] if options.stage else incoming.stage
@@ -56,11 +58,13 @@ def import_run(
     weights, digest = _read_weights(incoming)
 
     # Later stages derive their batch and their rates from this.
-    if incoming.batch_tokens and incoming.batch_tokens % model.context == 0:
+    if model.architecture == LLAMA:
+        recipe = imported_schedule(model)
+    elif incoming.batch_tokens and incoming.batch_tokens % model.context == 0:
         train = TrainConfig(batch_tokens=incoming.batch_tokens, steps=incoming.step)
+        recipe = pretraining_schedule(model, train)
     else:
-        train = TrainConfig(batch_tokens=None, steps=None)
-    recipe = pretraining_schedule(model, train)
+        recipe = pretraining_schedule(model, TrainConfig())
     fixed = {
         "stage": stage or "pretrain",
         "model": asdict(model),
@@ -74,6 +78,7 @@ def import_run(
             "format": incoming.format,
         },
         "synthetic": incoming.is_synthetic,
+        "lists_tools": incoming.lists_tools,
         "flops_per_token": flops_per_token(model, with_own_loss=False),
     }
     with start_run(out, fixed, recorded) as run:
@@ -123,6 +128,21 @@ def _check_architecture(incoming: IncomingModel, file: Path | None) -> None:
     )
 
 
+def _with_context(incoming: IncomingModel, context: int | None) -> ModelConfig:
+    """A Llama computes the same within a shorter context, which takes less memory."""
+    model = incoming.model
+    if model.architecture != LLAMA:
+        require(context is None, "--context is for the Llama family. Leave it out.")
+        return model
+    require(1 <= (context or 1) <= model.context, f"--context must be from 1 to {model.context:,}.")
+    if not context and model.context > USUAL_CONTEXT:
+        incoming.notes.append(
+            f"The run has a context of {USUAL_CONTEXT:,} tokens, of the model's "
+            f"{model.context:,}. --context sets another."
+        )
+    return replace(model, context=context or min(model.context, USUAL_CONTEXT))
+
+
 def _tokenizer(incoming: IncomingModel, options: ImportOptions) -> Tokenizer:
     tokenizer = named_tokenizer(options.tokenizer) if options.tokenizer else incoming.tokenizer()
     if tokenizer is None:
@@ -159,7 +179,7 @@ def _check_tensors(incoming: IncomingModel) -> None:
     require(
         not faults,
         f"{incoming.place} doesn't fit its settings: {listed}. "
-        "It may be from a changed nanochat, or its files from different models.",
+        "It may be from a changed architecture, or its files from different models.",
     )
 
 

@@ -99,6 +99,7 @@ class IncomingModel:
     step: int = 1
     batch_tokens: int | None = None  # of its pretraining
     is_synthetic: bool = False
+    lists_tools: bool = False
     notes: list[str] = field(default_factory=list)
 
 

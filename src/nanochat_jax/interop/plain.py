@@ -62,7 +62,12 @@ def write(outgoing: OutgoingModel, out: Path) -> None:
 
 def history(outgoing: OutgoingModel) -> dict[str, Any]:
     """Returns what an export records about the run that it came from."""
-    return {"stage": outgoing.stage, "step": outgoing.step, "synthetic": outgoing.is_synthetic}
+    return {
+        "stage": outgoing.stage,
+        "step": outgoing.step,
+        "synthetic": outgoing.is_synthetic,
+        "lists_tools": outgoing.tokenizer.lists_tools,
+    }
 
 
 def read_history(stored: dict[str, Any]) -> dict[str, Any]:
@@ -72,6 +77,7 @@ def read_history(stored: dict[str, Any]) -> dict[str, Any]:
         "stage": stage if stage in ("pretrain", "sft", "rl") else None,
         "step": step if type(step) is int and step > 0 else 1,
         "is_synthetic": stored.get("synthetic") is True,
+        "lists_tools": stored.get("lists_tools") is True,
     }
 
 

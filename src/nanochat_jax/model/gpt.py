@@ -21,7 +21,7 @@ from nanochat_jax.model.attention import attend
 from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.kernels.flash_attention import soft_cap
 from nanochat_jax.model.kv_cache import LayerCache
-from nanochat_jax.model.layers import Linear
+from nanochat_jax.model.layers import Linear, Prepared, matmul
 from nanochat_jax.model.probes import probe
 
 Stream = Float[Array, "batch seq width"]
@@ -69,11 +69,20 @@ def fan_in(width: int, gain: float = 1.0) -> Initializer:
 class Table(nnx.Module):
     """An embedding table, which holds a vector for each token."""
 
+    compute = Compute()
+
     def __init__(self, rows: int, channels: int, init: Initializer, rngs: nnx.Rngs) -> None:
         self.table = nnx.Param(init(rngs.params(), (rows, channels), jnp.float32))
+        self.prepared: Prepared | None = None  # the engine sets it
 
     def __call__(self, ids: Ids, dtype: DTypeLike) -> Float[Array, "batch seq channels"]:
         return self.table[...][ids].astype(dtype)  # [...] takes the array out of an nnx.Param
+
+    def as_head(self, x: Float[Array, "*lead channels"]) -> Float[Array, "*lead rows"]:
+        """For a model with tied embeddings: the product of `x` with each token's vector."""
+        if self.prepared:
+            return self.prepared.multiply(x, self.compute.platform)
+        return matmul(x, self.table[...].T, self.compute)
 
 
 class Attention(nnx.Module):

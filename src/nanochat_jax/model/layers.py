@@ -4,6 +4,7 @@ So this is the one place where a matmul picks its kernel, and where a LoRA adapt
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,32 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from nanochat_jax.model.kernels import Compute, cpu, fp8
+from nanochat_jax.model.quantization import Quantized
 
 # The names of a LoRA adapter's factors, after their Linear's, and of its one scale.
 DOWN, UP, SCALE = ".lora_down", ".lora_up", "lora_scale"
+
+
+class Prepared(NamedTuple):
+    """A layer's matrix as the engine keeps it (see `inference/weights.py`).
+
+    Layers with the same input may share a taller matrix, whose product XLA computes only once.
+    """
+
+    matrix: Float[Array, "outputs inputs"] | Quantized
+    outputs: slice  # this layer's
+
+    def multiply(
+        self, x: Float[Array, "*lead inputs"], platform: str
+    ) -> Float[Array, "*lead outputs"]:
+        rows, matrix = x.reshape(-1, x.shape[-1]), self.matrix
+        if platform == "cpu":
+            product = cpu.inference_matmul(rows, matrix)
+        elif isinstance(matrix, Quantized):
+            product = (rows @ matrix.values.T.astype(x.dtype)) * matrix.scales[None]
+        else:
+            product = rows @ matrix.T.astype(x.dtype)
+        return product[:, self.outputs].astype(x.dtype).reshape(*x.shape[:-1], -1)
 
 
 class Linear(nnx.Module):
@@ -25,32 +49,34 @@ class Linear(nnx.Module):
         self, inputs: int, outputs: int, init: jax.nn.initializers.Initializer, rngs: nnx.Rngs
     ) -> None:
         self.kernel = nnx.Param(init(rngs.params(), (inputs, outputs), jnp.float32))
-        self.weights_first = False  # the engine sets it, for a few tokens on a CPU
-        # On a GPU the engine sets a wider matrix that holds this kernel, and the kernel's columns.
-        self.joined: tuple[Float[Array, "inputs wide"], slice] | None = None
+        self.prepared: Prepared | None = None  # the engine sets it
         self.adapter: tuple[Float[Array, "inputs rank"], Float[Array, "rank outputs"]] | None = None
 
     def __call__(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
+        if self.prepared:
+            return self.prepared.multiply(x, self.compute.platform)
+        product = matmul(x, self.kernel[...], self.compute)
         if not self.adapter:
-            return self._matmul(x)
+            return product
         down, up = (factor.astype(x.dtype) for factor in self.adapter)
-        return self._matmul(x) + (x @ down) @ up
+        return product + (x @ down) @ up
 
-    def _matmul(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
-        if self.joined:  # the layers that share it take the same product, which XLA computes once
-            matrix, columns = self.joined
-            return (x @ matrix.astype(x.dtype))[..., columns]
-        kernel = self.kernel[...].astype(x.dtype)
-        multiply: Callable[[Array, Array], Array]
-        if self.compute.fp8 and fp8.suits(kernel.shape):
-            multiply = fp8.matmul
-        elif self.compute.bfloat16_matmuls and min(kernel.shape) >= cpu.BFLOAT16_SIDE:
-            multiply = cpu.bfloat16_matmul
-        elif self.compute.platform == "cpu":
-            multiply = cpu.weights_first if self.weights_first else cpu.cpu_matmul
-        else:
-            return x @ kernel
-        return multiply(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
+
+def matmul(
+    x: Float[Array, "*lead inputs"], kernel: Float[Array, "inputs outputs"], compute: Compute
+) -> Float[Array, "*lead outputs"]:
+    """Returns `x @ kernel`, as training and scoring compute it."""
+    kernel = kernel.astype(x.dtype)
+    multiply: Callable[[Array, Array], Array]
+    if compute.fp8 and fp8.suits(kernel.shape):
+        multiply = fp8.matmul
+    elif compute.bfloat16_matmuls and min(kernel.shape) >= cpu.BFLOAT16_SIDE:
+        multiply = cpu.bfloat16_matmul
+    elif compute.platform == "cpu":
+        multiply = cpu.cpu_matmul
+    else:
+        return x @ kernel
+    return multiply(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
 
 
 def linears(model: nnx.Module) -> dict[str, Linear]:

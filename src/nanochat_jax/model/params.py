@@ -25,6 +25,7 @@ from nanochat_jax.model.gpt import GPT
 from nanochat_jax.model.kernels import PLAIN, Compute
 from nanochat_jax.model.layers import SCALE, attach_adapters
 from nanochat_jax.model.probes import name_modules
+from nanochat_jax.model.quantization import dequantized
 from nanochat_jax.model.training_pass import KeyedDropout
 
 Params = dict[str, Array]
@@ -89,7 +90,7 @@ def stored_names(config: ModelConfig) -> dict[str, str]:
 def bind(config: ModelConfig, params: Params, compute: Compute = PLAIN) -> GPT:
     """Returns the model with these weights. Call it in a compiled function, where it is free."""
     skeleton = _skeleton(config, compute)
-    leaves = [params[name] for name in skeleton.names.values()]
+    leaves = [dequantized(name, params[name]) for name in skeleton.names.values()]
     model = jax.tree.unflatten(skeleton.structure, leaves)
     if SCALE in params:
         attach_adapters(model, params, skeleton.names)
@@ -192,6 +193,7 @@ def _build(config: ModelConfig, dtype: DTypeLike, key: Array) -> GPT:
     """Constructs nanochat's model, or the experiment's."""
     experiment = experiments.find(config)
     if experiment is None or experiment.model is None:
+        require(not config.head_size, "model.head_size is for --preset llama, or your own model.")
         return GPT(config, dtype, nnx.Rngs(params=key))
     with_options = replace(config, options=experiments.options_of(config))
     rngs = nnx.Rngs(jax.random.fold_in(key, 2**31 - 1), params=key)

@@ -24,7 +24,8 @@ from nanochat_jax.config import (
     settings,
 )
 from nanochat_jax.data import store
-from nanochat_jax.data.chat_format import Message, chat_prompt, render
+from nanochat_jax.data.chat_format import chat_prompt, render
+from nanochat_jax.data.messages import Message
 from nanochat_jax.data.prepare import prepare, summary
 from nanochat_jax.data.sources import choose_text, open_source
 from nanochat_jax.data.tokenizer import Tokenizer
@@ -38,6 +39,7 @@ from nanochat_jax.files.storage import (
 )
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import Completion, complete
+from nanochat_jax.inference.tools import CALCULATOR
 from nanochat_jax.inference.trained import TrainedModel, load
 from nanochat_jax.runs.folder import DESCRIPTION, Run
 from nanochat_jax.runtime.console import duration, printable, say
@@ -182,7 +184,7 @@ def _try_out(model: TrainedModel, task: StoryTask) -> dict[str, Any]:
         for request in requests:
             ids, _ = chat_prompt([{"role": "user", "content": request}], model.tokenizer, context)
             prompts.append(ids)
-        return complete(engine, prompts, Sampling(max_tokens=context, seed=0), tools=True)
+        return complete(engine, prompts, Sampling(max_tokens=context, seed=0), CALCULATOR)
 
     subjects = task.held_out()
     random.Random(0).shuffle(subjects)

@@ -116,6 +116,11 @@ class Run:
         return self.description["recipe"]["steps"]
 
     @property
+    def row_length(self) -> int:
+        """The tokens in a row of a batch of text. SFT may take fewer than the context."""
+        return self.description.get("row_length", self.description["model"]["context"])
+
+    @property
     def lora(self) -> LoraConfig:
         """The settings of the run's LoRA adapter. Without one, the rank is 0."""
         return LoraConfig(**self.description.get("lora") or {})

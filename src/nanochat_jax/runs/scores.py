@@ -183,9 +183,10 @@ def table_by_step(by_name: dict[str, dict[int, Score]]) -> list[list[str]]:
 
 
 def _files(run: Path) -> list[dict[str, Any]]:
-    """Reads all that was saved, from the oldest to the newest."""
+    """Reads the scores of the run's own weights, not quantized, from the oldest to the newest."""
     paths = sorted((run / SCORES).glob("*.json"))
     files = [read_versioned(path, FORMAT_VERSION, "score", "measured", "time") for path in paths]
+    files = [file for file in files if not file["measured"].get("quantize")]
     return sorted(files, key=lambda file: file["time"])
 
 

@@ -7,7 +7,10 @@ import asyncio
 import os
 import signal
 import socket
+import sys
+import threading
 import time
+import webbrowser
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -17,20 +20,23 @@ from typing import Any
 
 import prometheus_client
 import uvicorn
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
-from nanochat_jax.config import Device, Dtype, EngineConfig
+from nanochat_jax.config import Device, Dtype, EngineConfig, Quantize
 from nanochat_jax.config.commands import KEY_VARIABLE, ServerConfig
 from nanochat_jax.data.chat_format import chat_prompt
 from nanochat_jax.errors import UserError
+from nanochat_jax.evals.likelihood import prompt_logprobs
 from nanochat_jax.inference.engine import Engine
+from nanochat_jax.inference.reply import Logprobs
 from nanochat_jax.inference.trained import load
 from nanochat_jax.runs.folder import DESCRIPTION, Run
 from nanochat_jax.runtime.console import say
 from nanochat_jax.runtime.signals import on_stop_signals
+from nanochat_jax.server.formats import ChatFormat, TextFormat
 from nanochat_jax.server.messages import from_openai
 from nanochat_jax.server.middleware import (
     HANDLED_ERRORS,
@@ -41,8 +47,9 @@ from nanochat_jax.server.middleware import (
     error_response,
     is_loopback,
 )
-from nanochat_jax.server.responses import ChatFormat, GenerationResponse, TextFormat
-from nanochat_jax.server.schemas import ChatRequest, TextRequest
+from nanochat_jax.server.responses import GenerationResponse
+from nanochat_jax.server.schemas import ChatRequest, Prompt, TextRequest
+from nanochat_jax.server.structure import structure_of
 from nanochat_jax.server.worker import Metrics, Ticket, Worker
 
 DROPPED_HEADER = "X-Dropped-Messages"  # how many old messages didn't fit the context
@@ -52,6 +59,7 @@ PAGE_POLICY = "default-src 'self'; img-src data:; base-uri 'none'; frame-ancesto
 PAGE_HEADERS = {"Content-Security-Policy": PAGE_POLICY, "Cache-Control": "no-cache"}
 # The system would buffer megabytes for a client that has stopped reading, and so hide that it has.
 SEND_BUFFER_BYTES = 2**16
+DISPLAYS = {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"}  # without any, a text browser would start
 LAST_WORDS_SECONDS = 2  # for the errors of requests that didn't finish in time to go out
 
 
@@ -63,15 +71,18 @@ def serve(
     dtype: Dtype = "auto",
     architecture: Path | None = None,
     any_port: bool = False,
+    quantize: Quantize | None = None,
+    opens_page: bool = False,
 ) -> None:
     """Loads a run and serves it until a signal stops it.
 
-    With `any_port`, a port that is taken gives way to a free one.
+    With `any_port`, a port that is taken gives way to a free one. With `opens_page`, a browser
+    is pointed at the chat page.
     """
     config = replace(config, api_key=config.api_key or os.environ.get(KEY_VARIABLE))
     with bind(config.host, config.port, any_port) as listener:
         run = Run.open(folder)
-        model = load(folder, device, dtype, architecture)
+        model = load(folder, device, dtype, architecture, quantize=quantize)
         card = {
             "id": run.name,
             "created": int((run.folder / DESCRIPTION).stat().st_mtime),
@@ -79,11 +90,15 @@ def serve(
             "base": run.is_base,
             "synthetic": run.is_synthetic,
         }
-        serve_engine(Engine(model, engine_config), card, config, listener)
+        serve_engine(Engine(model, engine_config), card, config, listener, opens_page)
 
 
 def serve_engine(
-    engine: Engine, card: dict[str, object], config: ServerConfig, listener: socket.socket
+    engine: Engine,
+    card: dict[str, object],
+    config: ServerConfig,
+    listener: socket.socket,
+    opens_page: bool = False,
 ) -> None:
     """Compiles the engine's steps, and then answers on `listener` until a signal stops it."""
     layout = engine.layout
@@ -99,6 +114,9 @@ def serve_engine(
     # A signal is handled as soon as the address is out. uvicorn's own handlers leave out SIGHUP.
     with on_stop_signals(lambda number: server.handle_exit(number, None)):
         say(f"Chat at http://{host}:{port}/ (Ctrl-C stops it)")
+        if opens_page and (sys.platform != "linux" or DISPLAYS & os.environ.keys()):
+            address = f"http://{host}:{port}/"  # a browser may not return until it is closed
+            threading.Thread(target=webbrowser.open, args=(address,), daemon=True).start()
         server.run([listener])
 
 
@@ -132,29 +150,50 @@ def create_app(engine: Engine, card: dict[str, Any], config: ServerConfig) -> Fa
         )
     app.add_middleware(CountResponses, metrics.responses)
 
+    scorer = asyncio.Lock()  # one prompt at a time, beside the engine
+
+    async def score_prompts(
+        prompts: list[Prompt], body: TextRequest, request: Request
+    ) -> list[list[Logprobs]]:
+        if body.n * sum(len(prompt.ids) for prompt in prompts) > config.max_tokens:
+            limit = f"This server scores at most {config.max_tokens:,} tokens for a request."
+            raise Failure(400, f"{limit} Send fewer prompts.", param="prompt")
+        scores = []
+        for ids, _ in prompts:
+            async with scorer:
+                if await request.is_disconnected():
+                    raise Failure(499, "The client left.", "left")
+                top = body.logprobs or 0
+                scores.append(await asyncio.to_thread(prompt_logprobs, engine.model, ids, top))
+        return scores
+
     @app.post("/v1/completions")
-    async def completions(body: TextRequest) -> Response:
-        sampling = body.sampling(config.max_tokens)
+    async def completions(body: TextRequest, request: Request) -> Response:
+        sampling, constraints = body.sampling(config.max_tokens), body.constraints(tokenizer)
         worker.check_room(len(body.prompt) * body.n)
         prompts = await asyncio.to_thread(body.prompts, tokenizer)
         for prompt in prompts:
-            engine.check(prompt)
-        texts = [tokenizer.decode(prompt[1:]) for prompt in prompts]  # without the BOS token
-        text_of_choice = [text for text in texts for _ in range(body.n)]
-        has_logprobs = body.logprobs is not None
-        reply_format = TextFormat(card["id"], tokenizer, has_logprobs, text_of_choice, body.echo)
-        ticket = Ticket(prompts, body.n, sampling, tools=False, is_streamed=body.stream)
+            engine.check(prompt.ids)
+        is_scored = body.echo and body.logprobs is not None
+        scores = await score_prompts(prompts, body, request) if is_scored else []
+        reply_format = TextFormat(card["id"], tokenizer, body, prompts, scores)
+        ids = [prompt.ids for prompt in prompts]
+        ticket = Ticket(ids, body.n, sampling, None, constraints, body.stream)
         return GenerationResponse(worker, ticket, reply_format, body.stream_options.include_usage)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatRequest) -> Response:
         sampling = body.sampling(config.max_tokens)
         worker.check_room(body.n)
+        listed, tools, matcher = await asyncio.to_thread(structure_of, body, tokenizer)
+        goes_on = body.continue_final_message and matcher is None  # a grammar is for a whole reply
+        context = engine.layout.context
         prompt, dropped = await asyncio.to_thread(
-            lambda: chat_prompt(from_openai(body.messages), tokenizer, engine.layout.context)
+            lambda: chat_prompt(from_openai(body.messages), tokenizer, context, listed, goes_on)
         )
-        reply_format = ChatFormat(card["id"], tokenizer, body.logprobs)
-        ticket = Ticket([prompt], body.n, sampling, tools=True, is_streamed=body.stream)
+        reply_format = ChatFormat(card["id"], tokenizer, body.logprobs, tools)
+        constraints = body.constraints(tokenizer, matcher)
+        ticket = Ticket([prompt], body.n, sampling, tools, constraints, body.stream)
         headers = {DROPPED_HEADER: str(dropped)}
         return GenerationResponse(
             worker, ticket, reply_format, body.stream_options.include_usage, headers

@@ -2,37 +2,35 @@
 
 from typing import Any
 
-from nanochat_jax.data.chat_format import Message, check_message
+from nanochat_jax.data.messages import Message, check_message
+from nanochat_jax.data.tool_calls import json_object
 from nanochat_jax.server.middleware import Failure
 
-# Our format has a tool's result inside the assistant's turn.
 ROLES = {
     "system": "system",
     "developer": "system",
     "user": "user",
     "assistant": "assistant",
-    "tool": "assistant",
-    "function": "assistant",
+    "tool": "tool",
+    "function": "tool",
 }
 
 
 def from_openai(messages: list[dict[str, Any]]) -> list[Message]:
-    """Returns a checked conversation that starts with any system messages and ends with a user's.
-
-    The model knows system text only at the start of the first message, and replies only to a user.
-    """
+    """Returns a checked conversation. System messages come first, where a model knows them."""
     converted = []
-    has_called = False
+    unanswered = 0
     for number, message in enumerate(messages, 1):
         where = f"messages, message {number}"
         converted.append(_convert(message, where))
-        has_called = has_called or bool(_calls(message, where))
-        if message["role"] in ("tool", "function") and not has_called:
-            raise Failure(400, f"{where}: a tool's result must follow a call.", param="messages")
-    converted.sort(key=lambda message: message["role"] != "system")
-    if converted[-1]["role"] != "user":
-        converted.append({"role": "user", "content": ""})
-    return converted
+        if converted[-1]["role"] == "tool":
+            if not unanswered:
+                problem = f"{where}: a tool's result must follow a call."
+                raise Failure(400, problem, param="messages")
+            unanswered -= 1
+        elif converted[-1]["role"] != "system":
+            unanswered = len(converted[-1].get("tool_calls", ()))
+    return sorted(converted, key=lambda message: message["role"] != "system")
 
 
 def _convert(message: dict[str, Any], where: str) -> Message:
@@ -49,17 +47,18 @@ def _convert(message: dict[str, Any], where: str) -> Message:
     if not isinstance(content, list):
         problem = f"{where}: the content must be text or a list of parts."
         raise Failure(400, problem, param="messages")
-    parts = [_part(part, where) for part in content]
-    if role in ("tool", "function"):
-        parts = [part | {"type": "python_output"} for part in parts]
-    converted = {"role": ROLES[role], "content": parts + _calls(message, where)}
+    converted: Message = {"role": ROLES[role], "content": [_part(part, where) for part in content]}
+    if calls := _calls(message, where):
+        converted["tool_calls"] = calls
+    if "tool_call_id" in message:
+        converted["tool_call_id"] = message["tool_call_id"]
     check_message(converted, where)
     return converted
 
 
 def _content(message: dict[str, Any]) -> Any:
     content = message.get("content")
-    if ROLES[message["role"]] == "assistant" and content in (None, ""):
+    if ROLES[message["role"]] in ("assistant", "tool") and content in (None, ""):
         content = message.get("refusal") or ""
     # A reply of ours that comes back keeps its calculator calls, unless its text was edited.
     parts = message.get("parts")
@@ -81,23 +80,24 @@ def _part(part: Any, where: str) -> dict[str, Any]:
     return part
 
 
-def _calls(message: dict[str, Any], where: str) -> list[dict[str, str]]:
-    """Returns the calls that an earlier reply made, as Python, which is how the model calls."""
+def _calls(message: dict[str, Any], where: str) -> list[dict[str, Any]]:
+    """Returns an earlier reply's calls. What isn't a JSON object becomes the argument "input"."""
     calls = message.get("tool_calls") or []
     if message.get("function_call"):
         calls = [{"function": message["function_call"]}]
-    parts = []
+    converted = []
     try:
         for call in calls:
-            if "function" not in call:
-                text = f"{call['custom']['name']}({call['custom']['input']})"
-            else:
-                text = f"{call['function']['name']}({call['function']['arguments']})"
-            parts.append({"type": "python", "text": text})
+            function = call["function"] if "function" in call else call["custom"]
+            arguments = function["arguments"] if "function" in call else function["input"]
+            if isinstance(arguments, str) and arguments and json_object(arguments) is None:
+                arguments = {"input": arguments}
+            function = {"name": function["name"], "arguments": arguments}
+            converted.append({"id": call.get("id"), "function": function})
     except (KeyError, TypeError):
         problem = f"{where}: each of tool_calls needs a function, with a name and arguments."
         raise Failure(400, problem, param="messages") from None
-    return parts
+    return converted
 
 
 def _unsupported(what: str, where: str) -> Failure:

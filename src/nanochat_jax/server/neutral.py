@@ -131,6 +131,7 @@ def _moot(fields: dict[str, Any]) -> set[str]:
         "tools": fields.get("tool_choice") == "none",
         "functions": fields.get("function_call") == "none",
         "best_of": fields.get("best_of") == fields.get("n"),
+        "add_generation_prompt": fields.get("continue_final_message") is True,
         "do_sample": fields.get("temperature") == 0,
         "logit_bias": isinstance(biases, dict) and all(bias == 0 for bias in biases.values()),
         # A chat's template has the BOS token either way.

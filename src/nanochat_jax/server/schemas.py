@@ -3,20 +3,26 @@
 They are OpenAI's. A field that the server can't honour is refused, unless it asks for nothing.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from nanochat_jax.config import MOST_LOGPROBS, Sampling
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.inference.generation import text_prompt
+from nanochat_jax.inference.steering import Constraints
 from nanochat_jax.server.middleware import Failure
 from nanochat_jax.server.neutral import drop_neutral
 
 DEFAULT_TEXT_TOKENS = 16  # OpenAI's default for /v1/completions
+MOST_TOOLS = 128  # as at OpenAI
 NO_LIMIT = -1  # as max_tokens, in llama.cpp and LM Studio
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    start: int  # of the client's own, which may follow a BOS token of ours
 
 
 class _Strict(BaseModel):
@@ -58,6 +64,9 @@ class GenerationRequest(_Strict):
     top_p: float = Field(1, ge=0, le=1)
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
+    min_p: float = Field(0, ge=0, le=1)
+    repetition_penalty: float = Field(1, ge=0.01, le=100)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
     max_tokens: int | None = Field(None, ge=NO_LIMIT)
     stop: list[Stop] = Field([], max_length=4, fail_fast=True)
     seed: int | None = None
@@ -69,6 +78,14 @@ class GenerationRequest(_Strict):
         if not isinstance(stops, list):
             return stops
         return [text for text in stops if text not in ("", None)]  # as a form's empty field gives
+
+    def constraints(self, tokenizer: Tokenizer, matcher: Any = None) -> Constraints:
+        last = tokenizer.vocab_size - 1
+        for key in self.logit_bias:
+            if not (key.isascii() and key.isdecimal() and len(key) < 10 and int(key) <= last):
+                message = f"logit_bias: {key!r:.40} is no token id from 0 to {last:,}."
+                raise Failure(400, message, param="logit_bias")
+        return Constraints({int(key): bias for key, bias in self.logit_bias.items()}, matcher)
 
     def _max_tokens(self, field: str, default: int, limit: int, choices: int) -> int:
         """Returns the most tokens for each choice, as the request's `field` gives them.
@@ -87,7 +104,9 @@ class GenerationRequest(_Strict):
             raise Failure(400, f"{message}. Lower {field}.", param=field)
         return max_tokens
 
-    def _sampling(self, max_tokens: int, logprobs: int | None) -> Sampling:
+    def _sampling(self, max_tokens: int, logprobs: int | None) -> Sampling | None:
+        if not max_tokens:
+            return None
         return Sampling(
             temperature=self.temperature,
             top_k=self.top_k,
@@ -98,6 +117,8 @@ class GenerationRequest(_Strict):
             stop=tuple(self.stop),
             seed=self.seed,
             logprobs=logprobs,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
         )
 
 
@@ -131,24 +152,17 @@ class TextRequest(GenerationRequest):
 
         `limit` is the server's, on new tokens.
         """
-        if self.echo and self.logprobs is not None:
-            message = "echo with logprobs isn't supported. `nanochat score` scores a text."
-            raise Failure(400, message, "unsupported_parameter", "echo")
         choices = len(self.prompt) * self.n
         max_tokens = self._max_tokens("max_tokens", DEFAULT_TEXT_TOKENS, limit, choices)
-        return self._sampling(max_tokens, self.logprobs) if max_tokens else None
+        return self._sampling(max_tokens, self.logprobs)
 
-    def prompts(self, tokenizer: Tokenizer) -> list[list[int]]:
-        """Returns each prompt as token ids that start with the BOS token."""
-        bos = tokenizer.control.bos
+    def prompts(self, tokenizer: Tokenizer) -> list[Prompt]:
+        """Returns each prompt as token ids, after a BOS token where the model wants one."""
         prompts = []
         for prompt in self.prompt:
-            if isinstance(prompt, str):
-                prompts.append(text_prompt(prompt, tokenizer))
-            elif prompt[:1] == [bos]:
-                prompts.append(prompt)
-            else:
-                prompts.append([bos, *prompt])
+            ids = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+            adds_bos = not ids or (tokenizer.adds_bos and ids[0] != tokenizer.bos)
+            prompts.append(Prompt([tokenizer.bos, *ids], 1) if adds_bos else Prompt(ids, 0))
         return prompts
 
 
@@ -159,15 +173,19 @@ class ChatRequest(GenerationRequest):
     max_completion_tokens: int | None = Field(None, ge=NO_LIMIT)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
+    continue_final_message: bool = True  # if that is the assistant's. The name is vLLM's
+    # `structure.py` checks these.
+    response_format: dict[str, Any] | None = None
+    tools: list[Any] = Field([], max_length=MOST_TOOLS)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
 
-    def sampling(self, limit: int) -> Sampling:
-        """Returns the settings for sampling. `limit` is the server's, on new tokens."""
+    def sampling(self, limit: int) -> Sampling | None:
+        """Returns the settings for sampling, or None for no token. `limit` is the server's."""
         if self.top_logprobs and not self.logprobs:
             raise Failure(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         max_tokens = self._max_tokens(field, Sampling.max_tokens, limit, self.n)
-        if not max_tokens:
-            raise Failure(400, f"{field} must be 1 or more.", param=field)
         return self._sampling(max_tokens, self.top_logprobs if self.logprobs else None)
 
 

@@ -21,6 +21,8 @@ from nanochat_jax.config import Sampling
 from nanochat_jax.config.commands import ServerConfig
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.reply import Output
+from nanochat_jax.inference.steering import Constraints
+from nanochat_jax.inference.tools import Toolbox
 from nanochat_jax.server.middleware import Failure
 
 # A write to a socket costs as much as a small model's token, so a fast stream goes out in batches.
@@ -41,13 +43,15 @@ class Ticket:
         prompts: list[list[int]],
         n: int,
         sampling: Sampling | None,
-        tools: bool,
+        tools: Toolbox | None,
+        constraints: Constraints,
         is_streamed: bool,
     ) -> None:
         self.prompts = prompts
         self.n = n
         self.sampling = sampling  # None if no token is wanted
-        self.tools = tools  # whether the model may call the calculator
+        self.tools = tools
+        self.constraints = constraints
         self.is_streamed = is_streamed
         self.choices = len(prompts) * n
         self.prompt_tokens = sum(len(prompt) for prompt in prompts)
@@ -162,7 +166,7 @@ class Worker:
         for index in range(ticket.choices):
             prompt = ticket.prompts[index // ticket.n]
             sampling = ticket.sampling.for_sample(index % ticket.n)
-            request = self._engine.add(prompt, sampling, ticket.tools)
+            request = self._engine.add(prompt, sampling, ticket.tools, ticket.constraints)
             self._tickets[request] = ticket
             ticket.unfinished[request] = index
 

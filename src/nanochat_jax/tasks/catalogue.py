@@ -4,6 +4,7 @@ A name is a published task or a generated one. A path is the user's own task: co
 prompts with answers. A Python file of the user's may replace any task's reward.
 """
 
+import inspect
 import math
 import numbers
 import os
@@ -24,14 +25,17 @@ from nanochat_jax.data.records import (
     messages_of,
     used_names,
 )
+from nanochat_jax.data.tool_calls import names_of
+from nanochat_jax.data.tool_records import tools_of
 from nanochat_jax.data.unlearnable import refuse_preferences
 from nanochat_jax.data.unused import UnusedFields
 from nanochat_jax.errors import BadRecord, UserError, require, suggestion
 from nanochat_jax.files.usercode import blamed_on, run_source
+from nanochat_jax.inference.tools import CALCULATOR, Toolbox
 from nanochat_jax.tasks import rewards
 from nanochat_jax.tasks.generated import GENERATED, TRAIN_PROBLEMS, generated_task
 from nanochat_jax.tasks.published import DATA_SETS, published_task
-from nanochat_jax.tasks.task import Problem, Reward, Task
+from nanochat_jax.tasks.task import Problem, Task
 
 NAMES = (*DATA_SETS, *GENERATED)
 FOLDER_VARIABLE = "NANOCHAT_TASK_DATA"
@@ -46,6 +50,7 @@ def open_task(
     other_names: Iterable[str] = (),
     for_sft: bool = False,
     is_legacy: bool = False,
+    tools: Toolbox = CALCULATOR,
 ) -> Task:
     """Opens a task by its name or its path. A name wins: write ./gsm8k for a folder of your own.
 
@@ -68,7 +73,15 @@ def open_task(
         looks_like_a_path = isinstance(spec, Path) or "." in spec or "/" in spec
         hint = "Check the path." if looks_like_a_path else suggestion(name, [*NAMES, *other_names])
         raise UserError(f"{spec} is neither a task nor a file or folder. {hint}")
-    return replace(task, reward=own_reward(reward), runs_code=False) if reward else task
+    task = replace(task, tools=tools)
+    return with_own_reward(task, reward) if reward else task
+
+
+def with_listed_tools(task: Task, problems: Iterable[Problem]) -> Task:
+    """A record may list tools that no function answers. A call to one then ends the reply."""
+    names = {name for problem in problems for name in names_of(problem.tools)}
+    unanswered = frozenset(name for name in names if not task.tools.knows(name))
+    return replace(task, tools=replace(task.tools, elsewhere=unanswered))
 
 
 def scorable(task: Task, problems: Iterable[Problem]) -> list[Problem]:
@@ -81,7 +94,7 @@ def scorable(task: Task, problems: Iterable[Problem]) -> list[Problem]:
             raise BadRecord(
                 f'{place}: there is no "answer" as text or a number. Add one, or a --reward.'
             )
-        return problem
+        return problem if problem.tools else replace(problem, tools=task.tools.listed)
 
     placed = ((problem.place, problem) for problem in problems)
     kept = list(usable(placed, answered, task.name, task.warnings.append))
@@ -113,7 +126,8 @@ def user_task(
         if answer:
             answer = rewards.final_answer(answer)
         fields = record if isinstance(record, dict) else {"messages": record}
-        return Problem(messages, answer, record=fields, place=place)
+        tools = () if is_legacy else tools_of(fields_of(record), messages, place)
+        return Problem(messages, answer, record=fields, place=place, tools=tools)
 
     def read() -> Iterator[Problem]:
         records = filled_records(files, source, warnings.append)
@@ -128,19 +142,25 @@ def user_task(
     return Task(name, train=read, test=None, reward=rewards.by_answer, warnings=warnings)
 
 
-def own_reward(path: Path) -> Reward:
-    """Runs a user's file that defines `reward(reply, record)`, and returns that as a reward."""
+def with_own_reward(task: Task, path: Path) -> Task:
+    """Runs a user's file that defines `reward(reply, record)`, and gives the task that reward.
+
+    If the function has a parameter `calls`, it gets the reply's tool calls.
+    """
     require(path.is_file(), f"{path} is not a file. --reward takes one Python file.")
     function = run_source(path.read_bytes(), path).get("reward")
     if not callable(function):
         raise UserError(f"{path} must define `reward(reply, record)`. See examples/reward.py.")
 
-    def reward(reply: str, problem: Problem) -> float:
+    with blamed_on(path):
+        takes_calls = "calls" in list(inspect.signature(function).parameters)[2:]
+
+    def reward(reply: str, problem: Problem, calls: Sequence[dict[str, Any]] = ()) -> float:
         record = dict(problem.record)
         if not record:  # a generated problem was never in a file
             record = {"prompt": problem.prompt[-1]["content"], "answer": problem.answer}
         with blamed_on(path):
-            value = function(reply, record)
+            value = function(reply, record, **({"calls": calls} if takes_calls else {}))
         require(
             isinstance(value, numbers.Real | np.bool_) and math.isfinite(value),
             f"{path}: `reward` returned {value!r:.80} for the reply {reply!r:.80} to "
@@ -148,7 +168,7 @@ def own_reward(path: Path) -> Reward:
         )
         return float(value)
 
-    return reward
+    return replace(task, reward=reward, runs_code=False, rewards_calls=takes_calls)
 
 
 def task_folder(given: Path | None) -> Path | None:

@@ -20,15 +20,16 @@ from typing import Any
 
 import numpy as np
 
-from nanochat_jax.data.chat_format import Message, render, text_of
+from nanochat_jax.data.chat_format import last_prompt_length, render
 from nanochat_jax.data.conversation_store import Conversation, ConversationStore
 from nanochat_jax.data.listing import RECORD_SUFFIXES, list_files
+from nanochat_jax.data.messages import Message, text_of
 from nanochat_jax.data.mixture import split_weight
 from nanochat_jax.data.packing import Documents
 from nanochat_jax.data.records import FORMS
 from nanochat_jax.data.store import token_type
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.errors import UserError, require
+from nanochat_jax.errors import UserError, placed, require
 from nanochat_jax.runtime.console import Progress, aligned
 from nanochat_jax.tasks.catalogue import open_task, user_task
 from nanochat_jax.tasks.task import (
@@ -57,6 +58,7 @@ class ChatData:
     counts: dict[str, Any]  # in all, and in "sets" for each
     fingerprint: str
     warnings: list[str]
+    lists_tools: bool  # whether any conversation does
 
 
 @dataclass
@@ -105,8 +107,8 @@ def load_chat_data(
         warnings += overlap_notes(train_keys, _keys(store, part.val))
     else:
         unsplit = [part for part in sets.values() if not part.val]
-        _hold_out(store, unsplit, tokenizer.control.assistant_start)
-    return _combine(store, sets, tokenizer.control.bos, context, warnings)
+        _hold_out(store, unsplit, tokenizer)
+    return _combine(store, sets, tokenizer.bos, context, warnings)
 
 
 def open_mixture(
@@ -152,7 +154,9 @@ def _encode(
     has_any = has_a_reply = False
     with Progress() as progress:
         for problem in problems:
-            ids, supervised = render(problem.messages, tokenizer)
+            with placed(problem.place or name):
+                ids, supervised = render(problem.messages, tokenizer, problem.tools)
+            counts["with_tools"] += bool(problem.tools)
             counts["conversations"] += 1
             progress.show(f"Reading {name}: {counts['conversations']:,} conversations")
             mask = bytes(supervised[:context])
@@ -180,7 +184,7 @@ def _encode(
 
 def _is_empty_reply(message: Message) -> bool:
     is_learned = message["role"] == "assistant" and message.get("weight") != 0
-    return is_learned and not text_of(message).strip()
+    return is_learned and not message.get("tool_calls") and not text_of(message).strip()
 
 
 def _is_empty_request(message: Message) -> bool:
@@ -196,16 +200,14 @@ def _sample(store: ConversationStore, numbers: range, count: int) -> range:
     return store.add(itertools.islice(store.read_sorted(numbers, _keys(store, numbers)), count))
 
 
-def _hold_out(store: ConversationStore, sets: list[_Set], assistant_start: int) -> None:
+def _hold_out(store: ConversationStore, sets: list[_Set], tokenizer: Tokenizer) -> None:
     """Moves some of each set's training conversations to its validation split.
 
     They are chosen by their last prompt, as in RL, and a prompt is in the same split in every set.
     """
 
     def last_prompt_key(conversation: Conversation) -> int:
-        ids = conversation.ids
-        reply_length = ids[::-1].index(assistant_start)
-        return prompt_key(ids[: len(ids) - reply_length])
+        return prompt_key(conversation.ids[: last_prompt_length(*conversation, tokenizer)])
 
     val_keys: set[int] = set()
     for part in sets:
@@ -264,6 +266,7 @@ def _combine(
         counts={key: totals[key] for key in COUNTS} | {"sets": by_set},
         fingerprint=_fingerprint(store, train, val.values()),
         warnings=warnings,
+        lists_tools=totals["with_tools"] > 0,
     )
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from nanochat_jax.data import hub
-from nanochat_jax.data.chat_format import check_messages
 from nanochat_jax.data.listing import RECORD_SUFFIXES, list_files
+from nanochat_jax.data.messages import check_messages
 from nanochat_jax.data.readers import read_records
 from nanochat_jax.data.records import messages_of
 from nanochat_jax.errors import UserError, require

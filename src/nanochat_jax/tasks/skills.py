@@ -2,7 +2,7 @@
 
 import random
 
-from nanochat_jax.data.chat_format import Message
+from nanochat_jax.data.messages import Message
 from nanochat_jax.tasks.generated import as_typed
 from nanochat_jax.tasks.task import exchange
 

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nanochat_jax.data.chat_format import Message
+from nanochat_jax.data.messages import Message
+from nanochat_jax.data.tool_calls import Tool
+from nanochat_jax.inference.tools import CALCULATOR, Toolbox
 
 HOLD_OUT_ONE_IN = 20  # prompts
 MOST_HELD_OUT = 500
@@ -27,6 +29,7 @@ class Problem:
     place: str = ""  # where that was, for messages
     # Of a multiple-choice question: the question alone, and the text of the right choice.
     cloze: tuple[str, str] | None = None
+    tools: tuple[Tool, ...] = ()  # that its prompt lists
 
     @property
     def prompt(self) -> list[Message]:
@@ -37,8 +40,9 @@ class Problem:
 
 # Calling it fetches what is missing. The problems may then be read lazily.
 Split = Callable[[], Iterable[Problem]]
-# Takes the reply's prose, without calls to the calculator. 1 or more is a pass.
-Reward = Callable[[str, Problem], float]
+# Takes the reply's prose and its `Problem`, and if the task says so, its tool calls.
+# 1 or more is a pass.
+Reward = Callable[..., float]
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ class Task:
     longest_reply: int | None = None  # in tokens, where that is known
     runs_code: bool = False  # the reward runs what the model wrote
     warnings: list[str] = field(default_factory=list)  # reading a split may add to them
+    tools: Toolbox = CALCULATOR
+    rewards_calls: bool = False  # whether the reward takes the tool calls too
 
 
 def exchange(request: str, reply: str | list[dict[str, str]]) -> list[Message]:

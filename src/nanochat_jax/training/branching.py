@@ -17,7 +17,7 @@ from nanochat_jax.files.storage import differences
 from nanochat_jax.runs import checkpoints
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.training.finetuning import InitCheckpoint
-from nanochat_jax.training.recipe import pretraining_schedule
+from nanochat_jax.training.recipe import IMPORTED, IMPORTED_ROW, pretraining_schedule
 from nanochat_jax.training.schedules import Schedule, own_schedule
 from nanochat_jax.training.teachers import identity
 
@@ -69,6 +69,9 @@ def parent_settings(init: Path) -> PretrainConfig:
     model = run.model
     if model.architecture not in BUILT_IN:
         model = replace(model, architecture=None, options={})  # type: ignore[arg-type]
+    if run.description.get("pretraining", run.description["recipe"])["rule"] == IMPORTED:
+        is_first = not _was_pretrained_here(run)  # rows of its own context would fill the memory
+        model = replace(model, context=min(model.context, IMPORTED_ROW)) if is_first else model
     return PretrainConfig(model=model, train=_train_settings(run), seed=run.description["seed"])
 
 
@@ -94,11 +97,14 @@ def _new_schedule(parent: InitCheckpoint, train: TrainConfig) -> Schedule:
     if own_schedule(parent.model) and train.schedule == _train_settings(parent.run).schedule:
         train = replace(train, schedule=TrainConfig.schedule)  # it was only inherited
     batch = train.batch_tokens or round_up(earlier.batch_tokens, parent.model.context)
-    is_alike = (batch, train.optimizer) == (earlier.batch_tokens, earlier.optimizer)
+    is_imported = earlier.rule == IMPORTED  # its low rates hold at any batch size
+    is_alike = train.optimizer == earlier.optimizer and (
+        is_imported or batch == earlier.batch_tokens
+    )
     schedule = pretraining_schedule(
         parent.model, replace(train, batch_tokens=batch), earlier if is_alike else None
     )
-    return replace(schedule, scalars_wait=False)
+    return replace(schedule, scalars_wait=False, rule=IMPORTED if is_imported else schedule.rule)
 
 
 def _continued_schedule(

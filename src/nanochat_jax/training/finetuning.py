@@ -34,6 +34,7 @@ from nanochat_jax.runtime.console import say
 from nanochat_jax.runtime.devices import select_devices
 from nanochat_jax.runtime.sharding import Placement
 from nanochat_jax.training.plan import DevicePlan, TrainState
+from nanochat_jax.training.recipe import IMPORTED
 from nanochat_jax.training.schedules import Schedule
 from nanochat_jax.training.teachers import identity
 from nanochat_jax.training.trainer import restore_state
@@ -101,7 +102,8 @@ class InitCheckpoint:
         """What the new run records of this one. The counts include all of its ancestors'."""
         stored = self.run.description
         before = stored.get("parent") or {"tokens": 0, "flops": 0}
-        tokens = self.step * stored["recipe"]["batch_tokens"]
+        is_unknown = "imported" in stored and stored["recipe"]["rule"] == IMPORTED
+        tokens = 0 if is_unknown else self.step * stored["recipe"]["batch_tokens"]
         passes = stored.get("grpo", {}).get("updates", 1)
         cost = stored.get("flops_per_token") or flops_per_token(self.model, with_own_loss=False)
         return {

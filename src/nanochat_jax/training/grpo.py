@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from nanochat_jax.config import GrpoConfig, RlConfig
-from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.inference.trained import tokenizer_of
 from nanochat_jax.model.experiments import defined_names
 from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.gpt import GPT
@@ -74,16 +74,17 @@ def rl(
     reward: Path | None = None,
     architecture: Path | None = None,
     task_data: Path | None = None,
+    tools: Path | None = None,
 ) -> dict[str, Any]:
     """Trains the run `init` on a task into the run `out`, or resumes that, and returns its result.
 
-    `task` is a name or a file of prompts. `reward` is a Python file, which is run.
+    `task` is a name or a file of prompts. `reward` and `tools` are Python files, which are run.
     """
     checkpoint = InitCheckpoint.open(init, experiment_file(config, architecture), config.options)
     model_config = checkpoint.model
-    tokenizer = Tokenizer.load(checkpoint.run.folder)
+    tokenizer = tokenizer_of(checkpoint.run)
     problems = load_problems(
-        task, val, reward, task_data, tokenizer, model_config.context, has_legacy_reader(out)
+        task, val, reward, task_data, tokenizer, model_config.context, has_legacy_reader(out), tools
     )
     rows = config.train.prompts * config.train.samples
     row_length = rollouts.row_length(problems, config.train)
@@ -121,6 +122,7 @@ def rl(
         "flops_per_token": flops_per_token(model_config, with_own_loss=False),
         "pretraining": checkpoint.pretraining.stored(),
         "parent": checkpoint.parent,
+        "lists_tools": tokenizer.lists_tools,
         "reader_version": READER_VERSION,
     }
     with set_up(

@@ -108,7 +108,7 @@ def pretrain(
                 return branch.parent.initial_state(run, plan)
             return new_state(np.uint32(config.seed))
 
-        prompt = [tokenizer.control.bos]
+        prompt = [tokenizer.bos]
         validation = TextValidation(run, plan, tokenizer, held_out, prompt, config.monitor)
         stage = next_token_stage(run, plan, rows, validation, initial_state, warnings)
         return run.finish(train(run, plan, stage, config.monitor, config.system.skip_bad_steps))
@@ -157,7 +157,8 @@ def announce(run: Run) -> None:
     if own := ", ".join(schedule.own_groups):
         optimizer = f"the experiment's own for {own}"
     if parent := run.description.get("parent"):
-        say(f"Starting from {parent['run']}@{parent['step']}, after {parent['tokens']:,} tokens.")
+        after = f", after {parent['tokens']:,} tokens" if parent["tokens"] else ""
+        say(f"Starting from {parent['run']}@{parent['step']}{after}.")
     say(
         f"Plan: {schedule.steps:,} steps of {schedule.batch_tokens:,} {tokens}.\n"
         f"Optimizer: {optimizer}."

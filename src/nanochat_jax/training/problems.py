@@ -16,7 +16,8 @@ from nanochat_jax.data.listing import RECORD_SUFFIXES, list_files
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import require
 from nanochat_jax.evals.chat import prompt_ids
-from nanochat_jax.tasks.catalogue import open_task, scorable, user_task
+from nanochat_jax.inference.tools import load_tools
+from nanochat_jax.tasks.catalogue import open_task, scorable, user_task, with_listed_tools
 from nanochat_jax.tasks.rewards import MARKER
 from nanochat_jax.tasks.task import Problem, Task, held_out_keys, overlap_notes, prompt_key
 
@@ -60,10 +61,12 @@ def load_problems(
     tokenizer: Tokenizer,
     context: int,
     is_legacy: bool = False,
+    tools_file: Path | None = None,
 ) -> Problems:
     """Validation takes `val_file`, or else the task's test split, or else a share of its own."""
     val_files = list_files(val_file, RECORD_SUFFIXES)[0] if val_file else ()
-    task = open_task(name, task_data, reward_file, val_files, is_legacy=is_legacy)
+    tools = load_tools(tools_file)
+    task = open_task(name, task_data, reward_file, val_files, is_legacy=is_legacy, tools=tools)
     require(bool(task.train), f"{task.name} has nothing to train on. It is for eval only.")
     assert task.train
     load_train = task.train
@@ -88,7 +91,9 @@ def load_problems(
         val = train[:1]
         warnings.append("There is just one prompt, so validation uses it too.")
     random.Random(0).shuffle(val)  # a validation may take only the first few
-    return Problems(task, train, val, dropped, _fingerprint(train + val, reward_file), warnings)
+    task = with_listed_tools(task, (problem for problem, _ in train + val))
+    fingerprint = _fingerprint(train + val, reward_file, tools.source)
+    return Problems(task, train, val, dropped, fingerprint, warnings)
 
 
 def _encode(
@@ -129,9 +134,10 @@ def _require_winnable(task: Task, problems: list[EncodedProblem]) -> None:
         )
 
 
-def _fingerprint(problems: list[EncodedProblem], reward_file: Path | None) -> str:
+def _fingerprint(problems: list[EncodedProblem], reward_file: Path | None, tools: bytes) -> str:
     """A hash of all that the rewards depend on, which a resumed run must match."""
     digest = hashlib.sha256(reward_file.read_bytes() if reward_file else b"")
+    digest.update(tools)
     for problem, prompt in problems:
         facts = [prompt, problem.answer, problem.record if reward_file else None]
         digest.update(json.dumps(facts, default=str).encode())

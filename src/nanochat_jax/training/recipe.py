@@ -6,6 +6,9 @@ size, the learning rates and the weight decay by one of two rules:
 - The `upstream` rule is nanochat's, which was tuned at depth 12 and scales from there.
 - The `small` rule is for short horizons, where upstream's leaves too few steps and too much weight
   decay. Beyond the horizons that it was tuned at, it approaches upstream's by power laws.
+
+An open model that was imported has the rule `imported`. It has had a long training elsewhere, so
+whatever follows here takes AdamW at a small share of the usual rates.
 """
 
 import math
@@ -18,6 +21,7 @@ from nanochat_jax.config import (
     Optimization,
     RolloutConfig,
     TrainConfig,
+    round_up,
 )
 from nanochat_jax.errors import require
 from nanochat_jax.model.flops import flops_per_token
@@ -42,6 +46,10 @@ SMALL_BATCH_EXPONENT = 2 / 3
 SMALL_LEAST_BATCH = 128
 SMALL_DECAY = 0.15
 DEEP_LEAST_TOKENS = 100_000_000  # with fewer, upstream's weight decay would erase even a deep model
+
+IMPORTED = "imported"
+IMPORTED_ROW, IMPORTED_BATCH = 1024, 4096  # tokens
+IMPORTED_LR_SCALE, IMPORTED_ADAPTER_SCALE = 0.02, 0.2
 
 PLAIN_ADAM_DECAY = 0.1
 SFT_LR_SCALE = 0.8
@@ -97,6 +105,22 @@ def pretraining_schedule(
     return _as_asked(schedule, model, train, _given_or(train.lr_scale, 1.0))
 
 
+def imported_schedule(model: ModelConfig) -> Schedule:
+    """Stands for an open model's pretraining, from which later stages derive their schedules."""
+    train = TrainConfig(optimizer="adamw", lr_scale=IMPORTED_LR_SCALE, weight_decay=0.0, steps=1)
+    schedule = pretraining_schedule(model, train)
+    return replace(schedule, rule=IMPORTED, batch_tokens=IMPORTED_BATCH)
+
+
+def sft_row_length(model: ModelConfig, train: FinetuneConfig, pretraining: Schedule) -> int:
+    require(
+        (train.row_length or 0) <= model.context,
+        f"train.row_length must be at most the model's context, {model.context:,}.",
+    )
+    most = IMPORTED_ROW if pretraining.rule == IMPORTED else model.context
+    return train.row_length or min(most, model.context)
+
+
 def sft_schedule(
     model: ModelConfig,
     train: FinetuneConfig,
@@ -105,11 +129,12 @@ def sft_schedule(
     is_lora: bool = False,
 ) -> Schedule:
     """By default one epoch, with pretraining's batch size. The second half decays to 0."""
-    batch = train.batch_tokens or pretraining.batch_tokens
-    require_whole_rows(batch, model)
-    steps = train.steps or math.ceil(rows_per_epoch * model.context / batch)
+    length = sft_row_length(model, train, pretraining)
+    batch = train.batch_tokens or round_up(pretraining.batch_tokens, length)
+    require_whole_rows(batch, replace(model, context=length))
+    steps = train.steps or math.ceil(rows_per_epoch * length / batch)
     if is_lora:
-        lr_scale = 1.0
+        lr_scale = IMPORTED_ADAPTER_SCALE if pretraining.rule == IMPORTED else 1.0
     elif pretraining.rule == "upstream" and pretraining.optimizer == "muon":
         lr_scale = SFT_LR_SCALE  # of the unscaled rates, as upstream does
     else:  # this model never trained that fast, so it takes a share of its own rates
@@ -144,7 +169,9 @@ def rl_schedule(
 ) -> Schedule:
     """By default one epoch over the problems. The learning rates decay to 0 from the start."""
     steps = train.steps or max(1, problems // train.prompts)
-    lr_scale = _given_or(train.lr_scale, RL_LR_SCALE)
+    share = IMPORTED_ADAPTER_SCALE if is_lora else IMPORTED_LR_SCALE
+    usual = RL_LR_SCALE * share if pretraining.rule == IMPORTED else RL_LR_SCALE
+    lr_scale = _given_or(train.lr_scale, usual)
     rates = RL_ADAPTER_RATES if is_lora else rl_learning_rates(pretraining.optimizer, model.width)
     schedule = Schedule(
         rule=pretraining.rule,

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from nanochat_jax.config import EngineConfig, ModelConfig, RlMonitorConfig, RolloutConfig, Sampling
+from nanochat_jax.data.messages import text_of
 from nanochat_jax.data.packing import NO_TARGET, Batch
 from nanochat_jax.evals.chat import pass_at, reward_replies, standard_error, transcript
 from nanochat_jax.inference.generation import Completion, Engines
@@ -126,8 +127,7 @@ class Sampler:
         )
         if monitor.samples:
             for index, problem in enumerate(problems[:SHOWN_SAMPLES]):
-                # Two control tokens stand on either side of the user's words.
-                prompt = self._reference.tokenizer.decode(problem.prompt[2:-2])
+                prompt = text_of(problem.problem.prompt[-1])
                 reply, reward = transcript(replies[index * k]), float(rewards[index, 0])
                 record["samples"].append({"prompt": prompt, "reply": reply, "reward": reward})
                 say(f"  {prompt!r} → {reply!r}, reward {reward:g}")
@@ -137,7 +137,7 @@ class Sampler:
         self, problems: list[EncodedProblem], samples: int, sampling: Sampling
     ) -> tuple[list[Completion], Rewards]:
         prompts = [problem.prompt for problem in problems for _ in range(samples)]
-        replies = self._engines.complete(prompts, sampling)
+        replies = self._engines.complete(prompts, sampling, self._problems.task.tools)
         task_problems = [encoded.problem for encoded in problems]
         return replies, reward_replies(self._problems.task, task_problems, replies)
 

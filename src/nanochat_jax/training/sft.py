@@ -10,7 +10,7 @@ from typing import Any
 
 from nanochat_jax.config import SftConfig
 from nanochat_jax.data.packing import Documents, Rows
-from nanochat_jax.data.tokenizer import Tokenizer
+from nanochat_jax.inference.trained import tokenizer_of
 from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.runs.folder import READER_VERSION, has_legacy_reader
 from nanochat_jax.runs.start import finished_result
@@ -18,7 +18,7 @@ from nanochat_jax.runtime.console import say
 from nanochat_jax.tasks.chat_data import describe, load_chat_data
 from nanochat_jax.training.finetuning import InitCheckpoint, experiment_file
 from nanochat_jax.training.pretrain import announce, next_token_stage
-from nanochat_jax.training.recipe import EPOCHS_WORTH_A_WARNING, sft_schedule
+from nanochat_jax.training.recipe import EPOCHS_WORTH_A_WARNING, sft_row_length, sft_schedule
 from nanochat_jax.training.teachers import teacher_settings
 from nanochat_jax.training.trainer import set_up, train
 from nanochat_jax.training.validation import TextValidation
@@ -39,12 +39,11 @@ def sft(
     """
     checkpoint = InitCheckpoint.open(init, experiment_file(config, architecture), config.options)
     model_config = checkpoint.model
-    tokenizer = Tokenizer.load(checkpoint.run.folder)
-    conversations = load_chat_data(
-        data, val, tokenizer, model_config.context, task_data, has_legacy_reader(out)
-    )
+    tokenizer = tokenizer_of(checkpoint.run)
+    length = sft_row_length(model_config, config.train, checkpoint.pretraining)
+    conversations = load_chat_data(data, val, tokenizer, length, task_data, has_legacy_reader(out))
     say(describe(conversations.counts))
-    rows = Rows(conversations.train, model_config.context, config.seed)
+    rows = Rows(conversations.train, length, config.seed)
     rows_per_epoch = rows.rows_in_first_epoch()
     schedule = sft_schedule(
         model_config,
@@ -55,7 +54,7 @@ def sft(
     )
 
     warnings = conversations.warnings + checkpoint.warnings
-    passes = schedule.steps * schedule.batch_tokens / (rows_per_epoch * model_config.context)
+    passes = schedule.steps * schedule.batch_tokens / (rows_per_epoch * length)
     if passes > EPOCHS_WORTH_A_WARNING:
         warnings.append(
             f"The conversations repeat {passes:,.1f} times. Bring more, or lower --train.steps."
@@ -77,6 +76,8 @@ def sft(
         "flops_per_token": flops_per_token(model_config),
         "pretraining": checkpoint.pretraining.stored(),
         "parent": checkpoint.parent,
+        "row_length": length,
+        "lists_tools": tokenizer.lists_tools or conversations.lists_tools,
         "reader_version": READER_VERSION,
     }
     with set_up(out, config, tokenizer, settings, record) as (run, plan):

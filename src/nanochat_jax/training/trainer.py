@@ -99,7 +99,7 @@ def set_up(
     """
 
     def plan_for(run: Run, system: SystemConfig = config.system) -> DevicePlan:
-        schedule, context = Schedule.of(run), run.model.context
+        schedule, context = Schedule.of(run), run.row_length
         return plan_devices(
             run.model,
             schedule.optimizer,

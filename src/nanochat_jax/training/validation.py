@@ -10,6 +10,7 @@ from nanochat_jax.evals.chat import transcript
 from nanochat_jax.evals.likelihood import Likelihood, bits_per_byte_error, validate_each
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import complete
+from nanochat_jax.inference.tools import CALCULATOR
 from nanochat_jax.inference.trained import TrainedModel
 from nanochat_jax.model.params import Params
 from nanochat_jax.runs.folder import Run
@@ -81,9 +82,10 @@ class TextValidation:
 
     def _sample(self, engine: Engine, step: int) -> str:
         sampling = Sampling(max_tokens=SAMPLE_TOKENS, seed=step)
-        has_tools = not self.run.is_base
-        [reply] = complete(engine, [self.sample_prompt], sampling, tools=has_tools)
-        text = self.tokenizer.decode(self.sample_prompt[1:]) + transcript(reply)
+        tools = None if self.run.is_base else CALCULATOR
+        [reply] = complete(engine, [self.sample_prompt], sampling, tools)
+        has_bos = self.tokenizer.adds_bos or self.run.is_base
+        text = self.tokenizer.decode(self.sample_prompt[has_bos:]) + transcript(reply)
         say(f"  {'Synthetic-text sample' if self.run.is_synthetic else 'Sample'}: {text!r}")
         return text
 

@@ -12,7 +12,11 @@ import time
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax.lax import optimization_barrier as barrier
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Shaped
+
+from nanochat_jax.model.quantization import Quantized
 
 Rows = Float[Array, "tokens inputs"]
 Kernel = Float[Array, "inputs outputs"]
@@ -21,6 +25,9 @@ Product = Float[Array, "tokens outputs"]
 BFLOAT16_SIDE = 256  # the least of a matrix that is worth the rounding
 TIMED_TOKENS, TIMED_ROUNDS = 512, 12
 ROW_BY_ROW = "...mk,...nk->...mn"  # a @ b.T
+FEW_TOKENS = 64  # up to this many, a matmul is faster with the weights first
+MOST_INT8_TOKENS = 64  # with more, it pays to widen the weights instead
+FINE_STEPS = 254  # in one step of an activation's coarse digit
 
 
 def transposed(x: Float[Array, "*lead m n"], platform: str = "cpu") -> Float[Array, "*lead n m"]:
@@ -28,7 +35,6 @@ def transposed(x: Float[Array, "*lead m n"], platform: str = "cpu") -> Float[Arr
 
     Without the barriers, XLA would fold the transpose into the next matmul, or into the last.
     """
-    barrier = jax.lax.optimization_barrier
     return barrier(barrier(x).mT) if platform == "cpu" else x.mT
 
 
@@ -85,10 +91,7 @@ def rounded_matmul(
     XLA would fold an operand's transpose into the matmul, and then widen both operands again. It
     doesn't if they pass a barrier as flat arrays.
     """
-    a, b = (
-        jax.lax.optimization_barrier(x.astype(jnp.bfloat16).ravel()).reshape(x.shape)
-        for x in (a, b)
-    )
+    a, b = (barrier(x.astype(jnp.bfloat16).ravel()).reshape(x.shape) for x in (a, b))
     return jnp.einsum(axes, a, b, preferred_element_type=jnp.float32)
 
 
@@ -112,10 +115,38 @@ def bfloat16_speedup() -> float:
     return least[0] / least[1]
 
 
-def weights_first(x: Rows, kernel: Kernel) -> Product:
-    """Returns `x @ kernel`, computed with the weights as the left operand.
+def inference_matmul(x: Rows, matrix: Float[Array, "outputs inputs"] | Quantized) -> Product:
+    """Returns `x @ matrix.T`, in the form that is fastest for this many tokens."""
+    if isinstance(matrix, Quantized):
+        if len(x) <= MOST_INT8_TOKENS:
+            return int8_matmul(x.astype(jnp.float32), matrix)
+        return (x @ matrix.values.astype(x.dtype).T) * matrix.scales[None]
+    matrix = matrix.astype(x.dtype)
+    if len(x) == 1:
+        return barrier(matrix @ x[0])[None]
+    if len(x) <= FEW_TOKENS:
+        return _weights_first(x, matrix, x.dtype)
+    return x @ matrix.T
 
-    A CPU repacks the right operand at each call, which for a few tokens is most of the work.
-    The engine keeps kernels transposed for this. The barrier stops XLA swapping back.
+
+def int8_matmul(x: Rows, matrix: Quantized) -> Product:
+    """Multiplies in integers. Each token is split into two int8 rows, a coarse and a fine one.
+
+    One row alone would be too rough, since a few channels are far larger than the rest. A single
+    token has to be padded to two rows anyway, or XLA takes a slow kernel.
     """
-    return jax.lax.optimization_barrier(jnp.einsum("oi,ti->ot", kernel.T, x)).T
+    unit = jnp.maximum(jnp.abs(x).max(1, keepdims=True), 1e-30) / 127
+    scaled = x / unit
+    coarse = jnp.round(scaled)
+    fine = jnp.round((scaled - coarse) * FINE_STEPS)
+    digits = barrier(jnp.concatenate([coarse, fine]).astype(jnp.int8))
+    sums = _weights_first(digits, matrix.values, jnp.int32).astype(jnp.float32)
+    return (sums[: len(x)] + sums[len(x) :] / FINE_STEPS) * unit * matrix.scales[None]
+
+
+def _weights_first(x: Rows, matrix: Shaped[Array, "outputs inputs"], dtype: DTypeLike) -> Product:
+    """A CPU repacks the right operand at each call, which for a few tokens is most of the work.
+
+    So the weights go on the left. The barrier stops XLA swapping them back.
+    """
+    return barrier(jnp.einsum("oi,ti->ot", matrix, x, preferred_element_type=dtype)).T

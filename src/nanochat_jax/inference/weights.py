@@ -1,0 +1,79 @@
+"""A model's weights, in the dtype and the layout that a step of the engine reads fastest."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from nanochat_jax.config import ModelConfig
+from nanochat_jax.model.gpt import GPT, Table
+from nanochat_jax.model.kernels import Compute
+from nanochat_jax.model.layers import Linear, Prepared
+from nanochat_jax.model.params import Params, bind, param_shapes, stored_names
+from nanochat_jax.model.quantization import Quantized
+
+Matrix = Float[Array, "outputs inputs"] | Quantized
+
+# Layers that take the same input, and so can share one product.
+SIBLINGS = ("query", "key", "value"), ("gate", "up")
+
+
+class Weights(NamedTuple):
+    plain: Params
+    # Kernels as [outputs, inputs], so that one token's product is a pass along each row. Siblings
+    # are stacked into one matrix, whose key is all their names.
+    matrices: dict[tuple[str, ...], Matrix]
+
+    @classmethod
+    def of(cls, params: dict[str, Any], compute: Compute) -> Self:
+        plain: Params = {}
+        matrices: dict[tuple[str, ...], Matrix] = {}
+        for name, value in params.items():
+            if name.endswith((".kernel", ".table")) and not isinstance(value, Quantized):
+                value = value.astype(compute.dtype)
+            if name.endswith(".kernel") and isinstance(value, Quantized):
+                matrices[name,] = value
+            elif name.endswith(".kernel") and value.ndim == 2 and compute.platform != "tpu":
+                matrices[name,] = value.T
+            else:
+                plain[name] = value
+        for names in _siblings(matrices):
+            parts = [matrices.pop((name,)) for name in names]
+            matrices[names] = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
+        return cls(plain, matrices)
+
+    def bound(self, config: ModelConfig, compute: Compute) -> GPT:
+        """Returns the model. Call it in a compiled step, where only what is read gets computed."""
+        params: dict[str, Any] = dict(self.plain)
+        prepared = {name: Prepared(table, slice(None)) for name, table in params.items()}
+        for names, matrix in self.matrices.items():
+            start = 0
+            for name in names:
+                outputs = slice(start, start + param_shapes(config)[name].shape[1])
+                prepared[name], start = Prepared(matrix, outputs), outputs.stop
+                # For an experiment's layer that reads its kernel itself.
+                rows = matrix.rows() if isinstance(matrix, Quantized) else matrix
+                params[name] = rows[outputs].T
+        model = bind(config, params, compute)
+        for path, layer in list(nnx.iter_graph(model)):
+            if isinstance(layer, Linear | Table):
+                kind = "kernel" if isinstance(layer, Linear) else "table"
+                name = stored_names(config).get(".".join(map(str, (*path, kind))), "")
+                if name.endswith(kind) and (kind == "table" or name not in self.plain):
+                    layer.prepared = nnx.data(prepared[name])
+        return model
+
+
+def _siblings(matrices: dict[tuple[str, ...], Matrix]) -> list[tuple[str, ...]]:
+    """Finds the kernels that can be stacked. A user's architecture may have none."""
+    groups = []
+    for layer in sorted({name.rpartition(".")[0].rpartition(".")[0] for (name,) in matrices}):
+        for members in SIBLINGS:
+            names = tuple(f"{layer}.{member}.kernel" for member in members)
+            if all((name,) in matrices for name in names):
+                firsts = [jax.tree.leaves(matrices[name,])[0] for name in names]
+                if len({(array.shape[1], array.dtype) for array in firsts}) == 1:
+                    groups.append(names)
+    return groups
