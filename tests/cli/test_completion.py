@@ -31,7 +31,12 @@ def completed(line):
 def test_bash_completes_commands_flags_and_choices():
     assert completed("pr") == ["prepare", "pretrain", "profile"]
     assert completed("launch pretrain --model.no-sm") == ["--model.no-smear"]
-    assert completed("export run --format ''") == ["nanochat", "safetensors", "transformers"]
+    assert completed("export run --format ''") == [
+        "gguf",
+        "nanochat",
+        "safetensors",
+        "transformers",
+    ]
     assert completed("pretrain --preset s") == ["small", "speedrun"]
     assert completed("generate --debug ru") == []
 

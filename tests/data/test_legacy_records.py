@@ -46,7 +46,7 @@ def test_only_a_run_without_a_reader_version_takes_the_first_rules(base, tmp_pat
         patch.setattr("nanochat_jax.training.sft.has_legacy_reader", lambda _: True)
         at_batch(patch, 1, lambda: signal.raise_signal(signal.SIGINT), Rows)
         sft(base, data, out, config)
-    with pytest.raises(UserError, match="tool calling"):
+    with pytest.raises(UserError, match="line 1, tool 1"):
         sft(base, data, out, config)
     description = json.loads((out / "run.json").read_text())
     del description["reader_version"]

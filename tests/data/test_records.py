@@ -52,13 +52,6 @@ def write_parquet(path, records):
 @pytest.mark.parametrize(
     ("record", "name"),
     [
-        (talk(USER, REPLY | {"content": "", "tool_calls": [CALL]}), '"tool_calls"'),
-        (talk(USER, REPLY | {"content": None, "tool_calls": [CALL]}), '"tool_calls"'),
-        (talk(USER, REPLY | {"tool_calls": json.dumps([CALL])}), '"tool_calls"'),
-        (talk(USER, REPLY | {"function_call": CALL["function"]}), '"function_call"'),
-        ({"prompt": [USER], "completion": [REPLY | {"tool_calls": [CALL]}]}, '"tool_calls"'),
-        (talk(USER, REPLY, tools=[CALL]), '"tools"'),
-        (talk(USER, {"role": "tool", "content": "20"}, REPLY), 'role "tool"'),
         (sharegpt("human", "function_call", "observation", "gpt"), 'role "function_call"'),
         (sharegpt("human", "gpt", image="cat.jpg"), '"image"'),
         (talk(USER | {"images": ["cat.jpg"]}, REPLY), '"images"'),
@@ -67,8 +60,7 @@ def write_parquet(path, records):
         (talk(USER, REPLY | {"content": [{"type": "tool_use", "name": "f"}]}), '"tool_use"'),
         (talk(USER, REPLY | {"additional_kwargs": {"tool_calls": [CALL]}}), '"tool_calls"'),
         (talk(USER, REPLY | {"content": [{"toolUse": {"name": "f"}}]}), '"tooluse"'),
-        (talk(USER, REPLY, tools=[{"type": "web_search"}]), '"tools"'),
-        (talk(USER, REPLY, tools=[{"name": "why"}]), '"tools"'),
+        (talk(USER, REPLY, tools=[{"type": "web_search"}]), 'the type "function"'),
         (talk(USER, REPLY, image_file="cat.jpg"), '"image_file"'),
         ({"Question": "Which?", "A": "cat", "B": "dog", "Answer": "B"}, '"a" and "b"'),
         ({"question": "Which?", "opa": "cat", "opb": "dog", "answer": "A"}, '"opa" and "opb"'),
@@ -166,7 +158,7 @@ def test_the_nulls_that_parquet_fills_in_are_absent(tmp_path):
     table = pyarrow.parquet.read_table(write_parquet(tmp_path / "all.parquet", [full, *GOOD]))
     pyarrow.parquet.write_table(table.slice(1), tmp_path / "good.parquet")
     assert learned(tmp_path / "good.parquet")[1] == [str(n) for n in range(40)]
-    with pytest.raises(UserError, match='row 1: "tools"'):
+    with pytest.raises(UserError, match="row 1, tool 1"):
         for_sft(tmp_path / "all.parquet")
 
 
@@ -186,8 +178,8 @@ def test_messages_that_are_stored_as_text_are_decoded(tmp_path, spell, write):
         {"prompt": spell(messages[:3]), "completion": "d"},
     ):
         assert learned(write(path, [record])) == expected
-    with pytest.raises(UserError, match="tool_calls"):
-        for_sft(write(path, [{"prompt": "a", "output": spell([REPLY | {"tool_calls": [CALL]}])}]))
+    calling = [{"prompt": "a", "output": spell([REPLY | {"tool_calls": [CALL]}])}]
+    assert "So.<|python_start|>weather({})<|python_end|>" in learned(write(path, calling))[0]
     for record in (
         {"prompt": spell(messages[:3])[:-9], "completion": "d"},
         {"prompt": spell(messages[:3])[1:], "completion": spell(messages[3:])},

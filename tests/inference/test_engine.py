@@ -14,6 +14,7 @@ from nanochat_jax.errors import PromptTooLong, UserError
 from nanochat_jax.inference import model_runner
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import complete
+from nanochat_jax.inference.tools import CALCULATOR
 from nanochat_jax.inference.trained import load
 from nanochat_jax.model.kernels import Compute
 
@@ -128,7 +129,7 @@ def test_16_samples_of_flat_logits_have_independent_first_tokens():
 def test_the_model_goes_on_from_the_calculators_result(chat):
     model = load(chat)
     ids, _ = chat_prompt(conversation("sum"), model.tokenizer, 64)
-    [reply] = complete(Engine(model), [ids], Sampling(temperature=0, logprobs=0), tools=True)
+    [reply] = complete(Engine(model), [ids], Sampling(temperature=0, logprobs=0), tools=CALCULATOR)
     assert reply.parts == SUM
     exact = log_softmax(logits_before(model, ids, reply.ids))
     for output, row in zip(reply.tokens, exact, strict=True):

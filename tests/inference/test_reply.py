@@ -8,12 +8,13 @@ from nanochat_jax.config import Sampling
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.inference.generation import Completion
 from nanochat_jax.inference.reply import Reply
+from nanochat_jax.inference.tools import CALCULATOR
 
 BYTES = Tokenizer.for_bytes()
 CONTROL = BYTES.control
 
 
-def replied(tokens, tokenizer=BYTES, tools=True, **settings):
+def replied(tokens, tokenizer=BYTES, tools=CALCULATOR, **settings):
     reply, completion = Reply(0, tokenizer, Sampling(**settings), tools), Completion()
     for token in tokens:
         completion.outputs += reply.add(token, None)
@@ -73,4 +74,4 @@ def test_forced_tokens_count_towards_max_tokens(most):
 
 def test_nothing_is_forced_after_a_refused_call_or_without_tools():
     assert replied(call("x+1")).ids == call("x+1")
-    assert replied(call("1+1"), tools=False).text == "<|python_start|>1+1<|python_end|>"
+    assert replied(call("1+1"), tools=None).text == "<|python_start|>1+1<|python_end|>"

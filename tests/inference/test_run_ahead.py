@@ -13,6 +13,7 @@ from nanochat_jax.inference import model_runner, step
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import complete
 from nanochat_jax.inference.model_runner import ModelRunner
+from nanochat_jax.inference.tools import CALCULATOR
 from nanochat_jax.inference.trained import load
 from nanochat_jax.model.kernels import Compute
 
@@ -58,7 +59,9 @@ def random_traffic(engine, seed, cancels):
             )
             if sampling.temperature > 1:  # a cut would fall among unseen tokens, whose logits tie
                 sampling = replace(sampling, top_k=5 if sampling.top_k == 5 else 0, top_p=1)
-            replies[engine.add(asking.choice([prompts[0], *prompts]), sampling, tools=True)] = []
+            replies[
+                engine.add(asking.choice([prompts[0], *prompts]), sampling, tools=CALCULATOR)
+            ] = []
         if cancels and timing.random() < 0.03 and (live := [r for r in replies if r in engine]):
             cancelled.add(victim := timing.choice(live))
             engine.cancel(victim)
@@ -196,7 +199,9 @@ def test_a_gpus_engine_gives_the_same_replies_in_narrow_tables_and_wide_ones(mon
     monkeypatch.setattr(model_runner, "_feed", noted)
     for reply, plain in zip(complete(engine, prompts, sampling), expected, strict=True):
         assert_same(reply.outputs, plain.outputs)
-    assert len(engine._runner._weights.joined) == ENDLESS.config.depth
+    assert [len(names) for names in engine._runner._weights.matrices].count(
+        3
+    ) == ENDLESS.config.depth
     assert shapes == {(1, 32, 2), (4, 32, 11), (1, 1, 2), (1, 1, 11)}
 
 
@@ -205,8 +210,10 @@ def test_only_three_matrices_of_one_height_are_joined():
     params = {
         layer + name: np.ones((height, 3))
         for layer in heights
-        for name, height in zip(step.QKV, heights[layer], strict=False)
+        for name, height in zip(
+            ("query.kernel", "key.kernel", "value.kernel"), heights[layer], strict=False
+        )
     }
-    weights = step.Weights.of(params, Compute(platform="gpu"))
-    assert (list(weights.joined), weights.joined["a."].shape) == (["a."], (9, 4))
-    assert list(weights.transposed) == list(params)[3:]
+    matrices = step.Weights.of(params, Compute(platform="gpu")).matrices
+    assert list(matrices) == [*((name,) for name in list(params)[3:]), tuple(params)[:3]]
+    assert matrices[tuple(params)[:3]].shape == (9, 4)

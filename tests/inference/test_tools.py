@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nanochat_jax.inference.tools import calculate
+from nanochat_jax.inference.calculator import calculate
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def numpy_logits(c, params, ids):
 
 def test_every_setting_is_among_the_switches():
     sizes = {"depth", "width", "heads", "context", "vocab_size"}
-    sizes |= {"architecture", "options", "untied"}  # an experiment's
+    sizes |= {"architecture", "options", "untied", "head_size"}  # an experiment's
     assert {f.name for f in fields(ModelConfig)} - sizes == {key for s in SWITCHES for key in s}
 
 

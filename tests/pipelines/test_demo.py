@@ -12,6 +12,7 @@ from nanochat_jax.config import Sampling
 from nanochat_jax.data.chat_format import chat_prompt
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import Completion, complete
+from nanochat_jax.inference.tools import CALCULATOR
 from nanochat_jax.inference.trained import load
 from nanochat_jax.pipelines import demo
 from nanochat_jax.runs.folder import Run
@@ -22,7 +23,7 @@ from nanochat_jax.tasks.task import Problem
 def test_a_sum_counts_only_if_the_calculator_gave_what_the_model_says(chat):
     model = load(chat)
     prompt = chat_prompt(conversation("sum"), model.tokenizer, 64)[0]
-    [reply] = complete(Engine(model), [prompt], Sampling(temperature=0), tools=True)
+    [reply] = complete(Engine(model), [prompt], Sampling(temperature=0), tools=CALCULATOR)
 
     def saying(outputs, text):
         return Completion([*outputs, reply.outputs[0]._replace(text=text)])
@@ -41,7 +42,7 @@ def test_the_transcript_shows_failures_as_the_rates_count_them(chat, monkeypatch
         Engine(model),
         [chat_prompt(conversation("sum"), model.tokenizer, 64)[0]],
         Sampling(temperature=0),
-        tools=True,
+        tools=CALCULATOR,
     )
     always = Completion([*reply.outputs, reply.outputs[0]._replace(text=" Mia has a kite. 42")])
     monkeypatch.setattr(

@@ -287,7 +287,7 @@ def test_a_changed_bit_of_prepared_data_is_noticed(
 def test_a_file_that_is_emptied_or_newer_is_named(cli, unbroken, tmp_path, name):
     run = shutil.copytree(unbroken, tmp_path / "run")
     shutil.rmtree(run / "checkpoints/3")
-    for version, message in ((1, "is damaged"), (2, "has format version 2")):
+    for version, message in ((1, "is damaged"), (9, "has format version 9")):
         (run / name).write_text(json.dumps({"format_version": version}))
         status, _, messages = cli("generate", run)
         assert status == 2 and f"{run / name} {message}" in messages

@@ -243,7 +243,7 @@ def test_neutral_parameters_leave_the_answer_as_it_is(http, sender):
 @pytest.mark.parametrize(
     "extra",
     [
-        *({"repetition_penalty": 1.1}, {"repetition_penalty": 0}, {"mirostat": 2}, {"top_k": -2}),
+        *({"repeat_penalty": 1.1}, {"repetition_penalty": 0}, {"mirostat": 2}, {"top_k": -2}),
         *({"ignore_eos": True}, {"add_generation_prompt": False}, {"do_sample": False}),
         *({"web_search_options": {}}, {"json_schema": {}}, {"options": {"min_p": 0.1}}),
         *({"min_length": 5}, {"num_return_sequences": 2}, {"reasoning": {"enabled": True}}),
@@ -272,9 +272,9 @@ def said(*parts, **fields):
     return {"role": "assistant", "content": list(parts) or None, **fields}
 
 
-A, NOTHING = conversation("a") + conversation("")
+[A] = conversation("a")
 CALL = {"name": "f", "arguments": "1"}
-CALLED = [said({"type": "python", "text": "f(1)"}), said({"type": "python_output", "text": "2"})]
+CALLED = {"type": "python", "text": 'f({"input": "1"})'}, {"type": "python_output", "text": "2"}
 
 
 @pytest.mark.parametrize(
@@ -282,15 +282,15 @@ CALLED = [said({"type": "python", "text": "f(1)"}), said({"type": "python_output
     [
         ([A, said({"type": "refusal", "refusal": "No."}), A], conversation("a", "No.", "a")),
         ([A, said(content="", refusal="No."), A], conversation("a", "No.", "a")),
-        (conversation("a", "b"), conversation("a", "b", "")),
-        ([{"role": "developer", "content": "a"}], conversation("a\n\n")),
+        (conversation("a", ""), conversation("a")),
+        ([{"role": "developer", "content": "a"}], conversation("a")),
         (
             [A, said(tool_calls=[{"function": CALL}]), {"role": "tool", "content": "2"}, A],
-            [A, *CALLED, A],
+            [A, said(*CALLED), A],
         ),
         (
             [A, said(function_call=CALL), {"role": "function", "name": "f", "content": "2"}],
-            [A, *CALLED, NOTHING],
+            [A, said(*CALLED)],
         ),
     ],
 )
@@ -311,11 +311,7 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
     ("ask", "field", "value"),
     [
         ({"messages": conversation(SECRET * 9), "stream": True}, "code", "context_length_exceeded"),
-        ({"logit_bias": {"1": 5}}, "param", "logit_bias"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "param", "tools"),
-        ({"response_format": {"type": "json_object"}}, "param", "response_format"),
-        ({"extra_body": {"min_p": 0.1}}, "code", "unsupported_parameter"),
-        ({"max_completion_tokens": 0}, "param", "max_completion_tokens"),
+        ({"extra_body": {"typical_p": 0.1}}, "code", "unsupported_parameter"),
         ({"max_tokens": 10**6}, "param", "max_tokens"),
         ({"max_completion_tokens": 40_000, "n": 2}, "param", "max_completion_tokens"),
         ({"temperature": 2.5}, "param", "temperature"),
@@ -340,7 +336,6 @@ def test_what_cannot_be_honoured_gets_a_400(client, ask, field, value):
         *(b'"caf\xe9"', b"", b"[]", b"{", b"[" * 100_000, rb'{"prompt": "\ud800"}'),
         *(b'{"prompt": [256]}', b'{"prompt": [-1]}', b'{"prompt": ["a", 1]}', b'{"prompt": []}'),
         *(b'{"prompt": "a", "temperature": NaN}', b'{"prompt": "%s"}' % (b"x" * 64)),
-        b'{"prompt": "a", "echo": true, "logprobs": 1}',
     ],
     ids=lambda body: ascii(body[:40]),
 )

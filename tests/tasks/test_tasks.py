@@ -10,7 +10,7 @@ from nanochat_jax.data.messages import parts_of
 from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import UserError
 from nanochat_jax.evals.chat import prompt_ids
-from nanochat_jax.inference.tools import calculate
+from nanochat_jax.inference.calculator import calculate
 from nanochat_jax.tasks import generated, rewards
 from nanochat_jax.tasks.catalogue import open_task, scorable
 from nanochat_jax.tasks.task import Problem

@@ -21,6 +21,7 @@ from nanochat_jax.data.tokenizer import Tokenizer
 from nanochat_jax.errors import Interrupted, UserError
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import complete
+from nanochat_jax.inference.tools import CALCULATOR
 from nanochat_jax.inference.trained import load
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.tasks.chat_data import load_chat_data
@@ -68,7 +69,7 @@ def learned(unsure, task):
 def test_only_what_the_model_chose_is_a_target(chat):
     model = load(chat)
     prompt = chat_prompt(conversation("sum"), model.tokenizer, 64)[0]
-    replies = complete(Engine(model), [prompt], Sampling(temperature=0), tools=True)
+    replies = complete(Engine(model), [prompt], Sampling(temperature=0), tools=CALCULATOR)
     inputs, targets = as_rows([prompt], replies, 40)
     chosen = targets[0] >= 0
     assert model.tokenizer.decode(targets[0, chosen]) == (

@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nanochat_jax.errors import BadRecord
+from nanochat_jax.errors import UserError
 from nanochat_jax.files.text import is_unicode
 
 # {"type": "function", "function": {"name": ..., "description": ..., "parameters": a JSON schema}}
@@ -87,16 +87,16 @@ def named_call(text: str) -> Call:
 def checked_tools(tools: Any, place: str) -> tuple[Tool, ...]:
     """Checks a list of tools. Each may also be its "function" alone, as in OpenAI's older form."""
     if not isinstance(tools, list):
-        raise BadRecord(f"{place}: the tools must be a list.")
+        raise UserError(f"{place}: the tools must be a list.")
     checked: dict[str, Tool] = {}
     for number, tool in enumerate(tools, 1):
         where = f"{place}, tool {number}"
         if not isinstance(tool, dict) or tool.get("type") not in (None, "function"):
-            raise BadRecord(f'{where}: only tools of the type "function" are supported.')
+            raise UserError(f'{where}: only tools of the type "function" are supported.')
         function = tool.get("function") or {k: v for k, v in tool.items() if k != "type"}
         name = function.get("name") if isinstance(function, dict) else None
         if not (isinstance(name, str) and NAME.fullmatch(name)) or name in checked:
-            raise BadRecord(f'{where}: give it a "name" of its own, of letters, digits and _ . -')
+            raise UserError(f'{where}: give it a "name" of its own, of letters, digits and _ . -')
         function = _without_nulls(function)
         parameters = function.get("parameters", {})
         is_sound = (
@@ -107,7 +107,7 @@ def checked_tools(tools: Any, place: str) -> tuple[Tool, ...]:
             and is_unicode(as_json(function))
         )
         if not is_sound:
-            raise BadRecord(f'{where}: "description" must be text, and "parameters" a JSON schema.')
+            raise UserError(f'{where}: "description" must be text, and "parameters" a JSON schema.')
         checked[name] = {"type": "function", "function": function}
     return tuple(checked.values())
 

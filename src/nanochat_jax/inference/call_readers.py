@@ -21,9 +21,9 @@ class Read(NamedTuple):
 class Reader:
     """Without tools, all is prose."""
 
-    def __init__(self, tokenizer: Tokenizer, starts_text: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._decoder = StreamDecoder(tokenizer, starts_text)
+        self._decoder = StreamDecoder(tokenizer)
 
     def add(self, token: int, is_last: bool) -> Read:
         text = "" if token in self._tokenizer.ends else self._decoder.add(token)
@@ -52,8 +52,12 @@ class TextReader(Reader):
     """Holds back what may become a call. If it doesn't name a known tool, it was prose."""
 
     def __init__(self, tokenizer: Tokenizer, syntax: CallSyntax, tools: Toolbox) -> None:
-        super().__init__(tokenizer, starts_text=True)
+        super().__init__(tokenizer)
         self._syntax, self._tools = syntax, tools
+        self._begin_turn()
+
+    def _begin_turn(self) -> None:
+        self._decoder = StreamDecoder(self._tokenizer, starts_text=True)
         self._held = ""
         self._has_prose = self._has_calls = False
 
@@ -62,6 +66,8 @@ class TextReader(Reader):
         read = self._between_marks(is_last) if self._syntax.start else self._whole_reply(is_last)
         self._has_prose |= bool(read.prose)
         self._has_calls |= bool(read.call)
+        if is_last:  # another turn follows the tools' results
+            self._begin_turn()
         return read
 
     def _between_marks(self, is_last: bool) -> Read:
@@ -73,17 +79,17 @@ class TextReader(Reader):
             shown = prose if is_last else prose[: len(prose) - begun].rstrip()
             self._held = prose[len(shown) :]
             return Read("" if self._has_calls and shown.isspace() else shown)
-        body, is_closed, after = rest.partition(end)
-        call = self._call_in(body) if is_closed or is_last else ""
-        if call:
+        # A string among the arguments may spell the closing mark, so the latest one counts.
+        body, is_closed, after = rest.rpartition(end)
+        if not is_closed and is_last:
+            body, after = rest, ""
+        if call := self._call_in(body):
             self._held = after
             return Read(prose.rstrip() + (after.rstrip() if is_last else ""), call, is_call=True)
-        # A string among the arguments may spell the closing mark, so the last one gets a try too.
-        body, is_closed, after = rest.rpartition(end)
-        if is_closed and (call := self._call_in(body)):
-            self._held = after
-            return Read(prose.rstrip(), call, is_call=True)
-        return Read(self._held) if is_last else Read(is_call=True)
+        if is_last or (is_closed and self._syntax.read(body)):  # cut short, or an unknown tool's
+            held, self._held = self._held, ""
+            return Read(held)
+        return Read(is_call=True)
 
     def _whole_reply(self, is_last: bool) -> Read:
         held = self._held

@@ -23,7 +23,7 @@ from nanochat_jax.inference.reply import Logprobs
 from nanochat_jax.inference.scheduler import Piece
 from nanochat_jax.inference.step import HEADER, step_for
 from nanochat_jax.inference.trained import TrainedModel
-from nanochat_jax.inference.weights import Weights
+from nanochat_jax.inference.weights import Weights, in_huge_pages
 from nanochat_jax.model.decoding_state import Pools, empty_pools, page_bytes, pool_shapes
 from nanochat_jax.model.gpt import NO_TOKEN
 from nanochat_jax.runtime.console import Progress
@@ -106,7 +106,10 @@ class ModelRunner:
 
     def set_model(self, model: TrainedModel) -> None:
         self._model = model
-        self._weights = Weights.of(model.params, model.compute)
+        if model.device.platform == "cpu":
+            self._weights = in_huge_pages(Weights.of(model.params, model.compute), model.device)
+        else:
+            self._weights = Weights.of(model.params, model.compute)
 
     def warm_up(self) -> None:
         """Compiles the step and all the sampling for every shape, by running them on padding."""

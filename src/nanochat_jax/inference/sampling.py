@@ -28,6 +28,7 @@ Column = Float[Array, "rows 1"]
 Tokens = Int[Array, "rows"]
 
 SETTINGS = 6  # int32s, which `pack` makes for each request
+LARGE_VOCABULARY = 2**14
 SHORTLIST = 64  # a top-k up to this never looks at the rest of the vocabulary again
 
 
@@ -246,19 +247,24 @@ def _top(
     """Returns the largest logits of each row, and their ids. Among equals the lowest id wins."""
     rows, vocab = logits.shape
     count = min(count, vocab)
-    if platform != "gpu":
+    if platform == "tpu" or (platform == "cpu" and vocab < LARGE_VOCABULARY):
         # If XLA merges a later slice into this, it ends up sorting the whole vocabulary.
         return jax.lax.optimization_barrier(jax.lax.top_k(logits, count))
 
     def largest(values: Array, ids: Array) -> tuple[Array, Array]:
+        if platform == "cpu":
+            values, places = jax.lax.optimization_barrier(jax.lax.top_k(values, count))
+            return values, jnp.take_along_axis(ids, places, axis=1)
         negated, ids = jax.lax.sort((-values, ids), num_keys=2, is_stable=False)
         return -negated[:, :count], ids[:, :count]
 
-    # For more than 16, a GPU's top_k sorts the whole vocabulary. But the largest logits all lie in
-    # the groups with the largest maxima, so two short sorts will do.
+    # A top_k of the whole vocabulary is slow, and on a GPU a sort. But the largest logits all lie
+    # in the groups with the largest maxima, so two short sorts will do.
     groups = _in_groups(logits, math.sqrt(vocab / count))
     _, numbers, size = groups.shape
     _, best = largest(groups.max(-1), jnp.tile(jnp.arange(numbers), (rows, 1)))
+    if platform == "cpu":
+        best = jnp.sort(best)  # so that the lowest id comes first
     members = groups[jnp.arange(rows)[:, None], best]
     ids = best[:, :, None] * size + jnp.arange(size)[None, None]
     return largest(members.reshape(rows, -1), ids.reshape(rows, -1))

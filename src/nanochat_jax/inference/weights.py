@@ -4,10 +4,11 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from nanochat_jax.config import ModelConfig
+from nanochat_jax.config import ModelConfig, round_up
 from nanochat_jax.model.gpt import GPT, Table
 from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.layers import Linear, Prepared
@@ -16,6 +17,7 @@ from nanochat_jax.model.quantization import Quantized
 
 Matrix = Float[Array, "outputs inputs"] | Quantized
 
+ALIGNMENT = 64  # bytes, at which JAX takes an array over without a copy
 # Layers that take the same input, and so can share one product.
 SIBLINGS = ("query", "key", "value"), ("gate", "up")
 
@@ -64,6 +66,23 @@ class Weights(NamedTuple):
                 if name.endswith(kind) and (kind == "table" or name not in self.plain):
                     layer.prepared = nnx.data(prepared[name])
         return model
+
+
+def in_huge_pages(weights: Weights, device: jax.Device) -> Weights:
+    """Moves a CPU's weights into one block of NumPy's, for which Linux gives pages of 2 MB.
+
+    A token reads every weight once, and with pages of 4 kB a tenth of its time goes to the TLB.
+    """
+    arrays, structure = jax.tree.flatten(weights)
+    del weights  # so that each array is freed once it has moved
+    sizes = [round_up(array.nbytes, ALIGNMENT) for array in arrays]
+    block = np.empty(sum(sizes) + ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % ALIGNMENT
+    for index, size in enumerate(sizes):
+        view = np.ndarray(arrays[index].shape, arrays[index].dtype, block, start)
+        view[...] = arrays[index]
+        arrays[index], start = jax.device_put(view, device, may_alias=True), start + size
+    return jax.tree.unflatten(structure, arrays)
 
 
 def _siblings(matrices: dict[tuple[str, ...], Matrix]) -> list[tuple[str, ...]]:

@@ -26,7 +26,7 @@ PerQuery = Float[Array, "batch kv_heads group*seq 1"]
 # sum of the values.
 Sums = tuple[PerQuery, PerQuery, Float[Array, "batch kv_heads group*seq head_dim"]]
 
-FEWEST_KEYS = 32  # in a block of pages
+FEWEST_KEYS = 64  # in a block of pages
 PROBED_QUERIES = 128  # at a time
 
 

@@ -10,6 +10,7 @@ decides which request holds which page.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
@@ -109,7 +110,7 @@ class BlockList:
         numbers = first_page[:, None] + jnp.arange(self._block_pages)[None]
         is_used = numbers <= self._last_page[rows, None]
         pages = jnp.where(is_used, look_up(self._cache, rows, numbers), SCRATCH_PAGE)
-        keys, values = (_gather(pool, pages) for pool in self._cache.pages)
+        keys, values = (_gather_flat(pool, pages) for pool in self._cache.pages)
         positions = first_page[:, None] * self._page_size + jnp.arange(keys.shape[2])[None]
         return Blocks(rows, positions, keys, values)
 
@@ -149,6 +150,16 @@ def look_up(
 
 def _gather(pool: Pool, pages: Int[Array, "n pages"]) -> Gathered:
     return pool[_by_head(pages, pool)].reshape(len(pages), pool.shape[1], -1, pool.shape[3])
+
+
+def _gather_flat(pool: Pool, pages: Int[Array, "n pages"]) -> Gathered:
+    """The same by one index, which a CPU is faster at."""
+    count, kv_heads, _, head_dim = pool.shape
+    page, head = _by_head(pages, pool)
+    index = jax.lax.optimization_barrier((page * kv_heads + head).ravel())
+    by_head = pool.reshape(count * kv_heads, -1).at[index]
+    gathered = by_head.get(mode="clip", wrap_negative_indices=False)
+    return jax.lax.optimization_barrier(gathered).reshape(len(pages), kv_heads, -1, head_dim)
 
 
 def _by_head(

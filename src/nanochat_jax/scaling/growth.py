@@ -19,10 +19,10 @@ def next_points(planner: Planner, sweep: Sweep) -> list[Point]:
     """Returns the points to add, by the results so far."""
     wanted = [point for point in sweep.points if planner.wants(point)]
     points = []
-    for curve in _grouped(wanted, lambda point: (point.variant, point.budget)):
+    for curve in grouped(wanted, lambda point: (point.variant, point.budget)):
         added = _missing_seeds(planner, curve)
         if not added and planner.spec.axes.search:
-            for tried in _grouped(curve, lambda point: point.setting):
+            for tried in grouped(curve, lambda point: point.setting):
                 added += _around_the_best(planner, sweep, tried)
         if not added and planner.kind == "scale_c":
             added = _bracket(planner, sweep, curve)
@@ -34,7 +34,7 @@ def _missing_seeds(planner: Planner, points: list[Point]) -> list[Point]:
     """Returns the points that are missing from what was added while the sweep had fewer seeds."""
     keys = {point.key for point in points}
     missing = []
-    for point, *_ in _grouped(points, lambda point: (point.setting, point.search)):
+    for point, *_ in grouped(points, lambda point: (point.setting, point.search)):
         for seed in planner.seeds:
             config = point.config | {"seed": seed}
             reseeded = replace(point, config=config, parent=None, shared_steps=0)
@@ -47,7 +47,7 @@ def _around_the_best(planner: Planner, sweep: Sweep, tried: list[Point]) -> list
     """Returns the untried neighbours of one setting's best learning rate and batch size."""
     if any(sweep.status(point) == "waiting" for point in tried):
         return []
-    cells = _grouped(tried, lambda point: point.search)
+    cells = grouped(tried, lambda point: point.search)
     losses = {cell[0].search: mean_loss(sweep, cell) for cell in cells}
     best = min(losses, key=lambda cell: (losses[cell], cell[0]))  # if all diverged, the lowest rate
     if losses[best] == math.inf and not any(sweep.status(point) == "diverged" for point in tried):
@@ -66,7 +66,7 @@ def _bracket(planner: Planner, sweep: Sweep, curve: list[Point]) -> list[Point]:
     if is_unfinished or not finished or sizes_added >= planner.spec.axes.bracket:
         return []
 
-    cells = _grouped(finished, lambda point: (point.size, point.search))
+    cells = grouped(finished, lambda point: (point.size, point.search))
     best_size = min(cells, key=lambda cell: mean_loss(sweep, cell))[0].size
     # A size that failed still marks the end, since going past it would fail too.
     smallest = min(curve, key=lambda point: point.size)
@@ -101,7 +101,7 @@ def mean_loss(sweep: Sweep, seeds: list[Point]) -> float:
     return fmean((sweep.result(point) or {})["val_loss"] for point in seeds)
 
 
-def _grouped(points: Iterable[Point], key: Callable[[Point], Hashable]) -> list[list[Point]]:
+def grouped(points: Iterable[Point], key: Callable[[Point], Hashable]) -> list[list[Point]]:
     groups: dict[Hashable, list[Point]] = {}
     for point in points:
         groups.setdefault(key(point), []).append(point)

@@ -73,6 +73,7 @@ class Planner:
 
         all_settings = self._settings()
         count = len(all_settings) * len(self.seeds) * len(self.variants)
+        count *= 1 + 2 * len(spec.axes.search)  # the first neighbours, which every search tries
         require(count <= MOST_POINTS, f"That is {count:,} points. A sweep takes {MOST_POINTS:,}.")
 
         # One rule holds for all points: deep models change rules at a horizon where the two don't

@@ -10,7 +10,7 @@ from nanochat_jax.errors import require
 from nanochat_jax.evals.evaluate import EvalOptions, evaluate
 from nanochat_jax.runtime.console import aligned, printable, say
 from nanochat_jax.scaling.folder import Point, Sweep
-from nanochat_jax.scaling.growth import mean_loss
+from nanochat_jax.scaling.growth import grouped, mean_loss
 
 
 def score_points(
@@ -23,9 +23,8 @@ def score_points(
 ) -> list[dict[str, Any]]:
     """Returns what `eval --json` gives for each finished point, with its index as `point`."""
     sweep = Sweep.open(folder)
-    finished = [point for point in sweep.points if sweep.status(point) == "finished"]
-    require(bool(finished), f"{folder} has no finished point to score. Run the sweep first.")
-    points = _best_of_each_search(sweep, finished)
+    points = _best_of_each_search(sweep)
+    require(bool(points), f"{folder} has no finished point to score. Run the sweep first.")
     if left_out := len(sweep.points) - len(points):
         say(f"Leaving out {left_out} points, which are unfinished or were beaten in a search.")
     evaluations = []
@@ -52,13 +51,12 @@ def describe(evaluations: list[dict[str, Any]]) -> str:
     return printable("\n".join([aligned(table), *notes]))
 
 
-def _best_of_each_search(sweep: Sweep, finished: list[Point]) -> list[Point]:
+def _best_of_each_search(sweep: Sweep) -> list[Point]:
     """Returns the seeds of each setting's cell with the lowest mean loss, as `fit` does."""
-    searches: dict[tuple[str, str], dict[tuple[int, int], list[Point]]] = {}
-    for point in finished:
-        cells = searches.setdefault((point.variant, point.setting), {})
-        cells.setdefault(point.search, []).append(point)
-    best = [
-        min(cells.values(), key=functools.partial(mean_loss, sweep)) for cells in searches.values()
-    ]
-    return sorted((point for cell in best for point in cell), key=lambda point: point.index)
+    best = []
+    for tried in grouped(sweep.points, lambda point: (point.variant, point.setting)):
+        cells = grouped(tried, lambda point: point.search)
+        begun = [cell for cell in cells if any(sweep.status(p) == "finished" for p in cell)]
+        best += min(begun, key=functools.partial(mean_loss, sweep), default=[])
+    finished = (point for point in best if sweep.status(point) == "finished")
+    return sorted(finished, key=lambda point: point.index)

@@ -40,6 +40,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
     "response_format": ({"type": "text"}, {}),
+    "logit_bias": ([],),  # as llama.cpp's clients send it
     "modalities": (["text"], []),
     "best_of": (1,),
     "top_logprobs": (0,),

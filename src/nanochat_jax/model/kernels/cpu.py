@@ -26,8 +26,8 @@ BFLOAT16_SIDE = 256  # the least of a matrix that is worth the rounding
 TIMED_TOKENS, TIMED_ROUNDS = 512, 12
 ROW_BY_ROW = "...mk,...nk->...mn"  # a @ b.T
 FEW_TOKENS = 64  # up to this many, a matmul is faster with the weights first
-MOST_INT8_TOKENS = 64  # with more, it pays to widen the weights instead
-FINE_STEPS = 254  # in one step of an activation's coarse digit
+FEW_INT8_ROWS = 16
+FINE_STEPS = 252  # in one step of an activation's coarse digit
 
 
 def transposed(x: Float[Array, "*lead m n"], platform: str = "cpu") -> Float[Array, "*lead n m"]:
@@ -118,9 +118,7 @@ def bfloat16_speedup() -> float:
 def inference_matmul(x: Rows, matrix: Float[Array, "outputs inputs"] | Quantized) -> Product:
     """Returns `x @ matrix.T`, in the form that is fastest for this many tokens."""
     if isinstance(matrix, Quantized):
-        if len(x) <= MOST_INT8_TOKENS:
-            return int8_matmul(x.astype(jnp.float32), matrix)
-        return (x @ matrix.values.astype(x.dtype).T) * matrix.scales[None]
+        return int8_matmul(x.astype(jnp.float32), matrix)
     matrix = matrix.astype(x.dtype)
     if len(x) == 1:
         return barrier(matrix @ x[0])[None]
@@ -136,12 +134,20 @@ def int8_matmul(x: Rows, matrix: Quantized) -> Product:
     token has to be padded to two rows anyway, or XLA takes a slow kernel.
     """
     unit = jnp.maximum(jnp.abs(x).max(1, keepdims=True), 1e-30) / 127
-    scaled = x / unit
-    coarse = jnp.round(scaled)
-    fine = jnp.round((scaled - coarse) * FINE_STEPS)
-    digits = barrier(jnp.concatenate([coarse, fine]).astype(jnp.int8))
-    sums = _weights_first(digits, matrix.values, jnp.int32).astype(jnp.float32)
-    return (sums[: len(x)] + sums[len(x) :] / FINE_STEPS) * unit * matrix.scales[None]
+    scaled = (x * barrier(1 / unit))[None]
+    is_fine = jnp.arange(2)[:, None, None] == 1
+    digits = _rounded(jnp.where(is_fine, (scaled - _rounded(scaled)) * FINE_STEPS, scaled))
+    digits = barrier(digits.astype(jnp.int8)).reshape(2 * len(x), -1)
+    if len(digits) <= FEW_INT8_ROWS:
+        sums = _weights_first(digits, matrix.values, jnp.int32)
+    else:
+        sums = jnp.einsum("ti,oi->to", digits, matrix.values, preferred_element_type=jnp.int32)
+    coarse, fine = sums.astype(jnp.float32).reshape(2, len(x), -1)
+    return (coarse + fine * (1 / FINE_STEPS)) * unit * matrix.scales[None]
+
+
+def _rounded(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
+    return jnp.floor(x + 0.5)
 
 
 def _weights_first(x: Rows, matrix: Shaped[Array, "outputs inputs"], dtype: DTypeLike) -> Product:
