@@ -25,7 +25,12 @@ from nanochat_jax.runtime.console import aligned, say
 from nanochat_jax.runtime.hardware import core_count
 
 # Rows, and the tokens in each one's prompt and reply.
-CASES = {"1 row": (1, 32, 64), "16 rows": (16, 32, 32), "prefill": (1, 512, 1)}
+CASES = {
+    "1 row": (1, 32, 64),
+    "1 row, late": (1, 512, 32),
+    "16 rows": (16, 32, 32),
+    "prefill": (1, 512, 1),
+}
 # Flash attention, and the type of the KV cache.
 SETTINGS = [
     ("-fa", flash, "-ctk", kind, "-ctv", kind) for flash in ("on", "off") for kind in ("f16", "f32")

@@ -98,7 +98,7 @@ def test_every_token_sees_its_own_window_and_no_page_leaks(seed, runs_ahead):
     context, size = rng.randint(1, 24), rng.randint(1, 6)
     pages = -(-context // size) + 1 + rng.choice([0, 1, 3, 10, 50])
     layout = Layout(context, rng.randint(1, 5), pages, size, rng.randint(1, 7), rng.randint(1, 3))
-    layout = replace(layout, decodes_last=runs_ahead)
+    layout = replace(layout, decodes_last=runs_ahead and seed % 3 > 0)
     device, earlier = Device(layout, share_prefixes=seed % 5 > 0, has_tools=seed % 2), [[]]
     for _ in range(150):
         if rng.random() < 0.25:

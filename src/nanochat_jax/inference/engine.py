@@ -7,9 +7,9 @@ It does continuous batching: requests join and leave the batch at any step. In a
    prompts (prefill) and once for the requests that are past their prompts (decoding);
 3. each request's `Reply` (`reply.py`) turns its new token into text, and says when it has ended.
 
-On an accelerator the engine runs ahead: before it waits for a step's tokens, it starts the next
-step's decoding, which takes them on the device. If a request then ends or calls a tool, its row of
-that pass is ignored. A request that is admitted in the meantime joins the pass after it.
+The engine runs ahead: before it waits for a step's tokens, it starts the next step's decoding,
+which takes them on the device. If a request then ends or calls a tool, its row of that pass is
+ignored. A request that is admitted in the meantime joins the pass after it.
 """
 
 import itertools
@@ -54,10 +54,9 @@ class Engine:
         self._runner = (FullPassRunner if why_slow else ModelRunner)(self.model, self.layout)
         self._requests: dict[int, tuple[Request, Reply]] = {}  # waiting or running, by id
         self._ids = itertools.count()
-        # A CPU's cores are busy with the step itself, and a breakpoint should see only real steps.
-        # A pass that ran ahead may be dropped, and a recurrence can't take its token back.
-        is_held_back = is_eager() or bool(why_slow) or self.layout.is_recurrent
-        self.runs_ahead = compute.platform != "cpu" and not is_held_back
+        # A breakpoint should see only real steps. A pass that ran ahead may be dropped, and a
+        # recurrence can't take its token back.
+        self.runs_ahead = not (is_eager() or why_slow or self.layout.is_recurrent)
         self._ahead: Pass | None = None  # the next step's decoding, if it has been started
 
     @property
@@ -144,6 +143,8 @@ class Engine:
                 outputs += self._deliver(prefill, plan.prefill)
         if plan.decode:
             outputs += self._decode(plan.decode, ahead)
+        if self._ahead and not self.busy and self.model.compute.platform == "cpu":
+            self._ahead.tokens.block_until_ready()  # so that an idle engine leaves the cores alone
         return outputs
 
     def _decode(self, pieces: list[Piece], ahead: Pass | None) -> list[Output]:

@@ -193,9 +193,7 @@ class ModelRunner:
     ) -> tuple[sampling.Tokens, sampling.Batch]:
         config, compute = self._model.config, self._model.compute
         feed = _feed(pieces, shape, last.row_of if last else {})
-        last_tokens = None  # a CPU never runs ahead
-        if compute.platform != "cpu":
-            last_tokens = last.tokens if last else self._zero_tokens(shape.rows)
+        last_tokens = last.tokens if last else self._zero_tokens(shape.rows)
         tokens, batch, self._pages = step_for(compute.platform, shape.length > 1)(
             config,
             compute,
