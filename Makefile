@@ -1,4 +1,4 @@
-# `make demo`, `make sweep` and `make test` each set up what they need in $(VENV).
+# `make demo`, `make chat`, `make sweep` and `make test` each set up what they need in $(VENV).
 #   make demo ARGS="--data my.txt"    passes flags on
 #   make demo EXTRAS=cuda12           installs JAX's GPU build (or cuda13, or tpu)
 PYTHON ?= python3
@@ -15,10 +15,13 @@ PYTEST := -m pytest --numprocesses 2 --dist loadfile
 # Some container images set this, and each point of a sweep would then compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo sweep test test-all test-gpu-compiler lint install
+.PHONY: demo chat sweep test test-all test-gpu-compiler lint install
 
 demo: install
 	$(BIN)/nanochat demo $(ARGS)
+
+chat: install
+	$(BIN)/nanochat import HuggingFaceTB/SmolLM2-135M-Instruct --out runs/smollm --serve $(ARGS)
 
 sweep: install
 	$(BIN)/nanochat sweep --quick $(ARGS)

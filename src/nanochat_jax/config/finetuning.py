@@ -29,7 +29,7 @@ class FinetuneConfig(Optimization):
     """Multiplies every learning rate of the optimizer."""
     row_length: int | None = None
     """Tokens in a training row, at which a longer conversation is cut. Shorter rows save memory.
-    None: the model's context, but at most 1,024 for an imported Llama or Qwen."""
+    None: the model's context, but at most 512 for an imported Llama or Qwen."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -100,8 +100,9 @@ class ModelRunner:
                 self._widths[length] = layout.table_widths
         self.set_model(model)
         self._pages: Pools | None = None
+        device = model.device  # a closure over `self` would keep the weights until a collection
         self._zero_tokens = functools.cache(
-            lambda rows: jax.device_put(np.zeros(rows, np.int32), self._model.device)
+            lambda rows: jax.device_put(np.zeros(rows, np.int32), device)
         )
 
     def set_model(self, model: TrainedModel) -> None:

@@ -166,9 +166,18 @@ def restore_frozen(run: Run, placement: Placement) -> Params:
     return weights | {SCALE: jax.device_put(scale, placement.weight_layout(scale).sharding)}
 
 
-def restore_weights(run: Run, step: int, placement: Placement) -> Params:
-    """Reads the weights of a step, with a LoRA adapter merged into them."""
+def restore_weights(
+    run: Run, step: int, placement: Placement, frozen: Params | None = None
+) -> Params:
+    """Reads the weights of a step, with a LoRA adapter merged into them.
+
+    A caller that holds the `frozen` weights already spares a second copy by passing them.
+    """
     shapes = placement.weight_layout(trained_shapes(run.model, run.lora.rank))
     trained = checkpoints.restore(run, step, "params", shapes)
-    weights = lora.merge_adapter(restore_frozen(run, placement) | trained)
+    if frozen and run.lora.rank:
+        frozen = {name: frozen[name] for name in (*param_shapes(run.model), SCALE)}
+    else:
+        frozen = restore_frozen(run, placement)
+    weights = lora.merge_adapter(frozen | trained)
     return jax.device_put(weights, shardings(placement.weight_layout(weights)))

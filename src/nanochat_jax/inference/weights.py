@@ -14,10 +14,12 @@ from nanochat_jax.model.kernels import Compute
 from nanochat_jax.model.layers import Linear, Prepared
 from nanochat_jax.model.params import Params, bind, param_shapes, stored_names
 from nanochat_jax.model.quantization import Quantized
+from nanochat_jax.runtime.devices import release_freed_memory
 
 Matrix = Float[Array, "outputs inputs"] | Quantized
 
 ALIGNMENT = 64  # bytes, at which JAX takes an array over without a copy
+RELEASED_EVERY = 2**26  # bytes
 # Layers that take the same input, and so can share one product.
 SIBLINGS = ("query", "key", "value"), ("gate", "up")
 
@@ -82,6 +84,8 @@ def in_huge_pages(weights: Weights, device: jax.Device) -> Weights:
         view = np.ndarray(arrays[index].shape, arrays[index].dtype, block, start)
         view[...] = arrays[index]
         arrays[index], start = jax.device_put(view, device, may_alias=True), start + size
+        if start // RELEASED_EVERY > (start - size) // RELEASED_EVERY:
+            release_freed_memory()
     return jax.tree.unflatten(structure, arrays)
 
 

@@ -54,8 +54,9 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
         if self.prepared:
-            return self.prepared.multiply(x, self.compute.platform)
-        product = matmul(x, self.kernel[...], self.compute)
+            product = self.prepared.multiply(x, self.compute.platform)
+        else:
+            product = matmul(x, self.kernel[...], self.compute)
         if not self.adapter:
             return product
         down, up = (factor.astype(x.dtype) for factor in self.adapter)

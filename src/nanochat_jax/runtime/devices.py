@@ -133,8 +133,8 @@ def run_once_options(device: jax.Device) -> dict[str, int]:
     return {level: 1} if device.platform == "cpu" and not is_chosen else {}
 
 
-def release_compiler_memory() -> None:
-    """Gives back the hundreds of megabytes that compiling took, which glibc would keep."""
+def release_freed_memory() -> None:
+    """Gives back what compiling or a copy of the weights took, which glibc would keep."""
     with contextlib.suppress(AttributeError, OSError, TypeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -48,7 +48,7 @@ SMALL_DECAY = 0.15
 DEEP_LEAST_TOKENS = 100_000_000  # with fewer, upstream's weight decay would erase even a deep model
 
 IMPORTED = "imported"
-IMPORTED_ROW, IMPORTED_BATCH = 1024, 4096  # tokens
+IMPORTED_ROW, IMPORTED_BATCH = 512, 4096  # tokens
 IMPORTED_LR_SCALE, IMPORTED_ADAPTER_SCALE = 0.02, 0.2
 
 PLAIN_ADAM_DECAY = 0.1

@@ -54,6 +54,13 @@ def sft(
     )
 
     warnings = conversations.warnings + checkpoint.warnings
+    if length < model_config.context and (
+        conversations.counts["cut"] or conversations.counts["dropped"]
+    ):
+        warnings.append(
+            f"A training row has {length:,} tokens, of the model's {model_config.context:,}. "
+            "--train.row-length makes it longer, which takes more memory."
+        )
     passes = schedule.steps * schedule.batch_tokens / (rows_per_epoch * length)
     if passes > EPOCHS_WORTH_A_WARNING:
         warnings.append(

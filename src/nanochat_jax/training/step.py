@@ -32,7 +32,7 @@ from nanochat_jax.model.training_pass import AUXILIARY, BUFFER
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime import compilation, hosts
 from nanochat_jax.runtime.console import say
-from nanochat_jax.runtime.devices import keep_step_buffers, release_compiler_memory
+from nanochat_jax.runtime.devices import keep_step_buffers, release_freed_memory
 from nanochat_jax.runtime.eager import is_eager
 from nanochat_jax.runtime.sharding import AXIS, shardings, specs
 from nanochat_jax.training import memory
@@ -206,9 +206,9 @@ def compile_step(
 
     def compile_for(plan: DevicePlan) -> jax.stages.Compiled:
         lowered = make_step(plan, loss).lower(plan.state_layout, batch, hyperparameters, frozen)
-        release_compiler_memory()
+        release_freed_memory()
         compiled = lowered.compile(options)
-        release_compiler_memory()
+        release_freed_memory()
         keep_step_buffers()
         return compiled
 

@@ -157,7 +157,7 @@ def train(
             _loop(run, stage, schedule, train_step, monitor, saved_step, most_skips)
 
     # The closing validation reads the last checkpoint, so it measures what users will load.
-    weights = restore_weights(run, schedule.steps, plan.placement)
+    weights = restore_weights(run, schedule.steps, plan.placement, stage.frozen)
     validation = stage.validate(schedule.steps, weights)
     run.log("final", schedule.steps, **validation)
     epochs = stage.epochs(schedule.steps)

@@ -1,6 +1,6 @@
 """The validation of pretraining and SFT: the loss on held-out text, and a sample to read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nanochat_jax.config import MonitorConfig, Sampling
@@ -16,6 +16,7 @@ from nanochat_jax.model.params import Params
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runtime import hosts
 from nanochat_jax.runtime.console import say
+from nanochat_jax.runtime.devices import release_freed_memory
 from nanochat_jax.training.plan import DevicePlan
 
 MID_RUN_BATCHES = 16  # how much text a validation in mid-run reads, by default
@@ -40,6 +41,7 @@ class TextValidation:
 
     def validate(self, step: int, weights: Params) -> dict[str, Any]:
         """Before the first step and after the last it reads all the text, so the two compare."""
+        release_freed_memory()
         model = self.plan.inference_model(weights, self.tokenizer)
         most_tokens = None
         if 0 < step < self.run.steps:
@@ -47,7 +49,14 @@ class TextValidation:
             most_tokens = self.monitor.val_tokens or MID_RUN_BATCHES * batch_tokens
         record = self._measure_loss(model, step, most_tokens)
         if self.monitor.samples and step > 0 and hosts.is_first():
+            release_freed_memory()
+            # The KV cache holds a whole context, which may be far longer than any sample.
+            context = min(model.config.context, self.plan.row_length + SAMPLE_TOKENS)
+            if model.tokenizer.template:
+                model = replace(model, config=replace(model.config, context=context))
             record["sample"] = self._sample(Engine(model), step)
+        del model
+        release_freed_memory()
         return record
 
     def _measure_loss(
