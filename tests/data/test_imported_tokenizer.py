@@ -2,15 +2,19 @@ import json
 
 import pytest
 import tokenizers
-from helpers import SUM, conversation
+from helpers import SUM, conversation, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 from open_models import ADD, AWKWARD, SPECIAL, WITH_A_TOOL, tokenizer_in, write_model
 
+from nanochat_jax.config import Sampling
 from nanochat_jax.data.chat_format import chat_prompt, render, reply_prompt
 from nanochat_jax.data.tokenizer import StreamDecoder, Tokenizer
 from nanochat_jax.data.tool_calls import HERMES, LLAMA_3
 from nanochat_jax.errors import UserError
+from nanochat_jax.inference.reply import Reply
+from nanochat_jax.inference.tools import CALCULATOR
+from nanochat_jax.tasks.chat_data import load_chat_data
 
 
 @pytest.fixture(scope="module")
@@ -148,3 +152,39 @@ def test_a_byte_without_a_token_is_reported(tmp_path, capsys):
     tokenizer = tokenizer_in(tmp_path / "m")
     assert tokenizer.decode(tokenizer.encode("a\x04b")) == "ab"
     assert "no token for the byte 0x04" in capsys.readouterr().err
+
+
+def test_special_tokens_that_ask_to_be_normalised_are_still_found(tmp_path):
+    file = write_model(tmp_path / "m", "llama 2") / "tokenizer.json"
+    file.write_text(file.read_text().replace('"normalized": false', '"normalized": true'))
+    tokenizer = tokenizer_in(tmp_path / "m")
+    assert [t for t in reply_prompt(conversation("q"), tokenizer) if t < 3] == [1, 2, 1]
+
+
+def test_a_template_like_llama_2s_takes_any_system_messages_and_continues_after_its_space(tmp_path):
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}[{{ messages[0].content if loop.index == 2"
+        " }}{{ m.content }}]{% elif m.role == 'assistant' %} {{ m.content }}<|im_end|>{% endif %}"
+        "{% endfor %}"
+    )
+    tokenizer = tokenizer_in(write_model(tmp_path / "m", "llama 2", template))
+    system = [{"role": "system", "content": text} for text in "ab"]
+    assert tokenizer.decode(reply_prompt(system, tokenizer)) == "[a\n\nb]"
+    begun = reply_prompt(conversation("q", "I like"), tokenizer)
+    assert tokenizer.decode(begun) == "[q] I like"
+
+    def text_after(prompt):
+        reply = Reply(0, tokenizer, Sampling(max_tokens=1), CALCULATOR, prompt)
+        return reply.add(tokenizer.encode("the")[0], None)[0].text
+
+    assert [text_after(begun), text_after(reply_prompt(conversation("Hi."), tokenizer))] == [
+        " the",
+        "the",
+    ]
+
+
+def test_sft_counts_the_conversations_whose_text_a_template_drops(ours, tmp_path):
+    talks = [conversation("a", "<think>b</think>c", "d", "e"), conversation("f", " g ")]
+    file = write_jsonl(tmp_path / "a.jsonl", [{"messages": talk} for talk in talks])
+    [warning] = load_chat_data([file], None, ours["qwen3"], 99).warnings
+    assert warning.startswith("1 of 2 conversations have text that the model's chat template")

@@ -106,10 +106,21 @@ def test_text_that_only_looks_like_a_call_is_prose_and_two_calls_get_two_results
 
     for text in ("a <tool_ b \n", "<tool_call>{oops</tool_call> x", "x " + write(Call("who", {}))):
         assert (reply_to(text).text, reply_to(text).has_calls) == (text, False)
+    for stray in ("Use <tool_call> so.", "<tool_call>{oops</tool_call>"):
+        late = reply_to(f"{stray}\n{write(Call('add', {'a': 1}))}")
+        assert (late.text, late.calls(tools)[0]["result"]) == (stray, "1")
     two = reply_to(
         f"So\n{write(Call('add', {'a': 1}))}\n{write(Call('add', {'a': '</tool_call>'}))}"
     )
     assert two.text == "So" and [c["result"][:5] for c in two.calls(tools)] == ["1", "Error"]
+
+
+def test_a_bare_call_is_found_in_llama_3s_other_form_and_without_tools_json_streams(tmp_path):
+    tokenizer = tokenizer_in(write_model(tmp_path / "m", "llama 3"))
+    ids = [*tokenizer.encode('{"type": "function", "name": "add", "parameters": {"a": 1}}'), 2]
+    tools = load_tools(tools_file(tmp_path))
+    assert replied(tokenizer, ids, tools).calls(tools)[0]["result"] == "1"
+    assert replied(tokenizer, ids[:5], Toolbox()).text == tokenizer.decode(ids[:5])
 
 
 def test_records_in_openais_forms_are_read_alike(tmp_path):

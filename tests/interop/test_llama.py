@@ -58,6 +58,7 @@ def test_each_family_gives_transformers_logits_and_comes_back_the_same(family, t
         model.config,
         model.tokenizer.fingerprint,
     )
+    assert again.tokenizer.source.template == model.tokenizer.source.template
     assert all(np.array_equal(again.params[name], model.params[name]) for name in model.params)
     if family == "qwen3":  # whose heads aren't width / heads wide
         assert check_decoding(model.config, model.params, np.int32([IDS, IDS[::-1]])).passed

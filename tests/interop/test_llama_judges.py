@@ -20,7 +20,7 @@ from helpers import (
     plant_run,
     write_jsonl,
 )
-from open_models import ADD, AWKWARD, FAMILIES, WITH_A_TOOL, write_model
+from open_models import ADD, AWKWARD, FAMILIES, TEMPLATES, WITH_A_TOOL, write_model
 from serving import connect, wait_for
 
 import nanochat_jax
@@ -87,6 +87,15 @@ def test_transformers_agrees_on_the_way_in_and_on_the_way_out(family):
     assert_marks_what_we_learn(theirs, model.tokenizer, conversation("a", "b c", "d", "e"))
     if model.tokenizer.template.own_syntax:
         assert_marks_what_we_learn(theirs, model.tokenizer, WITH_A_TOOL, [ADD])
+
+
+def test_the_marks_hold_where_a_prompt_opens_a_thought_that_earlier_replies_lack(tmp_path):
+    template = TEMPLATES["plain"].replace("assistant\n", "assistant\n<think>\n")
+    nanochat_jax.import_run(write_model(tmp_path / "m", template=template), tmp_path / "run")
+    nanochat_jax.export(tmp_path / "run", tmp_path / "out", format="transformers")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    messages = conversation("a", "First answer", "b", "<think>\nSo")
+    assert_marks_what_we_learn(theirs, load(tmp_path / "run").tokenizer, messages)
 
 
 def test_transformers_loads_a_run_of_the_preset_with_our_template(trained_here):

@@ -171,3 +171,15 @@ def test_biases_penalties_and_no_tokens_at_all(served):
 def test_what_cannot_be_enforced_gets_a_400_that_names_it(served, fields, named):
     response = served[1].post(CHAT, json={"messages": HELLO} | fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, named)
+
+
+def test_a_template_gets_its_switches_and_an_empty_prompt_leaves_the_server_alive(tmp_path):
+    template = "{{ 'a b c d' if thinks }}{{ messages[1].content ~ '<|im_end|>' if messages[1] }}"
+    nanochat_jax.import_run(write_model(tmp_path / "m", template=template), tmp_path / "run")
+    with thread_server(load(tmp_path / "run")) as http:
+        assert http.post(CHAT, json={"messages": HELLO}).status_code == 400
+        lengths = [
+            http.post(CHAT, json={"messages": HELLO * 2, "max_tokens": 1} | more).json()["usage"]
+            for more in ({}, {"chat_template_kwargs": {"thinks": True}})
+        ]
+    assert lengths[1]["prompt_tokens"] >= lengths[0]["prompt_tokens"] + 4

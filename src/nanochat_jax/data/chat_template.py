@@ -4,9 +4,10 @@ A template only writes text. Where its replies end, and how it writes a tool cal
 giving it small conversations. One that knows no tools gets them as text, in Hermes' format.
 """
 
+import copy
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -34,6 +35,13 @@ class ChatTemplate:
     def __init__(self, tokenizer: "ImportedTokenizer") -> None:
         self._tokenizer = tokenizer
         self._template = _compiled(tokenizer.source.template, tokenizer.source.date)
+        self._variables: dict[str, Any] = dict(tokenizer.source.names)
+
+    def with_variables(self, variables: Mapping[str, bool]) -> "ChatTemplate":
+        """Returns a copy whose template is also given these switches."""
+        changed = copy.copy(self)
+        changed._variables = dict(variables) | self._variables
+        return changed
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Rendered:
         """Encodes a conversation. Each reply is supervised up to the token that ends its turn."""
@@ -63,11 +71,24 @@ class ChatTemplate:
     ) -> list[int]:
         """Returns the ids that ask for a reply, or with `goes_on`, for more of the last one."""
         messages, tools = self._prepared(messages, tools)
-        if not goes_on or messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
-            return self._tokenizer.encode_marked(self.text(messages, tools, True))
-        last = messages[-1] | {"content": messages[-1]["content"] + HERE}
-        text = self.text([*messages[:-1], last], tools)
-        return self._tokenizer.encode_marked(text.partition(HERE)[0])
+        last, begun = messages[-1], ""
+        if goes_on and last["role"] == "assistant" and "tool_calls" not in last:
+            messages, begun = messages[:-1], last["content"] and self.gap + last["content"]
+        text = self.text(messages, tools, True)
+        if [message["role"] for message in messages] == ["system"] and not text:
+            # This template puts system text only into a user's turn, as our own format does.
+            text = self.text([messages[0] | {"role": "user"}], tools, True)
+        return self._tokenizer.encode_marked(text + begun)
+
+    def opens_reply(self, prompt: list[int]) -> bool:
+        """Says whether a prompt ends where a reply starts, and not within one."""
+        return prompt[-1:] == self.prompt([QUESTION], (), False)[-1:]
+
+    @functools.cached_property
+    def gap(self) -> str:
+        """Any space that the template puts between its request for a reply and that reply."""
+        before = self.text([QUESTION, {"role": "assistant", "content": HERE}]).partition(HERE)[0]
+        return " " if before == self.text([QUESTION], (), True) + " " else ""
 
     def after_calls(self, calls: Sequence[Call], results: Sequence[str]) -> list[int]:
         """Returns the ids from the end of a turn with these calls to the start of the next."""
@@ -108,13 +129,8 @@ class ChatTemplate:
     ) -> str:
         """Runs the template. With `asks`, it ends by opening the assistant's turn."""
         try:
-            return self._template.render(
-                messages=messages,
-                tools=list(tools) or None,
-                documents=None,
-                add_generation_prompt=asks,
-                **self._tokenizer.source.names,
-            )
+            given = {"messages": messages, "tools": list(tools) or None, "documents": None}
+            return self._template.render(self._variables | given, add_generation_prompt=asks)
         except Exception as error:  # its code may raise anything
             raise BadRecord(f"The model's chat template failed: {first_line(error)}") from None
 
@@ -123,6 +139,8 @@ class ChatTemplate:
     ) -> tuple[list[Message], list[Tool]]:
         """Returns both as the template takes them, with all their text escaped."""
         turns = with_tool_messages(messages)
+        while len(turns) > 1 and turns[1]["role"] == "system":  # many templates take only one
+            turns[0]["content"] += "\n\n" + turns.pop(1)["content"]
         uses_tools = bool(tools) or any(map(calls_of, turns))
         if uses_tools and not self.own_syntax:
             turns, tools = _tools_as_text(turns, tools), ()

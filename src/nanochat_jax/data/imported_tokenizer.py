@@ -139,8 +139,11 @@ class ImportedTokenizer(Tokenizer):
             "merges": [pair for pair in self.merges if not marks.keys() & {*pair, "".join(pair)}],
             "unk_token": marks.get(unknown := content["model"].get("unk_token"), unknown),
         }
+        as_it_stands = {"normalized": False, "single_word": False}  # or a mark could be missed
         added = [
-            token | {"content": marks.get(token["content"], token["content"])}
+            token | {"content": marks[token["content"]]} | as_it_stands
+            if token["special"]
+            else token
             for token in content["added_tokens"]
         ]
         left_out = dict.fromkeys(("post_processor", "truncation", "padding"))

@@ -126,6 +126,8 @@ def signature(tool: Tool) -> str:
         kind = schema["type"] if is_plain and isinstance(schema["type"], str) else as_json(schema)
         listed.append(f"{name}{'' if name in parameters.get('required', ()) else '?'}: {kind}")
     text = f"{function['name']}({', '.join(listed)})"
+    if parameters.get("$defs"):
+        text += " with $defs " + as_json(parameters["$defs"])
     return f"{text}: {function['description']}" if function.get("description") else text
 
 

@@ -156,10 +156,13 @@ def _multiple_choice(
 ) -> list[bool]:
     """Returns, for each problem, whether the likeliest of its letters is the answer."""
 
+    tokenizer = model.tokenizer
+    gap = tokenizer.template.gap if tokenizer.template and not tokenizer.adds_space else ""
+
     def continuations() -> Iterator[Continuation]:
         for done, (problem, prompt) in enumerate(zip(problems, prompts, strict=True), 1):
             for letter in problem.letters:
-                yield Continuation(prompt + model.tokenizer.encode(letter), len(prompt))
+                yield Continuation(prompt + tokenizer.encode(gap + letter), len(prompt))
             progress.show(f"{task.name}: {done:,} of {len(problems):,}")
 
     with Progress() as progress:

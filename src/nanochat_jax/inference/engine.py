@@ -98,7 +98,7 @@ class Engine:
         settings = pack(sampling, sampling.draw_seed())
         steering = Steering.if_needed(sampling, constraints)
         request = Request(next(self._ids), list(prompt), sampling, settings, steering)
-        reply = Reply(request.id, self.model.tokenizer, sampling, tools)
+        reply = Reply(request.id, self.model.tokenizer, sampling, tools, prompt)
         self._requests[request.id] = request, reply
         self.scheduler.waiting.append(request)
         return request.id

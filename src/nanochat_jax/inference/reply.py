@@ -47,12 +47,17 @@ class Reply:
     """The state of one request's text."""
 
     def __init__(
-        self, request: int, tokenizer: Tokenizer, sampling: Sampling, tools: Toolbox | None
+        self,
+        request: int,
+        tokenizer: Tokenizer,
+        sampling: Sampling,
+        tools: Toolbox | None,
+        prompt: Sequence[int] = (),
     ) -> None:
         self._request = request
         self._tokenizer = tokenizer
         self._tools = tools
-        self._reader = reader_for(tokenizer, tools)
+        self._reader = reader_for(tokenizer, tools, list(prompt))
         self._stops = StopStrings(sampling.stop)
         self._tokens_left = sampling.max_tokens
         self._calls: list[str] = []  # that haven't been answered

@@ -60,12 +60,15 @@ class Toolbox:
 
         try:
             value = self.functions[call.name](*call.positional, **call.arguments)
-            is_text = isinstance(value, str) and value
-            result = value if is_text else json.dumps(value, ensure_ascii=False, default=str)
+            value = list(value) if inspect.isgenerator(value) else value
+            if isinstance(value, str) and value:
+                result = value
+            else:
+                result = json.dumps(value, ensure_ascii=False, default=str)
         except ValidationError as error:
             fault = error.errors()[0]
             result = f"Error: {'.'.join(map(str, fault['loc']))}: {fault['msg']}"
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             kind = type(error).__name__
             say_once(printable(f"Note: The tool {call.name} raised {kind}. The model is told so."))
             result = f"Error: {kind}: {first_line(error)}"
@@ -91,7 +94,7 @@ def load_tools(path: Path | None) -> Toolbox:
     for name, value in names.items():
         plain = inspect.unwrap(value) if callable(value) else value  # under any decorator
         is_own = inspect.isfunction(plain) and plain.__module__ == names["__name__"]
-        if not is_own or name.startswith("_") or name == "reward":
+        if not is_own or name.startswith("_") or name in ("main", "reward"):
             continue
         kinds = {parameter.kind.name for parameter in inspect.signature(plain).parameters.values()}
         if inspect.iscoroutinefunction(plain) or kinds - {"POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY"}:

@@ -117,7 +117,7 @@ def load(
     devices = select_devices(device)
     if run.is_synthetic:
         say(SYNTHETIC_NOTICE)
-    system = SystemConfig(dtype, attention="auto" if for_scoring else "xla")
+    system = SystemConfig(dtype, attention="auto" if for_scoring else "xla", matmuls="float32")
     compute, warnings = selection.choose(run.model, system, devices[0])
     say_notes(warnings)
     if compute.attention != "xla" or (for_scoring and len(devices) > 1):

@@ -58,7 +58,7 @@ def import_run(
     weights, digest = _read_weights(incoming)
 
     # Later stages derive their batch and their rates from this.
-    if model.architecture == LLAMA:
+    if tokenizer.template or (model.architecture == LLAMA and not incoming.was_exported_here):
         recipe = imported_schedule(model)
     elif incoming.batch_tokens and incoming.batch_tokens % model.context == 0:
         train = TrainConfig(batch_tokens=incoming.batch_tokens, steps=incoming.step)
@@ -134,7 +134,8 @@ def _with_context(incoming: IncomingModel, context: int | None) -> ModelConfig:
     if model.architecture != LLAMA:
         require(context is None, "--context is for the Llama family. Leave it out.")
         return model
-    require(1 <= (context or 1) <= model.context, f"--context must be from 1 to {model.context:,}.")
+    is_within = context is None or 1 <= context <= model.context
+    require(is_within, f"--context must be from 1 to {model.context:,}.")
     if not context and model.context > USUAL_CONTEXT:
         incoming.notes.append(
             f"The run has a context of {USUAL_CONTEXT:,} tokens, of the model's "

@@ -100,6 +100,7 @@ class IncomingModel:
     batch_tokens: int | None = None  # of its pretraining
     is_synthetic: bool = False
     lists_tools: bool = False
+    was_exported_here: bool = False
     notes: list[str] = field(default_factory=list)
 
 

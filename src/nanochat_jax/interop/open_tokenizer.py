@@ -8,6 +8,7 @@ from typing import Any
 from nanochat_jax.data.imported_tokenizer import ImportedTokenizer, Source
 from nanochat_jax.errors import UserError, first_line, require
 from nanochat_jax.interop.folders import Folder
+from nanochat_jax.interop.templates import without_marks
 
 TOKENIZER, SETTINGS = "tokenizer.json", "tokenizer_config.json"
 TEMPLATE, GENERATION = "chat_template.jinja", "generation_config.json"
@@ -23,7 +24,7 @@ PLAIN_TEMPLATE = (
 
 def own_template(folder: Folder) -> str | None:
     if TEMPLATE in folder.names:
-        return folder.text(TEMPLATE)
+        return without_marks(folder.text(TEMPLATE))
     template = _optional(folder, SETTINGS).get("chat_template")
     if isinstance(template, list):  # of templates with names
         named = {item.get("name"): item.get("template") for item in template if type(item) is dict}

@@ -78,6 +78,7 @@ def read_history(stored: dict[str, Any]) -> dict[str, Any]:
         "step": step if type(step) is int and step > 0 else 1,
         "is_synthetic": stored.get("synthetic") is True,
         "lists_tools": stored.get("lists_tools") is True,
+        "was_exported_here": bool(stored),
     }
 
 

@@ -28,7 +28,7 @@ ORIGINAL{% endmacro %}
 {%- for message in messages -%}
     {%- if message.role == "assistant" and not loop.first -%}
         {%- set before = original(messages[: loop.index0], true).split(turn_end) -%}
-        {%- set found.openings = found.openings + [(before | length, before[-1] | length)] -%}
+        {%- set found.openings = found.openings + [(before | length, before[-1])] -%}
     {%- endif -%}
 {%- endfor -%}
 {%- set openings = dict(found.openings) -%}
@@ -36,9 +36,13 @@ ORIGINAL{% endmacro %}
     {%- if loop.last -%}
         {{- turn -}}
     {%- elif loop.index in openings -%}
-        {%- set start = openings[loop.index] -%}
-        {{- turn[:start] -}}
-        {%- generation -%}{{- turn[start:] ~ turn_end -}}{%- endgeneration -%}
+        {%- set opening = openings[loop.index] -%}
+        {%- set shared = namespace(length=0) -%}
+        {%- for length in range(opening | length + 1) if turn.startswith(opening[:length]) -%}
+            {%- set shared.length = length -%}
+        {%- endfor -%}
+        {{- turn[: shared.length] -}}
+        {%- generation -%}{{- turn[shared.length :] ~ turn_end -}}{%- endgeneration -%}
     {%- else -%}
         {{- turn ~ turn_end -}}
     {%- endif -%}
@@ -55,6 +59,15 @@ def for_transformers(tokenizer: Tokenizer) -> str:
         return source
     marked = WITH_MARKS.replace("TURN_END", json.dumps(tokenizer.template.turn_end))
     return marked.replace("ORIGINAL", source.removesuffix("\n"), 1)  # Jinja drops that line break
+
+
+def without_marks(source: str) -> str:
+    """Undoes `WITH_MARKS`, which llama.cpp can't run."""
+    head, tail = WITH_MARKS.partition("TURN_END")[0].split("ORIGINAL")
+    original, is_marked, _ = source.removeprefix(head).rpartition(tail)
+    if not (is_marked and source.startswith(head)):
+        return source
+    return original + "\n" if original.endswith("\n") else original
 
 
 def for_llama_cpp(tokenizer: Tokenizer) -> str:

@@ -17,6 +17,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from nanochat_jax import UserError
 from nanochat_jax.experiment import (
     GPT,
     Attention,
@@ -54,6 +55,13 @@ class Options:
     rope_wavelengths: tuple[float, float] = (0.0, 0.0)
     """Llama 3's scaling leaves wavelengths below the first alone, slows those above the second
     fully, and blends between them. 0 0: slow all, which is linear scaling."""
+
+    def __post_init__(self) -> None:
+        short, long = self.rope_wavelengths
+        if self.mlp_width < 0 or self.rope_factor <= 0:
+            raise UserError("options.mlp_width must be 0 or more, and rope_factor above 0.")
+        if not (0 < short < long or short == long == 0):
+            raise UserError("options.rope_wavelengths must rise from above 0, or be 0 0.")
 
 
 class RMSNorm(nnx.Module):

@@ -187,9 +187,14 @@ def create_app(engine: Engine, card: dict[str, Any], config: ServerConfig) -> Fa
         worker.check_room(body.n)
         listed, tools, matcher = await asyncio.to_thread(structure_of, body, tokenizer)
         goes_on = body.continue_final_message and matcher is None  # a grammar is for a whole reply
-        context = engine.layout.context
         prompt, dropped = await asyncio.to_thread(
-            lambda: chat_prompt(from_openai(body.messages), tokenizer, context, listed, goes_on)
+            lambda: chat_prompt(
+                from_openai(body.messages),
+                body.with_template_variables(tokenizer),
+                engine.layout.context,
+                listed,
+                goes_on,
+            )
         )
         reply_format = ChatFormat(card["id"], tokenizer, body.logprobs, tools)
         constraints = body.constraints(tokenizer, matcher)

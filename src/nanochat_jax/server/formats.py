@@ -93,7 +93,9 @@ class ChatFormat:
             return None
         content = []
         for output in reply.outputs:
-            if output.logprobs and output.kind == "text":
+            # What a template's model writes towards a call may yet turn out to be prose.
+            is_shown = output.kind == "text" or (self._tokenizer.template and output.kind != "end")
+            if output.logprobs and is_shown:
                 entry = self._token(output.token, output.logprobs.chosen)
                 entry["top_logprobs"] = [
                     self._token(token, logprob) for token, logprob in output.logprobs.top

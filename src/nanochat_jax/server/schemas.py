@@ -3,6 +3,7 @@
 They are OpenAI's. A field that the server can't honour is refused, unless it asks for nothing.
 """
 
+import copy
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -174,11 +175,23 @@ class ChatRequest(GenerationRequest):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
     continue_final_message: bool = True  # if that is the assistant's. The name is vLLM's
+    chat_template_kwargs: dict[str, bool] = {}  # such as Qwen3's enable_thinking
     # `structure.py` checks these.
     response_format: dict[str, Any] | None = None
     tools: list[Any] = Field([], max_length=MOST_TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
+
+    def with_template_variables(self, tokenizer: Tokenizer) -> Tokenizer:
+        """Returns the tokenizer for this request's prompt."""
+        if not tokenizer.template:
+            if any(self.chat_template_kwargs.values()):
+                message = "chat_template_kwargs is for an imported model's template. Remove it."
+                raise Failure(400, message, "unsupported_parameter", "chat_template_kwargs")
+            return tokenizer
+        changed = copy.copy(tokenizer)
+        changed.template = tokenizer.template.with_variables(self.chat_template_kwargs)
+        return changed
 
     def sampling(self, limit: int) -> Sampling | None:
         """Returns the settings for sampling, or None for no token. `limit` is the server's."""

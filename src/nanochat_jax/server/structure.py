@@ -20,10 +20,7 @@ class Structure(NamedTuple):
 def structure_of(body: ChatRequest, tokenizer: Tokenizer) -> Structure:
     """The client runs its own tools, so a call ends the reply. With none, the calculator is on."""
     schema = _schema(body.response_format)
-    try:
-        listed = checked_tools(body.tools, "tools")
-    except UserError as error:
-        raise Failure(400, str(error), param="tools") from None
+    listed = _checked(body.tools, "tools")
     allowed, must_call = _choice(body.tool_choice, listed)
     if not allowed and schema is None:
         return Structure((), CALCULATOR, None)
@@ -35,6 +32,13 @@ def structure_of(body: ChatRequest, tokenizer: Tokenizer) -> Structure:
     if not allowed:
         return Structure((), None, matcher)
     return Structure(listed, Toolbox(elsewhere=frozenset(names_of(allowed))), matcher)
+
+
+def _checked(tools: list[Any], field: str) -> tuple[Tool, ...]:
+    try:
+        return checked_tools(tools, field)
+    except UserError as error:
+        raise Failure(400, str(error), param=field) from None
 
 
 def _schema(response_format: dict[str, Any] | None) -> Schema | None:
@@ -66,7 +70,7 @@ def _choice(choice: Any, tools: tuple[Tool, ...]) -> tuple[list[Tool], bool]:
         case {"type": "function", "function": {"name": str(name)}}:
             names = [name]
         case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(allowed)}}:
-            names, must_call = names_of(checked_tools(allowed, "tool_choice")), mode == "required"
+            names, must_call = names_of(_checked(allowed, "tool_choice")), mode == "required"
         case _:
             message = 'tool_choice must be "none", "auto" or "required", or name a function.'
             raise Failure(400, message, param="tool_choice")

@@ -120,7 +120,9 @@ class Worker:
             raise Failure(429, "The server's queue is full. Try again soon.", "rate_limit_exceeded")
 
     def submit(self, ticket: Ticket) -> None:
-        """Starts a ticket whose prompts the engine has checked. `cancel` must follow in the end."""
+        """Starts a ticket. `cancel` must follow in the end."""
+        for prompt in ticket.prompts:  # here, since a refusal on the engine's thread would end that
+            self._engine.check(prompt)
         self.check_room(ticket.choices)
         self._accepted += ticket.choices
         self._commands.put(lambda: self._add(ticket))

@@ -23,7 +23,7 @@ import numpy as np
 from nanochat_jax.data.chat_format import last_prompt_length, render
 from nanochat_jax.data.conversation_store import Conversation, ConversationStore
 from nanochat_jax.data.listing import RECORD_SUFFIXES, list_files
-from nanochat_jax.data.messages import Message, text_of
+from nanochat_jax.data.messages import Message, parts_of, text_of
 from nanochat_jax.data.mixture import split_weight
 from nanochat_jax.data.packing import Documents
 from nanochat_jax.data.records import FORMS
@@ -166,6 +166,8 @@ def _encode(
                 continue
             if len(ids) > context:
                 counts["cut"] += 1
+            if tokenizer.template and _loses_text(problem.messages, tokenizer.decode(ids)):
+                counts["shortened"] += 1
             if any(map(_is_empty_reply, problem.messages)):
                 counts["empty_replies"] += 1
             if any(map(_is_empty_request, problem.messages)):
@@ -177,9 +179,16 @@ def _encode(
     if not has_any:
         require(has_a_reply, f"{name} has no reply to learn. A record looks like {FORMS}.")
         raise UserError(
-            f"No conversation in {name} has an assistant's token within the model's context of "
-            f"{context:,}. Use shorter ones, or a model with a longer context."
+            f"No conversation in {name} has an assistant's token within the training context of "
+            f"{context:,}. Use shorter ones, a longer --train.row-length or a longer context."
         )
+
+
+def _loses_text(messages: Sequence[Message], rendered: str) -> bool:
+    """A template may leave out thoughts, or the prose beside a tool call."""
+    shown = "".join(rendered.split())
+    parts = (part for message in messages for part in parts_of(message) if part["type"] == "text")
+    return any("".join(part["text"].split()) not in shown for part in parts)
 
 
 def _is_empty_reply(message: Message) -> bool:
@@ -243,6 +252,7 @@ def _combine(
     for key, remark in (
         ("cut", f"were cut at the context of {context:,} tokens"),
         ("dropped", "were left out, having no reply to learn, or none within the context"),
+        ("shortened", "have text that the model's chat template or tokenizer drops or changes"),
         ("empty_replies", "have an empty reply, which teaches the model to say nothing"),
         ("empty_requests", "have an empty message from the user"),
         ("unanswered", "end with a message from the user, which has no reply to learn"),
