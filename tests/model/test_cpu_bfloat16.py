@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import QUIET, TINY, relative_error, tiny, values
+from helpers import QUIET, TINY, plant_run, relative_error, tiny, values
 
 from nanochat_jax.config import SystemConfig
 from nanochat_jax.errors import UserError
+from nanochat_jax.inference.trained import load
 from nanochat_jax.model.kernels import cpu, selection
 from nanochat_jax.runtime import hardware
 from nanochat_jax.training.muon import newton_schulz
@@ -83,6 +84,12 @@ def test_the_choice(cpu_with, model, system, speedup, instructions, is_chosen):
     cpu_with(speedup, instructions)
     compute, _ = selection.choose(model.resolve(256), SystemConfig(**system), jax.devices()[0])
     assert compute.bfloat16_matmuls == is_chosen
+
+
+def test_a_loaded_model_scores_with_exact_matmuls(cpu_with, tmp_path):
+    cpu_with(2)
+    plant_run(tmp_path / "run", WIDE)
+    assert not load(tmp_path / "run", for_scoring=True).compute.bfloat16_matmuls
 
 
 def test_a_narrow_model_is_refused():

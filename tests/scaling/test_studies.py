@@ -29,6 +29,7 @@ from nanochat_jax.scaling.folder import Sweep
 from nanochat_jax.scaling.growth import next_points
 from nanochat_jax.scaling.mixtures import drawn_mixtures
 from nanochat_jax.scaling.planner import Planner, count_all_ways
+from nanochat_jax.scaling.scoring import _best_of_each_search
 from nanochat_jax.scaling.sweep import extend
 from nanochat_jax.training.pretrain import pretrain
 from nanochat_jax.training.recipe import pretraining_schedule
@@ -99,6 +100,14 @@ def test_a_search_climbs_down_from_divergence_and_ends_at_its_limits(plan, tmp_p
     sweep = grown(tmp_path / "b", plan(f"{flags} batch"), lambda p: 2 + sum(p.search) / 100)
     assert min(point.search[0] for point in sweep.points) == -6
     assert min(point.tokens // point.steps for point in sweep.points) == 64
+
+
+def test_a_cell_with_a_diverged_seed_is_not_the_one_that_is_scored(plan, tmp_path):
+    def loss(point):
+        return (1, 9)[point.config["seed"]] if point.search == (1, 0) else 3 + abs(point.search[0])
+
+    sweep = grown(tmp_path, plan("--sizes 2x32 --tokens 1e6 --search lr --seeds 2"), loss)
+    assert [point.search for point in _best_of_each_search(sweep)] == [(0, 0), (0, 0)]
 
 
 def test_a_searchs_unscored_points_have_not_diverged(plan, fitted, tmp_path):

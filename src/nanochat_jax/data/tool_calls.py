@@ -97,7 +97,10 @@ def checked_tools(tools: Any, place: str) -> tuple[Tool, ...]:
         name = function.get("name") if isinstance(function, dict) else None
         if not (isinstance(name, str) and NAME.fullmatch(name)) or name in checked:
             raise UserError(f'{where}: give it a "name" of its own, of letters, digits and _ . -')
-        function = _without_nulls(function)
+        try:
+            function = _without_nulls(function)
+        except RecursionError:
+            raise UserError(f"{where}: it is nested too deeply. Flatten it.") from None
         parameters = function.get("parameters", {})
         is_sound = (
             isinstance(function.get("description", ""), str)

@@ -76,6 +76,8 @@ class Table(nnx.Module):
         self.prepared: Prepared | None = None  # the engine sets it
 
     def __call__(self, ids: Ids, dtype: DTypeLike) -> Float[Array, "batch seq channels"]:
+        if self.prepared:
+            return self.prepared.rows(ids).astype(dtype)
         return self.table[...][ids].astype(dtype)  # [...] takes the array out of an nnx.Param
 
     def as_head(self, x: Float[Array, "*lead channels"]) -> Float[Array, "*lead rows"]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from nanochat_jax.model.kernels import Compute, cpu, fp8
 from nanochat_jax.model.quantization import Quantized
@@ -26,6 +26,12 @@ class Prepared(NamedTuple):
 
     matrix: Float[Array, "outputs inputs"] | Quantized
     outputs: slice  # this layer's
+
+    def rows(self, ids: Int[Array, "*lead"]) -> Float[Array, "*lead inputs"]:
+        """Looks rows up, and widens no others."""
+        if isinstance(self.matrix, Quantized):
+            return self.matrix.values[ids] * self.matrix.scales[ids][..., None]
+        return self.matrix[ids]
 
     def multiply(
         self, x: Float[Array, "*lead inputs"], platform: str
