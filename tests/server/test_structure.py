@@ -68,13 +68,13 @@ def test_every_reply_under_a_schema_validates(served):
 def test_the_client_makes_a_round_trip_with_a_tool_whole_and_streamed(served):
     client = served[2]
     forced = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "go"}}}
-    [choice] = ask(client, n=1, parallel_tool_calls=False, **forced)
+    [choice] = ask(client, n=1, **forced)
     [call] = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
     assert call.function.name == "go"
     jsonschema.validate(json.loads(call.function.arguments), PLACE)
 
-    same = {"model": "m", "messages": HELLO, "seed": 1, "parallel_tool_calls": False, **forced}
+    same = {"model": "m", "messages": HELLO, "seed": 1, **forced}
     chunks = [chunk.choices[0] for chunk in client.chat.completions.create(stream=True, **same)]
     [streamed] = [call for chunk in chunks for call in chunk.delta.tool_calls or ()]
     assert (streamed.index, streamed.function.arguments) == (0, call.function.arguments)

@@ -36,6 +36,10 @@ SPLIT_PATTERN = (
     r"| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
 )
 DIGITS = 2
+LONG_NUMBERS = (
+    "llama.cpp splits a number into threes of digits, and this tokenizer into twos. So a number of "
+    "three digits or more can get other tokens there. To avoid that, prepare with --digits 3."
+)
 # rustbpe and tiktoken overflow their regex stack on about a million spaces in a row, and
 # tiktoken takes 50 bytes for each letter of a word. So such runs are cut into blocks.
 RUN_BLOCK = 2**16
@@ -188,6 +192,14 @@ class Tokenizer:
     def byte_lengths(self) -> Int[np.ndarray, "vocab"]:
         """How many bytes of text each id stands for, for bits per byte. A control token has 0."""
         return np.array([len(token) for token in self.tokens] + [0] * CONTROL_COUNT)
+
+    @property
+    def cuts_numbers_short(self) -> bool:
+        """Whether some number would get other tokens, if it were split into threes of digits."""
+        if self.template or self.pattern == split_pattern(3):
+            return False
+        texts = (token.decode(errors="replace") for token in self.tokens)
+        return any(len(text) > 1 and text.isnumeric() for text in texts)
 
     @functools.cached_property
     def fingerprint(self) -> str:

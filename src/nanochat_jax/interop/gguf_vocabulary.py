@@ -7,7 +7,7 @@ tokenizer is exported only if one of those splits text as it does.
 from typing import Any
 
 from nanochat_jax.data.imported_tokenizer import BYTE_TOKEN, LETTER_OF, ImportedTokenizer
-from nanochat_jax.data.tokenizer import Tokenizer, split_pattern
+from nanochat_jax.data.tokenizer import LONG_NUMBERS, Tokenizer, split_pattern
 from nanochat_jax.errors import UserError
 from nanochat_jax.interop import hf_tokenizer
 
@@ -23,10 +23,6 @@ SPLITS = {
     (GPT_4_PATTERN,): "llama-bpe",
     (GPT_4_PATTERN.replace("{1,3}", ""),): "qwen2",
 }
-LONG_NUMBERS = (
-    "llama.cpp splits a number into threes of digits, and this tokenizer into twos. So a number of "
-    "three digits or more can get other tokens there. To avoid that, prepare with --digits 3."
-)
 
 
 def split_of(tokenizer: Tokenizer) -> tuple[str, list[str]]:
@@ -34,12 +30,7 @@ def split_of(tokenizer: Tokenizer) -> tuple[str, list[str]]:
     if not isinstance(tokenizer, ImportedTokenizer):
         if tokenizer.pattern not in (None, *map(split_pattern, (1, 2, 3))):
             raise UserError("it lacks the split pattern of this tokenizer")
-        has_numbers = any(
-            len(text := token.decode(errors="replace")) > 1 and text.isnumeric()
-            for token in tokenizer.tokens
-        )
-        is_exact = tokenizer.pattern == split_pattern(3) or not has_numbers
-        return "llama-bpe", [] if is_exact else [LONG_NUMBERS]
+        return "llama-bpe", [LONG_NUMBERS] if tokenizer.cuts_numbers_short else []
 
     content = tokenizer.source.tokenizer
     if not tokenizer.is_byte_level:

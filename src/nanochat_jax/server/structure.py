@@ -24,8 +24,10 @@ def structure_of(body: ChatRequest, tokenizer: Tokenizer) -> Structure:
     allowed, must_call = _choice(body.tool_choice, listed)
     if not allowed and schema is None:
         return Structure((), CALCULATOR, None)
+    is_named = isinstance(body.tool_choice, dict) and "function" in body.tool_choice
+    may_call_many = body.parallel_tool_calls and not is_named
     try:
-        matcher = matcher_for(tokenizer, schema, allowed, must_call, body.parallel_tool_calls)
+        matcher = matcher_for(tokenizer, schema, allowed, must_call, may_call_many)
     except UserError as error:
         field = "tools" if allowed and not (schema and schema_fault(schema)) else "response_format"
         raise Failure(400, f"{field}: {error}", param=field) from None

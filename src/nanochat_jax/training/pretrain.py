@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from nanochat_jax.config import PretrainConfig
+from nanochat_jax.config import LLAMA, PretrainConfig
 from nanochat_jax.data.mixture import MixedRows, Mixture, Position
 from nanochat_jax.data.packing import Batch, Rows
+from nanochat_jax.data.tokenizer import LONG_NUMBERS
 from nanochat_jax.model.experiments import load_experiment, teacher_configs
 from nanochat_jax.model.flops import flops_per_token
 from nanochat_jax.model.objective import KeyedBatch, next_token_loss, with_keys
@@ -20,7 +21,7 @@ from nanochat_jax.runs import forecasts
 from nanochat_jax.runs.folder import Run
 from nanochat_jax.runs.start import finished_result
 from nanochat_jax.runtime import compilation
-from nanochat_jax.runtime.console import say
+from nanochat_jax.runtime.console import say, say_once
 from nanochat_jax.runtime.devices import select_devices
 from nanochat_jax.training.branching import Branch
 from nanochat_jax.training.memory import require_room_for_layers
@@ -73,6 +74,9 @@ def pretrain(
             f"The horizon takes {passes:,.1f} passes over a set of training tokens, so the data "
             "repeats. Prepare more text, or lower --train.tokens."
         )
+
+    if model_config.architecture == LLAMA and tokenizer.cuts_numbers_short:
+        say_once(f"Note: {LONG_NUMBERS}")
 
     settings = {
         "stage": "pretrain",
