@@ -105,7 +105,8 @@ def against_llama_cpp(model: TrainedModel, run: Path, programs: Path) -> bool:
             for request, reply in zip(REQUESTS, replies, strict=True):
                 text = output("llama-completion", *file, *settings, "--prompt", request)
                 text = text.strip().removesuffix("[end of text]").strip()
-                same_replies += text == reply.text.strip()
+                shown = [token for token in reply.ids if token not in model.tokenizer.control_ids]
+                same_replies += text == model.tokenizer.decode(shown).strip()  # as llama.cpp prints
                 print(f"  {request} → {text!r}")
         print(
             f"{name}: the same ids for {same_ids} of {len(AWKWARD)} texts, and the same greedy "
