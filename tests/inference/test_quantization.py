@@ -9,6 +9,8 @@ from helpers import REPLIES, TINY, full_logits, log_softmax, random_model, write
 from nanochat_jax.config import EngineConfig, Sampling
 from nanochat_jax.inference.engine import Engine
 from nanochat_jax.inference.generation import complete
+from nanochat_jax.inference.weights import Weights
+from nanochat_jax.model.experiments import load_experiment
 from nanochat_jax.model.kernels.cpu import inference_matmul
 from nanochat_jax.model.layers import Prepared
 from nanochat_jax.model.quantization import Quantized, dequantized, quantize
@@ -37,7 +39,7 @@ def test_a_product_in_integers_loses_nothing_to_a_channel_that_is_far_larger(tok
         100 / 127 / 252 * np.linalg.norm(KERNEL, axis=0)
     )  # one digit would give 252 times this
     assert (np.abs(jax.jit(inference_matmul)(x, matrix) - exact) <= 2 * rounding[None]).all()
-    on_a_gpu = Prepared(matrix, slice(30, 40)).multiply(x, "gpu")
+    on_a_gpu = Prepared(matrix, (30, 40)).multiply(x, "gpu")
     np.testing.assert_allclose(on_a_gpu, exact[:, 30:], rtol=1e-3, atol=0.1)
 
 
@@ -70,3 +72,35 @@ def test_the_commands_take_the_flag_and_a_runs_own_scores_stay_apart(cli, chat, 
     assert scored["bits_per_byte"] == pytest.approx(rounded["value"])
     assert [s.value for s in scores.saved(chat)[1] if s.name == exact["name"]] == [exact["value"]]
     assert "needs a text" in cli("eval", chat, "--tasks", "bpb", *int8)[2]
+
+
+REWEIGHTED = """
+from flax import nnx
+from nanochat_jax.experiment import GPT, MLP
+
+class Changed(MLP):
+    def __call__(self, x):
+        self.up.kernel = nnx.Param(2 * self.up.kernel[...])
+        hidden = self.up(x)
+        return nnx.remat(lambda layer, hidden: layer(hidden))(self.down, hidden)
+
+class Model(GPT):
+    def __init__(self, config, dtype, rngs):
+        super().__init__(config, dtype, rngs)
+        self.blocks[0].mlp = Changed(config, rngs)
+"""
+
+
+def test_the_engines_own_matrices_give_way_to_a_layer_that_changes_or_transforms_them(tmp_path):
+    (tmp_path / "own.py").write_text(REWEIGHTED)
+    model = random_model(load_experiment(replace(TINY, architecture=str(tmp_path / "own.py"))))
+    ids = np.arange(9, dtype=np.int32)
+
+    @jax.jit
+    def by_the_engines_weights(weights):
+        bound = weights.bound(model.config, model.compute)
+        assert bound.head.prepared.stands_for(bound.head.kernel)
+        return bound.logits(bound(ids[None])[0])[0]
+
+    found = by_the_engines_weights(Weights.of(model.params, model.compute))
+    np.testing.assert_allclose(found, full_logits(model.config, model.params, ids), atol=1e-4)

@@ -71,7 +71,10 @@ class ImportedTokenizer(Tokenizer):
         self._names = re.compile("|".join(map(re.escape, names)))
         # A text's end could also begin a name that the next text finishes.
         starts = sorted({re.escape(name[:end]) for name in names for end in range(1, len(name))})
-        self._risks = re.compile(rf"(?={self._names.pattern}|(?:{'|'.join(starts)})\s*\Z).", re.S)
+        firsts = re.escape("".join({name[0] for name in names}))  # a quick first test
+        self._risks = re.compile(
+            rf"(?=[{firsts}])(?={self._names.pattern}|(?:{'|'.join(starts)})\s*\Z).", re.S
+        )
         self._missing = set(range(256)) - {s[0] for s in self._spellings if len(s) == 1}
 
     @functools.cached_property

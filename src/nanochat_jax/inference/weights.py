@@ -1,5 +1,6 @@
 """A model's weights, in the dtype and the layout that a step of the engine reads fastest."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -51,22 +52,27 @@ class Weights(NamedTuple):
     def bound(self, config: ModelConfig, compute: Compute) -> GPT:
         """Returns the model. Call it in a compiled step, where only what is read gets computed."""
         params: dict[str, Any] = dict(self.plain)
-        prepared = {name: Prepared(table, slice(None)) for name, table in params.items()}
+        prepared = {
+            name: Prepared(table, (0, param_shapes(config)[name].shape[0]))
+            for name, table in params.items()
+            if name.endswith(".table")
+        }
         for names, matrix in self.matrices.items():
-            start = 0
+            end = 0
             for name in names:
-                outputs = slice(start, start + param_shapes(config)[name].shape[1])
-                prepared[name], start = Prepared(matrix, outputs), outputs.stop
+                start, end = end, end + param_shapes(config)[name].shape[1]
+                prepared[name] = Prepared(matrix, (start, end))
                 # For an experiment's layer that reads its kernel itself.
                 rows = matrix.rows() if isinstance(matrix, Quantized) else matrix
-                params[name] = rows[outputs].T
+                params[name] = rows[start:end].T
         model = bind(config, params, compute)
         for path, layer in list(nnx.iter_graph(model)):
             if isinstance(layer, Linear | Table):
                 kind = "kernel" if isinstance(layer, Linear) else "table"
                 name = stored_names(config).get(".".join(map(str, (*path, kind))), "")
-                if name.endswith(kind) and (kind == "table" or name not in self.plain):
-                    layer.prepared = nnx.data(prepared[name])
+                if name.endswith(kind) and name in prepared:
+                    weight = getattr(layer, kind).get_value()
+                    layer.prepared = nnx.data(replace(prepared[name], weight=weight))
         return model
 
 

@@ -76,13 +76,13 @@ class Table(nnx.Module):
         self.prepared: Prepared | None = None  # the engine sets it
 
     def __call__(self, ids: Ids, dtype: DTypeLike) -> Float[Array, "batch seq channels"]:
-        if self.prepared:
+        if self.prepared and self.prepared.stands_for(self.table):
             return self.prepared.rows(ids).astype(dtype)
         return self.table[...][ids].astype(dtype)  # [...] takes the array out of an nnx.Param
 
     def as_head(self, x: Float[Array, "*lead channels"]) -> Float[Array, "*lead rows"]:
         """For a model with tied embeddings: the product of `x` with each token's vector."""
-        if self.prepared:
+        if self.prepared and self.prepared.stands_for(self.table):
             return self.prepared.multiply(x, self.compute.platform)
         return matmul(x, self.table[...].T, self.compute)
 

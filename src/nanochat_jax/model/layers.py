@@ -4,7 +4,7 @@ So this is the one place where a matmul picks its kernel, and where a LoRA adapt
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +18,21 @@ from nanochat_jax.model.quantization import Quantized
 DOWN, UP, SCALE = ".lora_down", ".lora_up", "lora_scale"
 
 
-class Prepared(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Prepared:
     """A layer's matrix as the engine keeps it (see `inference/weights.py`).
 
     Layers with the same input may share a taller matrix, whose product XLA computes only once.
     """
 
     matrix: Float[Array, "outputs inputs"] | Quantized
-    outputs: slice  # this layer's
+    outputs: tuple[int, int] = field(metadata={"static": True})  # the start and end of its own
+    weight: Array | None = None  # that it stands for
+
+    def stands_for(self, param: nnx.Param) -> bool:
+        """An experiment may have given the layer another weight since."""
+        return param.get_value() is self.weight
 
     def rows(self, ids: Int[Array, "*lead"]) -> Float[Array, "*lead inputs"]:
         """Looks rows up, and widens no others."""
@@ -43,7 +50,7 @@ class Prepared(NamedTuple):
             product = (rows @ matrix.values.T.astype(x.dtype)) * matrix.scales[None]
         else:
             product = rows @ matrix.T.astype(x.dtype)
-        return product[:, self.outputs].astype(x.dtype).reshape(*x.shape[:-1], -1)
+        return product[:, slice(*self.outputs)].astype(x.dtype).reshape(*x.shape[:-1], -1)
 
 
 class Linear(nnx.Module):
@@ -59,7 +66,7 @@ class Linear(nnx.Module):
         self.adapter: tuple[Float[Array, "inputs rank"], Float[Array, "rank outputs"]] | None = None
 
     def __call__(self, x: Float[Array, "*lead inputs"]) -> Float[Array, "*lead outputs"]:
-        if self.prepared:
+        if self.prepared and self.prepared.stands_for(self.kernel):
             product = self.prepared.multiply(x, self.compute.platform)
         else:
             product = matmul(x, self.kernel[...], self.compute)
