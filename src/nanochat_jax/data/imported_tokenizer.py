@@ -34,6 +34,11 @@ BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's, for a byte tha
 _ESCAPE = re.compile("\ud800([0-9]+)\ud801")
 
 
+def letters_of(token: bytes) -> str:
+    """Spells a token as byte-level BPE does, with one visible letter for each byte."""
+    return "".join(LETTER_OF[byte] for byte in token)
+
+
 @dataclass(frozen=True)
 class Source:
     """All that was read from the model's files, as a run stores it."""

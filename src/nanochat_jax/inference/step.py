@@ -49,7 +49,7 @@ def step(
     weights: Weights,
     pages: Pools,
     feed: Int[Array, "rows columns"],
-    last_tokens: sampling.Tokens | None,
+    last_tokens: sampling.Tokens,
 ) -> tuple[sampling.Tokens, sampling.Batch, Pools]:
     """Runs the model on up to `length` tokens in each row, and samples the token after them.
 
@@ -59,7 +59,7 @@ def step(
     header, settings, table, ids = jnp.split(feed, [SETTINGS_AT, HEADER, columns - length - 1], 1)
     start, end, dropped_pages = header.T
     previous_ids, ids = ids[:, :-1], ids[:, 1:]
-    if length == 1 and last_tokens is not None:
+    if length == 1:
         ids = jnp.where(ids < 0, last_tokens[~ids], ids)
     positions = start[:, None] + jnp.arange(length)[None]
     positions = jnp.where(positions < end[:, None], positions, PADDING)

@@ -132,7 +132,7 @@ def tokenizer_of(run: Run) -> Tokenizer:
     """Returns a run's tokenizer, which knows what the run has learned of its tokens."""
     tokenizer = Tokenizer.load(run.folder)
     tokenizer.lists_tools |= run.description.get("lists_tools", False)
-    if run.is_base and "imported" not in run.description:  # here a BOS token ends each document
+    if run.was_pretrained_here:  # here a BOS token ends each document
         tokenizer.ends |= {tokenizer.bos}
     return tokenizer
 

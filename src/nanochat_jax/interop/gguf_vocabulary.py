@@ -6,7 +6,7 @@ tokenizer is exported only if one of those splits text as it does.
 
 from typing import Any
 
-from nanochat_jax.data.imported_tokenizer import BYTE_TOKEN, LETTER_OF, ImportedTokenizer
+from nanochat_jax.data.imported_tokenizer import BYTE_TOKEN, ImportedTokenizer, letters_of
 from nanochat_jax.data.tokenizer import LONG_NUMBERS, Tokenizer, split_pattern
 from nanochat_jax.errors import UserError
 from nanochat_jax.interop import hf_tokenizer
@@ -55,18 +55,19 @@ def add(writer: Any, tokenizer: Tokenizer, is_base: bool) -> list[str]:
         turn_end = tokenizer.special[tokenizer.template.turn_end]
         text_end = tokenizer.special[tokenizer.source.names["eos_token"]]
     else:
-        words = [_letters(token) for token in tokenizer.tokens]
+        words = [letters_of(token) for token in tokenizer.tokens]
         writer.add_tokenizer_model("gpt2")
         writer.add_token_list(words + hf_tokenizer.CONTROL_NAMES)
         writer.add_token_types([NORMAL] * len(words) + [CONTROL] * len(tokenizer.control))
         # llama.cpp needs a merge. Plain bytes get one of two bytes that UTF-8 never has.
-        merges = hf_tokenizer.merges_of(words) or [[_letters(b"\xc0"), _letters(b"\xc1")]]
+        merges = hf_tokenizer.merges_of(words) or [[letters_of(b"\xc0"), letters_of(b"\xc1")]]
         writer.add_token_merges([" ".join(pair) for pair in merges])
         turn_end, text_end = tokenizer.control.assistant_end, tokenizer.bos
     writer.add_bos_token_id(tokenizer.bos)
     writer.add_add_bos_token(tokenizer.adds_bos)
-    writer.add_eos_token_id(text_end if is_base else turn_end)
-    others = sorted(tokenizer.ends - {text_end if is_base else turn_end})
+    eos = text_end if is_base else turn_end
+    writer.add_eos_token_id(eos)
+    others = sorted(tokenizer.ends - {eos})
     for add_id, token in zip(
         (writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False
     ):
@@ -109,7 +110,3 @@ def _step(step: dict[str, Any]) -> str | None:
         case {"type": "Split", "pattern": {"Regex": str(regex)}, "behavior": "Isolated"}:
             return regex
     return "unknown"
-
-
-def _letters(token: bytes) -> str:
-    return "".join(LETTER_OF[byte] for byte in token)

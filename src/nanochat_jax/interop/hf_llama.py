@@ -115,7 +115,7 @@ def mlp_width(model: ModelConfig) -> int:
 
 
 def config_of(model: ModelConfig) -> dict[str, Any]:
-    """Returns a config.json's settings. RoPE's stand under the names of transformers 4 and 5."""
+    """Returns a config.json's settings. RoPE's have the names that transformers 4 and 5 read."""
     options, family = options_of(model), family_of(model)
     short, long = options.rope_wavelengths
     scaling: dict[str, Any] | None = None

@@ -30,12 +30,11 @@ from nanochat_jax.interop.layouts import (
     Tensor,
 )
 from nanochat_jax.interop.model_card import model_card
+from nanochat_jax.interop.open_tokenizer import TEMPLATE, TOKENIZER
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"
-TOKENIZER = "tokenizer.json"
 MODELLING = "modeling_nanochat_jax.py"
-TEMPLATE = "chat_template.jinja"
 OUR_KEY = "nanochat_jax"  # in the config, and our own model's type
 ACTIVATIONS = {"relu2": "relu2", "relu": "relu", "gelu": "gelu_pytorch_tanh"}  # ours, and theirs
 # What transformers takes where a config is silent.

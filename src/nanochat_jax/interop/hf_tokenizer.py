@@ -4,7 +4,7 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-from nanochat_jax.data.imported_tokenizer import BYTE_OF, LETTER_OF, ImportedTokenizer
+from nanochat_jax.data.imported_tokenizer import BYTE_OF, ImportedTokenizer, letters_of
 from nanochat_jax.data.tokenizer import Control, Tokenizer
 from nanochat_jax.errors import UserError
 
@@ -30,10 +30,7 @@ def as_json(tokenizer: Tokenizer) -> dict[str, Any]:
     """Returns the content of a tokenizer.json that gives any text the same ids as we do."""
     if isinstance(tokenizer, ImportedTokenizer):
         return tokenizer.source.tokenizer
-    vocab = {
-        "".join(LETTER_OF[byte] for byte in token): number
-        for number, token in enumerate(tokenizer.tokens)
-    }
+    vocab = {letters_of(token): number for number, token in enumerate(tokenizer.tokens)}
     as_bytes = {
         "type": "ByteLevel",
         "add_prefix_space": False,

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 
 from nanochat_jax.config import ModelConfig, settings
 from nanochat_jax.data.tokenizer import Tokenizer
-from nanochat_jax.errors import UserError, require
+from nanochat_jax.errors import UserError, placed, require
 from nanochat_jax.files.storage import TOKENIZER_NAME, read_versioned, write_versioned
 from nanochat_jax.interop.folders import Folder
 from nanochat_jax.interop.layouts import PLAIN, IncomingModel, OutgoingModel, Stored, Tensor
@@ -84,13 +84,11 @@ def read_history(stored: dict[str, Any]) -> dict[str, Any]:
 
 def stored_model(fields: Any, path: Path) -> ModelConfig:
     """Checks the model settings that were read from `path`, and returns them resolved."""
-    try:
+    with placed(path):
         require(isinstance(fields, dict) and bool(fields.get("vocab_size")), "it has no model.")
         model = settings.override(ModelConfig(), settings.as_first_stored(fields), "model.")
         require(not model.names_a_path, "its architecture is no hash.")
         return model.resolve(model.vocab_size)
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
 
 
 def read_tensors(folder: Folder) -> dict[str, Stored]:

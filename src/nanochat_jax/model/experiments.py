@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nanochat_jax.config import BUILT_IN, HASH_PREFIX, ModelConfig, OptionValues, settings
-from nanochat_jax.errors import UserError, require
+from nanochat_jax.errors import UserError, placed, require
 from nanochat_jax.files.usercode import blamed_on, run_source
 from nanochat_jax.model.gpt import GPT
 from nanochat_jax.runs.folder import ARCHITECTURE, Run
@@ -135,11 +135,8 @@ def options_of(config: ModelConfig) -> Any:
     experiment = find(config)
     if experiment is None:
         return NoOptions()
-    with blamed_on(experiment.path):
-        try:
-            return settings.override(experiment.options, config.options, "options.")
-        except UserError as error:
-            raise UserError(f"{experiment.path}: {error}") from None
+    with blamed_on(experiment.path), placed(experiment.path):
+        return settings.override(experiment.options, config.options, "options.")
 
 
 def named_teachers(config: ModelConfig) -> dict[str, Any]:

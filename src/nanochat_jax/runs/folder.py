@@ -136,6 +136,11 @@ class Run:
         return self.description["stage"] == "pretrain"
 
     @property
+    def was_pretrained_here(self) -> bool:
+        """Whether this is a base model that our own pretraining made, and no imported one."""
+        return self.is_base and "imported" not in self.description
+
+    @property
     def is_synthetic(self) -> bool:
         """Whether the model learned from generated stand-in data."""
         return self.description["synthetic"]

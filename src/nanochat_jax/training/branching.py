@@ -70,7 +70,7 @@ def parent_settings(init: Path) -> PretrainConfig:
     if model.architecture not in BUILT_IN:
         model = replace(model, architecture=None, options={})  # type: ignore[arg-type]
     if run.description.get("pretraining", run.description["recipe"])["rule"] == IMPORTED:
-        is_first = not _was_pretrained_here(run)  # rows of its own context would fill the memory
+        is_first = not run.was_pretrained_here  # rows of its own context would fill the memory
         model = replace(model, context=min(model.context, IMPORTED_ROW)) if is_first else model
     return PretrainConfig(model=model, train=_train_settings(run), seed=run.description["seed"])
 
@@ -157,7 +157,7 @@ def _continued_schedule(
 def _data_position(parent: InitCheckpoint, mixture: Mixture, seed: int) -> Position:
     """Returns where to read on, so that text which the parent has seen doesn't come first."""
     run = parent.run
-    if not _was_pretrained_here(run):
+    if not run.was_pretrained_here:
         return Position()
     stored, context = run.description, run.model.context
     start = Position(**stored.get("position", {}))
@@ -173,7 +173,7 @@ def _data_position(parent: InitCheckpoint, mixture: Mixture, seed: int) -> Posit
 
 def _steady_schedule(run: Run) -> Schedule:
     require(
-        _was_pretrained_here(run),
+        run.was_pretrained_here,
         f"{run.folder} wasn't made by `pretrain`, so it has no schedule to go on with.",
     )
     schedule = Schedule(**run.description["recipe"])
@@ -186,11 +186,7 @@ def _steady_schedule(run: Run) -> Schedule:
 
 
 def _train_settings(run: Run) -> TrainConfig:
-    if _was_pretrained_here(run):
+    if run.was_pretrained_here:
         return settings.override(TrainConfig(), run.description["train"], "train.")
     pretraining = run.description.get("pretraining", run.description["recipe"])
     return TrainConfig(optimizer=pretraining["optimizer"])
-
-
-def _was_pretrained_here(run: Run) -> bool:
-    return run.is_base and "imported" not in run.description
